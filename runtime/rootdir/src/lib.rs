@@ -4,6 +4,8 @@
 //! therefore resolves every path as if the tree were `/` (`openat2` with `RESOLVE_IN_ROOT`), and
 //! callers act on the descriptor that comes back, never on the path again.
 
+mod copy;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,6 +14,8 @@ use std::path::Path;
 
 use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
+
+pub use copy::copy_tree;
 
 /// How many dangling symlinks one creation follows. The kernel's own limit is the same.
 const MAX_LINKS: u32 = 40;

@@ -1,0 +1,14 @@
+//! What the daemon, the shim and the runtime all ask of Linux. Each module owns one kernel
+//! object or system file format, and none knows what a container is.
+
+pub mod accounts;
+pub mod cgroup;
+pub mod clock;
+pub mod error;
+pub mod executable;
+pub mod file;
+pub mod mount;
+pub mod process;
+pub mod signal;
+pub mod socket;
+pub mod spawn;

@@ -1,0 +1,345 @@
+//! runc's command line.
+
+mod help;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use davit_linux::signal::Signal;
+use lexopt::Arg::{Long, Short, Value};
+
+use crate::commands::inspect::{self, Format};
+use crate::commands::{create, exec, features, lifecycle, pod, print, reaper, spec, update};
+use crate::plan::namespaces::KINDS;
+use crate::state::{Container, Id, OCI_VERSION};
+use crate::{launch, log};
+
+/// The flags before the command.
+pub struct Global {
+    pub root: PathBuf,
+}
+
+/// The arguments that are still to be read.
+struct Args {
+    parser: lexopt::Parser,
+    /// The flag that was read last, as it was written.
+    flag: String,
+    words: Vec<OsString>,
+    /// Everything after this many words is a word too, even if it looks like a flag.
+    verbatim_after: usize,
+}
+
+impl Args {
+    /// The next flag, as `-x` or `--name`. Words in between are collected.
+    fn next_flag(&mut self) -> Result<Option<String>> {
+        loop {
+            self.flag = match self.parser.next()? {
+                None => return Ok(None),
+                Some(Short(letter)) => format!("-{letter}"),
+                Some(Long(name)) => format!("--{name}"),
+                Some(Value(word)) => {
+                    self.words.push(word);
+                    if self.words.len() == self.verbatim_after {
+                        return Ok(None);
+                    }
+                    continue;
+                }
+            };
+            return Ok(Some(self.flag.clone()));
+        }
+    }
+
+    /// Hands each flag to `known`, which says whether it knew it.
+    fn flags(&mut self, mut known: impl FnMut(&str, &mut Self) -> Result<bool>) -> Result<()> {
+        while let Some(flag) = self.next_flag()? {
+            if flag == "--help" || flag == "-h" {
+                return Err(anyhow!(HelpWanted));
+            }
+            ensure!(known(&flag, self)?, "flag provided but not defined: {flag}");
+        }
+        if self.words.len() == self.verbatim_after {
+            let rest = self
+                .parser
+                .raw_args()?
+                .enumerate()
+                .filter(|(index, word)| *index > 0 || word != "--");
+            self.words.extend(rest.map(|(_, word)| word));
+        }
+        Ok(())
+    }
+
+    fn path(&mut self) -> Result<PathBuf> {
+        Ok(self.parser.value()?.into())
+    }
+
+    fn value<T: FromStr<Err: std::fmt::Display>>(&mut self) -> Result<T> {
+        let text = self.parser.value()?.to_string_lossy().into_owned();
+        text.parse().map_err(|error| anyhow!("invalid value {text:?} for {}: {error}", self.flag))
+    }
+
+    /// Go's flags allow `--detach=false`.
+    fn switch(&mut self) -> Result<bool> {
+        let value = if self.flag.starts_with("--") { self.parser.optional_value() } else { None };
+        match value.as_ref().map(|value| value.to_string_lossy()).as_deref() {
+            None | Some("true" | "1") => Ok(true),
+            Some("false" | "0") => Ok(false),
+            Some(other) => bail!("invalid value {other:?} for {}", self.flag),
+        }
+    }
+
+    fn pair(&mut self) -> Result<(String, String)> {
+        let text: String = self.value()?;
+        let (key, value) =
+            text.split_once('=').with_context(|| format!("{} takes KEY=VALUE", self.flag))?;
+        Ok((key.into(), value.into()))
+    }
+
+    fn format(&mut self) -> Result<Format> {
+        match self.value::<String>()?.as_str() {
+            "table" => Ok(Format::Table),
+            "json" => Ok(Format::Json),
+            other => bail!("invalid format {other:?}: use table or json"),
+        }
+    }
+
+    /// The container's id, which up to `more` further words may follow.
+    fn id(&self, more: usize) -> Result<Id> {
+        let id = self.words.first().context("container id cannot be empty")?;
+        ensure!(self.words.len() - 1 <= more, "too many arguments after the container id");
+        id.to_string_lossy().parse()
+    }
+
+    fn rest(&self) -> Vec<String> {
+        self.words.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect()
+    }
+}
+
+#[derive(Debug)]
+struct HelpWanted;
+
+impl std::fmt::Display for HelpWanted {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("help was asked for")
+    }
+}
+
+/// Runs the command and returns the exit code.
+pub fn run() -> Result<u8> {
+    let mut args = Args {
+        parser: lexopt::Parser::from_env(),
+        flag: String::new(),
+        words: Vec::new(),
+        verbatim_after: 1,
+    };
+    let mut global = Global { root: "/run/davit-runtime".into() };
+    let (mut log_path, mut log_format, mut debug, mut systemd) =
+        (None, "text".to_owned(), false, false);
+    while let Some(flag) = args.next_flag()? {
+        match flag.as_str() {
+            "--root" => global.root = std::path::absolute(args.path()?).context("--root")?,
+            "--log" => log_path = Some(args.path()?),
+            "--log-format" => log_format = args.value()?,
+            "--debug" => debug = args.switch()?,
+            "--systemd-cgroup" => systemd = args.switch()?,
+            "--rootless" | "--criu" => drop(args.path()?),
+            "--help" | "-h" => return print(help::overview()).map(|()| 0),
+            "--version" | "-v" => return print(version()).map(|()| 0),
+            _ => bail!("flag provided but not defined: {flag}"),
+        }
+    }
+    ensure!(
+        matches!(log_format.as_str(), "text" | "json"),
+        "invalid log-format {log_format:?}: use text or json"
+    );
+    log::init(log_path.as_deref(), log_format == "json", debug)?;
+    ensure!(!systemd, "--systemd-cgroup is not supported");
+
+    let command =
+        args.words.pop().map_or("help".into(), |word| word.to_string_lossy().into_owned());
+    log::debug(format_args!("davit-runtime {command}"));
+    args.verbatim_after =
+        if matches!(command.as_str(), "exec" | "ps" | "pod") { 1 } else { usize::MAX };
+    match dispatch(&command, &global, &mut args) {
+        Err(error) if error.is::<HelpWanted>() => print(help::command(&command)?).map(|()| 0),
+        result => result,
+    }
+}
+
+fn version() -> String {
+    let (version, libseccomp) = (env!("CARGO_PKG_VERSION"), crate::seccomp::library_version());
+    format!(
+        "davit-runtime version {version}\nspec: {OCI_VERSION}\nlibseccomp: {libseccomp} (LGPL-2.1)"
+    )
+}
+
+fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
+    let container = |args: &Args, more| Container::load(&global.root, &args.id(more)?);
+    let plain = |args: &mut Args| args.flags(|_, _| Ok(false));
+    let switch = |args: &mut Args, names: [&str; 2]| {
+        let mut on = false;
+        args.flags(|flag, args| {
+            Ok(names.contains(&flag) && args.switch().map(|value| on = value).map(|()| true)?)
+        })?;
+        anyhow::Ok(on)
+    };
+    match command {
+        "create" | "run" => {
+            let options = create_options(args, command == "run")?;
+            return create::create(global, args.id(0)?, &options);
+        }
+        "exec" => {
+            let options = exec_options(args)?;
+            return exec::exec(global, &args.id(usize::MAX)?, &options).context(exec::ExecFailed);
+        }
+        "start" => plain(args).and_then(|()| lifecycle::start(&container(args, 0)?)),
+        "state" => plain(args).and_then(|()| inspect::state(&container(args, 0)?)),
+        "pause" => plain(args).and_then(|()| lifecycle::pause(&container(args, 0)?)),
+        "resume" => plain(args).and_then(|()| lifecycle::resume(&container(args, 0)?)),
+        "kill" => {
+            let all = switch(args, ["--all", "-a"])?;
+            let signal = args.rest().first().map_or(Ok(Signal::TERM), |name| name.parse())?;
+            lifecycle::kill(&container(args, 1)?, signal, all)
+        }
+        "delete" => switch(args, ["--force", "-f"])
+            .and_then(|force| lifecycle::delete(global, &args.id(0)?, force)),
+        "list" => listing_format(args).and_then(|format| inspect::list(global, format)),
+        "ps" => listing_format(args)
+            .and_then(|format| inspect::ps(&container(args, usize::MAX)?, format, &args.rest())),
+        "update" => {
+            resources(args).and_then(|resources| update::update(&container(args, 0)?, resources))
+        }
+        "spec" => {
+            let mut bundle = PathBuf::new();
+            args.flags(|flag, args| {
+                Ok(matches!(flag, "--bundle" | "-b")
+                    && args.path().map(|path| bundle = path).map(|()| true)?)
+            })?;
+            spec::spec(&bundle)
+        }
+        "features" => plain(args).and_then(|()| features::features()),
+        "pod" => pod::pod(&pod_options(args)?),
+        "reaper" => reaper::reaper(),
+        "checkpoint" | "restore" => bail!("{command} is not supported"),
+        "help" | "h" => {
+            plain(args)?;
+            print(
+                args.words
+                    .first()
+                    .map_or(Ok(help::overview()), |name| help::command(&name.to_string_lossy()))?,
+            )
+        }
+        _ => bail!("unknown command {command:?}; --help lists them"),
+    }
+    .map(|()| 0)
+}
+
+fn launch_flag(options: &mut launch::Options, flag: &str, args: &mut Args) -> Result<bool> {
+    let optional = |path: PathBuf| Some(path).filter(|path| !path.as_os_str().is_empty());
+    match flag {
+        "--console-socket" => options.console_socket = optional(args.path()?),
+        "--pid-file" => options.pid_file = optional(args.path()?),
+        "--preserve-fds" => options.preserve_fds = args.value()?,
+        _ => return Ok(false),
+    }
+    Ok(true)
+}
+
+fn create_options(args: &mut Args, run: bool) -> Result<create::Options> {
+    let mut options = create::Options { park: !run, ..Default::default() };
+    options.launch.detach = !run;
+    args.flags(|flag, args| {
+        match flag {
+            "--bundle" | "-b" => options.bundle = args.path()?,
+            "--no-pivot" => options.no_pivot = args.switch()?,
+            "--no-new-keyring" => options.no_new_keyring = args.switch()?,
+            "--detach" | "-d" if run => options.launch.detach = args.switch()?,
+            "--keep" if run => options.keep = args.switch()?,
+            // The runtime never becomes a subreaper.
+            "--no-subreaper" if run => drop(args.switch()?),
+            _ => return launch_flag(&mut options.launch, flag, args),
+        }
+        Ok(true)
+    })?;
+    Ok(options)
+}
+
+fn exec_options(args: &mut Args) -> Result<exec::Options> {
+    let mut options = exec::Options::default();
+    args.flags(|flag, args| {
+        match flag {
+            "--process" | "-p" => options.process = Some(args.path()?),
+            "--detach" | "-d" => options.launch.detach = args.switch()?,
+            "--tty" | "-t" => options.tty = args.switch()?,
+            "--cwd" => options.cwd = Some(args.value()?),
+            "--env" | "-e" => options.env.push(args.value()?),
+            "--user" | "-u" => options.user = Some(args.value()?),
+            "--additional-gids" | "-g" => options.additional_gids.push(args.value()?),
+            "--cap" | "-c" => options.capabilities.push(args.value()?),
+            "--no-new-privs" => options.no_new_privs = Some(args.switch()?),
+            "--apparmor" => options.apparmor = Some(args.value()?),
+            "--process-label" => options.selinux_label = Some(args.value()?),
+            "--cgroup" => options.cgroup = Some(args.value()?),
+            "--ignore-paused" => options.ignore_paused = args.switch()?,
+            _ => return launch_flag(&mut options.launch, flag, args),
+        }
+        Ok(true)
+    })?;
+    Ok(exec::Options { args: args.rest(), ..options })
+}
+
+fn listing_format(args: &mut Args) -> Result<Format> {
+    let (mut format, mut quiet) = (Format::Table, false);
+    args.flags(|flag, args| {
+        match flag {
+            "--format" | "-f" => format = args.format()?,
+            "--quiet" | "-q" => quiet = args.switch()?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    })?;
+    Ok(if quiet { Format::Quiet } else { format })
+}
+
+fn resources(args: &mut Args) -> Result<serde_json::Value> {
+    let (mut from_flags, mut from_file) = (serde_json::json!({}), None);
+    args.flags(|flag, args| {
+        if matches!(flag, "--resources" | "-r") {
+            from_file = Some(update::read(&args.path()?)?);
+            return Ok(true);
+        }
+        let Some((_, group, field, unit)) =
+            update::FLAGS.iter().find(|(name, ..)| flag.strip_prefix("--") == Some(name))
+        else {
+            return Ok(false);
+        };
+        let text: String = args.value()?;
+        from_flags[group][field] =
+            unit.parse(&text).with_context(|| format!("invalid value {text:?} for {flag}"))?;
+        Ok(true)
+    })?;
+    Ok(from_file.unwrap_or(from_flags))
+}
+
+fn pod_options(args: &mut Args) -> Result<pod::Options> {
+    let mut options = pod::Options::default();
+    args.flags(|flag, args| {
+        match flag {
+            "--pin" => {
+                let (name, path) = args.pair()?;
+                let (kind, _) =
+                    KINDS.iter().find(|(_, known)| *known == name).context("unknown namespace")?;
+                options.pins.push((*kind, path.into()));
+            }
+            "--uid-map" => options.ids.uids = args.value()?,
+            "--gid-map" => options.ids.gids = args.value()?,
+            "--hostname" => options.hostname = Some(args.value()?),
+            "--sysctl" => options.sysctls.push(args.pair()?),
+            "--cgroup" => options.cgroup = Some(args.path()?),
+            _ => return Ok(false),
+        }
+        Ok(true)
+    })?;
+    Ok(pod::Options { keeper: std::mem::take(&mut args.words), ..options })
+}

@@ -1,0 +1,221 @@
+//! `create` and `run`.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use davit_linux::cgroup::{self, Cgroup, Tree};
+use davit_linux::process::Process;
+use davit_linux::{clock, file, mount};
+use davit_rootdir::RootDir;
+use nix::sched::CloneFlags;
+
+use crate::channel::Request;
+use crate::cli::Global;
+use crate::config::Config;
+use crate::fork::{self, Child, Joins};
+use crate::hooks::Stage;
+use crate::init::{Init, labels};
+use crate::launch::{self, Launch};
+use crate::netlink::Netlink;
+use crate::plan::mounts::{Mount, Source};
+use crate::plan::{Plan, limits};
+use crate::procfs::Proc;
+use crate::seccomp::Filter;
+use crate::state::{Container, Id, Record, Status};
+use crate::{device_filter, log};
+
+#[derive(Default)]
+pub struct Options {
+    pub launch: launch::Options,
+    pub bundle: PathBuf,
+    pub no_pivot: bool,
+    pub no_new_keyring: bool,
+    /// For `create`: stop short of the program, and wait for `start`.
+    pub park: bool,
+    /// For `run` in the foreground: do not delete the container when it exits.
+    pub keep: bool,
+}
+
+pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
+    launch::protect_runtime()?;
+    let bundle = std::fs::canonicalize(Path::new(".").join(&options.bundle))
+        .with_context(|| format!("find the bundle {}", options.bundle.display()))?;
+    let plan = Plan::new(Config::load(&bundle)?, &bundle)?;
+    let joins = Joins::open(&plan.namespaces.joined)?;
+    check_against_host(&plan, &joins)?;
+    file::create_private_dir(&global.root)
+        .with_context(|| format!("create {}", global.root.display()))?;
+    let filter = plan
+        .seccomp
+        .as_ref()
+        .map(|profile| Filter::for_profile(profile, &global.root))
+        .transpose()?;
+
+    let tree = Tree::find()?;
+    let cgroup_name = cgroup_name(&plan, &id)?;
+    let record = Record {
+        id,
+        bundle,
+        rootfs: plan.root.path.clone(),
+        cgroup: tree.path(&cgroup_name)?,
+        created: clock::now(),
+        init: None,
+        annotations: plan.annotations.clone(),
+        hooks: plan.hooks.clone(),
+        inherited: plan.inherited.clone(),
+        new_keyring: !options.no_new_keyring,
+    };
+    // Deleting a container kills all that is in its cgroup, so that must be the container's alone.
+    if let (Ok(cgroup), false) =
+        (Cgroup::open(&record.cgroup), global.root.join(&*record.id).exists())
+    {
+        ensure!(
+            !cgroup.is_populated(),
+            "container's cgroup is not empty: {}",
+            cgroup.path().display()
+        );
+        ensure!(
+            !cgroup.is_frozen(),
+            "container's cgroup unexpectedly frozen: {}",
+            cgroup.path().display()
+        );
+    }
+
+    let mut container = Container::create(&global.root, record)?;
+    let result = tree
+        .create(&cgroup_name)
+        .and_then(|cgroup| start(&mut container, &plan, &joins, filter.as_ref(), &cgroup, options));
+    if (result.is_err() || !(options.launch.detach || options.keep))
+        && let Err(error) = container.destroy()
+    {
+        log::warn(davit_linux::error::describe(&error));
+    }
+    result
+}
+
+fn start(
+    container: &mut Container,
+    plan: &Plan,
+    joins: &Joins,
+    filter: Option<&Filter>,
+    cgroup: &Cgroup,
+    options: &Options,
+) -> Result<u8> {
+    limits::apply(&plan.limits, cgroup)?;
+    let mut launch = Launch::prepare(&options.launch, &plan.process, filter)?;
+    let fifo = options.park.then(|| container.create_start_fifo()).transpose()?;
+    let init = Init {
+        container,
+        process: &plan.process,
+        filter,
+        preserve_fds: options.launch.preserve_fds,
+        proc: &launch.proc,
+        user_namespace: (plan.namespaces.new | joins.kinds()).contains(CloneFlags::CLONE_NEWUSER),
+    };
+    let child = Child::start(joins, plan.namespaces.new, Some(cgroup.as_fd()), |channel| {
+        init.first(channel, plan, options.no_pivot, fifo.as_ref())
+    })?;
+    drop(fifo);
+
+    // This runs while the child builds its root. It cannot get past `Ready` until we serve it.
+    device_filter::attach(&plan.device_rules, cgroup)?;
+    filter.map(|filter| filter.save(&container.dir)).transpose()?;
+    container.record.init = Some((child.pid, Process::open(child.pid)?.start_time()?));
+    container.save()?;
+
+    let parked = launch.serve(&child, container, |proc, request, fd| match request {
+        Request::Begin => begin(proc, plan, child.pid, fd.map(Netlink)).map(|()| None),
+        Request::Source(index) => {
+            let mount = plan.root.mounts.get(index).context("no such mount")?;
+            open_source(proc, mount, child.pid)
+                .map(Some)
+                .with_context(|| format!("open the source of the mount at {:?}", mount.destination))
+        }
+        Request::Hooks => {
+            container.run_hooks(Stage::Prestart, Status::Creating)?;
+            container.run_hooks(Stage::CreateRuntime, Status::Creating).map(|()| None)
+        }
+        other => bail!("unexpected request {other:?}"),
+    });
+    ensure!(
+        parked.context("unable to start container process")? == options.park,
+        "the container's process was killed while it was being set up"
+    );
+    if !options.park {
+        container.run_hooks(Stage::Poststart, Status::Running)?;
+    }
+    launch.finish(child)
+}
+
+/// The checks that the plan alone cannot make.
+fn check_against_host(plan: &Plan, joins: &Joins) -> Result<()> {
+    labels::check(&plan.process)?;
+    ensure!(
+        plan.root.path.is_dir(),
+        "the root {} does not exist or is not a directory",
+        plan.root.path.display()
+    );
+    // A path may name a namespace that is the host's after all.
+    let hosts = plan.namespaces.all() - plan.namespaces.new - joins.kinds();
+    if let Some(sysctl) = plan.sysctls.iter().find(|sysctl| hosts.contains(sysctl.namespace)) {
+        bail!("sysctl {:?} is not allowed in a namespace of the host", sysctl.path);
+    }
+    ensure!(
+        !hosts.contains(CloneFlags::CLONE_NEWNS),
+        "the mount namespace to join is the host's own"
+    );
+    let named = plan.hostname.is_some() || plan.domainname.is_some();
+    ensure!(
+        !(named && hosts.contains(CloneFlags::CLONE_NEWUTS)),
+        "unable to set hostname in the host's UTS namespace"
+    );
+    Ok(())
+}
+
+/// As with runc, a relative or absent path lies beside the caller's own cgroup.
+fn cgroup_name(plan: &Plan, id: &Id) -> Result<PathBuf> {
+    let path = plan.cgroup.as_deref().unwrap_or(Path::new(&**id));
+    ensure!(path.file_name().is_some(), "linux.cgroupsPath {path:?} names no cgroup of its own");
+    if path.is_absolute() {
+        return Ok(path.into());
+    }
+    let own = cgroup::name_of("self")?;
+    Ok(own.parent().unwrap_or(&own).join(path))
+}
+
+fn begin(proc: &Proc, plan: &Plan, pid: i32, inside: Option<Netlink>) -> Result<()> {
+    plan.namespaces.ids.iter().try_for_each(|maps| proc.map_ids(pid, maps))?;
+    let Some(inside) = inside else { return Ok(()) };
+    let outside = Netlink::open()?;
+    plan.net_devices.iter().try_for_each(|(name, new_name)| {
+        outside
+            .move_interface(name, new_name, pid, &inside)
+            .with_context(|| format!("move the network device {name}"))
+    })
+}
+
+/// Opens a bind mount's source with the host's rights.
+fn open_source(proc: &Proc, mount: &Mount, pid: i32) -> Result<OwnedFd> {
+    let Source::Bind { path, recursive } = &mount.source else { bail!("it is not a bind mount") };
+    let Some(id_map) = &mount.id_map else {
+        // The child can bind only what lies in its own mount namespace.
+        return RootDir::open(format!("/proc/{pid}/root"))?
+            .resolve(path)
+            .with_context(|| path.display().to_string());
+    };
+    let source = RootDir::open("/")?.resolve(path).with_context(|| path.display().to_string())?;
+    let tree = mount::clone_tree(source, *recursive)?;
+    let namespace = match &id_map.maps {
+        Some(maps) => fork::user_namespace(proc, maps)?,
+        None => File::open(format!("/proc/{pid}/ns/user"))?.into(),
+    };
+    mount::map_ids(&tree, namespace, id_map.recursive)
+        .context("map its ids, which its file system must support")?;
+    // It was cloned from the host's own mount, and would be its peer.
+    if !mount.propagation.iter().any(|flags| flags & libc::MS_SHARED != 0) {
+        mount::set_propagation(&tree, libc::MS_SLAVE | libc::MS_REC)?;
+    }
+    Ok(tree)
+}

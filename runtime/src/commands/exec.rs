@@ -1,0 +1,162 @@
+//! `exec`: a further process in a running container.
+
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use davit_linux::cgroup::{self, Cgroup, Tree};
+use nix::sched::CloneFlags;
+use rustix::process::Pid;
+use rustix::thread::CpuSet;
+use serde_json::{Value, json};
+
+use crate::cli::Global;
+use crate::config::{self, ProcessConfig};
+use crate::fork::{Child, Joins};
+use crate::init::{Init, labels};
+use crate::launch::{self, Launch};
+use crate::plan::process::Process;
+use crate::seccomp::Filter;
+use crate::state::{Container, Id, Status};
+
+/// Marks the errors of `exec`, which exits with 255 to set them apart from its process's codes.
+#[derive(Debug)]
+pub struct ExecFailed;
+
+impl std::fmt::Display for ExecFailed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("exec failed")
+    }
+}
+
+#[derive(Default)]
+pub struct Options {
+    pub launch: launch::Options,
+    /// A whole process. Without it, the bundle's process is changed by the fields below.
+    pub process: Option<PathBuf>,
+    pub args: Vec<String>,
+    pub cwd: Option<String>,
+    pub env: Vec<String>,
+    pub tty: bool,
+    pub user: Option<String>,
+    pub additional_gids: Vec<u32>,
+    pub capabilities: Vec<String>,
+    pub no_new_privs: Option<bool>,
+    pub apparmor: Option<String>,
+    pub selinux_label: Option<String>,
+    /// A cgroup beneath the container's.
+    pub cgroup: Option<String>,
+    pub ignore_paused: bool,
+}
+
+pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
+    launch::protect_runtime()?;
+    let container = Container::load(&global.root, id)?;
+    let init =
+        container.init().context("cannot exec in a stopped container: container not running")?;
+    ensure!(
+        container.status() != Status::Paused || options.ignore_paused,
+        "cannot exec in a paused container (use --ignore-paused to override)"
+    );
+    let process = Process::new(match &options.process {
+        Some(path) => ProcessConfig::load(path)?,
+        None => config::load(&container.record.bundle.join("config.json"), |bundle| {
+            from_flags(bundle, options)
+        })?,
+    })?;
+    labels::check(&process)?;
+    let filter = Filter::saved(&container.dir)?;
+    let joins = Joins::of(&init)?;
+    let cgroup = cgroup_to_join(&container, init.pid(), options.cgroup.as_deref())?;
+
+    let mut launch = Launch::prepare(&options.launch, &process, filter.as_ref())?;
+    set_affinity(None, &process.initial_cpus)?;
+    let init = Init {
+        container: &container,
+        process: &process,
+        filter: filter.as_ref(),
+        preserve_fds: options.launch.preserve_fds,
+        proc: &launch.proc,
+        user_namespace: joins.kinds().contains(CloneFlags::CLONE_NEWUSER),
+    };
+    let child = Child::start(&joins, CloneFlags::empty(), Some(cgroup.as_fd()), |channel| {
+        init.additional(channel)
+    })?;
+    set_affinity(Pid::from_raw(child.pid), &process.final_cpus)?;
+    let served =
+        launch.serve(&child, &container, |_, request, _| bail!("unexpected request {request:?}"));
+    served.context("unable to start container process")?;
+    launch.finish(child)
+}
+
+fn from_flags(mut bundle: Value, options: &Options) -> Result<ProcessConfig> {
+    ensure!(!options.args.is_empty(), "process args cannot be empty");
+    let mut process = bundle
+        .get_mut("process")
+        .filter(|process| process.is_object())
+        .context("it has no process")?
+        .take();
+    let mut set = |path: &[&str], value: Value, append: bool| {
+        let slot = path.iter().fold(&mut process, |json, key| {
+            if !json.is_object() {
+                *json = json!({});
+            }
+            &mut json[key]
+        });
+        match (slot, value) {
+            (_, Value::Null) => {}
+            (Value::Array(list), Value::Array(more)) if append => list.extend(more),
+            (slot, value) => *slot = value,
+        }
+    };
+    set(&["args"], json!(options.args), false);
+    set(&["terminal"], json!(options.tty), false);
+    set(&["cwd"], json!(options.cwd), false);
+    set(&["env"], json!(options.env), true);
+    set(&["noNewPrivileges"], json!(options.no_new_privs), false);
+    set(&["apparmorProfile"], json!(options.apparmor), false);
+    set(&["selinuxLabel"], json!(options.selinux_label), false);
+    set(&["user", "additionalGids"], json!(options.additional_gids), true);
+    // Ambient takes effect only for those that the bundle also makes inheritable.
+    for kind in ["bounding", "effective", "permitted", "ambient"] {
+        set(&["capabilities", kind], json!(options.capabilities), true);
+    }
+    for (field, id) in
+        ["uid", "gid"].into_iter().zip(options.user.iter().flat_map(|user| user.splitn(2, ':')))
+    {
+        set(
+            &["user", field],
+            json!(id.parse::<u32>().with_context(|| format!("--user: bad {field} {id:?}"))?),
+            false,
+        );
+    }
+    ProcessConfig::from_json(process)
+}
+
+/// A cgroup that hands controllers down cannot hold processes. A container that runs systemd
+/// makes its own so, and the process then goes where the container's first one went.
+fn cgroup_to_join(container: &Container, init: i32, below: Option<&str>) -> Result<Cgroup> {
+    let top = container.cgroup()?;
+    let path = match below {
+        Some(below) => {
+            ensure!(
+                !below.split('/').any(|part| part == ".."),
+                "--cgroup {below:?} is not a sub cgroup path"
+            );
+            top.path().join(Path::new(below.trim_start_matches(':').trim_start_matches('/')))
+        }
+        None if top.read("cgroup.subtree_control")?.trim().is_empty() => return Ok(top),
+        None => Tree::find()?.path(&cgroup::name_of(init)?)?,
+    };
+    ensure!(path.starts_with(top.path()), "the container's first process has left its cgroup");
+    Cgroup::open(&path).with_context(|| format!("open the cgroup {}", path.display()))
+}
+
+fn set_affinity(pid: Option<Pid>, cpus: &[usize]) -> Result<()> {
+    if cpus.is_empty() {
+        return Ok(());
+    }
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|cpu| set.set(*cpu));
+    rustix::thread::sched_setaffinity(pid, &set).context("set process.execCPUAffinity")
+}

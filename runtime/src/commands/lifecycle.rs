@@ -1,0 +1,86 @@
+//! `start`, `kill`, `pause`, `resume` and `delete`.
+
+use anyhow::{Context, Result, bail, ensure};
+use davit_linux::error::found;
+use davit_linux::process::Process;
+use davit_linux::signal::Signal;
+use rustix::event::{PollFd, PollFlags};
+
+use crate::cli::Global;
+use crate::hooks::Stage;
+use crate::state::{Container, Id, Status};
+
+pub fn start(container: &Container) -> Result<()> {
+    let fifo = match (container.status(), container.start_fifo()) {
+        (Status::Created, Some(fifo)) => fifo,
+        (Status::Stopped, _) => bail!("cannot start a container that has stopped"),
+        (Status::Created | Status::Running, _) => {
+            bail!("cannot start an already running container")
+        }
+        (status, _) => bail!("cannot start a container in the {status} state"),
+    };
+    rustix::io::write(&fifo, b".").context("wake the container's process")?;
+    // The FIFO reports an error once its reader has closed it, at execve or exit.
+    rustix::io::retry_on_intr(|| {
+        rustix::event::poll(&mut [PollFd::new(&fifo, PollFlags::ERR)], None)
+    })?;
+    container
+        .run_hooks(Stage::Poststart, Status::Running)
+        .inspect_err(|_| drop(container.destroy()))
+}
+
+pub fn kill(container: &Container, signal: Signal, all: bool) -> Result<()> {
+    let init = container.init();
+    ensure!(
+        all || init.is_some()
+            || (signal == Signal::KILL && container.cgroup().is_ok_and(|c| c.is_populated())),
+        "container not running"
+    );
+    match (container.cgroup(), init) {
+        // In a shared PID namespace the other processes would outlive the first.
+        (Ok(cgroup), _) if signal == Signal::KILL => cgroup.kill(),
+        (Ok(cgroup), _) if all => {
+            let processes = cgroup.pids()?.into_iter().filter_map(|pid| Process::open(pid).ok());
+            let processes: Vec<Process> = processes.collect();
+            // Listed again, since a pid may have gone to a stranger before we took hold of it.
+            let members = cgroup.pids()?;
+            processes
+                .iter()
+                .filter(|p| members.contains(&p.pid()))
+                .for_each(|p| drop(p.signal(signal)));
+            Ok(())
+        }
+        (_, Some(init)) => init.signal(signal).context("signal the container"),
+        (_, None) => Ok(()),
+    }
+}
+
+pub fn pause(container: &Container) -> Result<()> {
+    let status = container.status();
+    ensure!(
+        matches!(status, Status::Running | Status::Created),
+        "container not running: it is {status}"
+    );
+    container.cgroup()?.set_frozen(true)
+}
+
+pub fn resume(container: &Container) -> Result<()> {
+    ensure!(container.status() == Status::Paused, "container not paused");
+    container.cgroup()?.set_frozen(false)
+}
+
+pub fn delete(global: &Global, id: &Id, force: bool) -> Result<()> {
+    let Some(container) = Container::find(&global.root, id)? else {
+        // A `create` that was killed early leaves a directory without a record.
+        found(std::fs::remove_dir_all(global.root.join(&**id)))?;
+        ensure!(force, "container does not exist: {}", &**id);
+        return Ok(());
+    };
+    let status = container.status();
+    ensure!(
+        force || matches!(status, Status::Stopped | Status::Created),
+        "cannot delete container {} that is not stopped: {status}",
+        &**id
+    );
+    container.destroy()
+}

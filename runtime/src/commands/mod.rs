@@ -1,0 +1,18 @@
+//! One module per subcommand, or per family of small ones.
+
+pub mod create;
+pub mod exec;
+pub mod features;
+pub mod inspect;
+pub mod lifecycle;
+pub mod pod;
+pub mod reaper;
+pub mod spec;
+pub mod update;
+
+use std::io::Write;
+
+/// Prints a line. A reader that has gone is an error, not a panic.
+pub fn print(text: impl std::fmt::Display) -> anyhow::Result<()> {
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}

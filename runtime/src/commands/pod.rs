@@ -1,0 +1,144 @@
+//! `pod`, a hidden command: makes namespaces that outlive any one container, and starts the
+//! program that will look after them.
+//!
+//! It does what a pause container does elsewhere. The namespaces are pinned by bind mounts, so no
+//! process has to hold them, except for a shared PID namespace, which dies with its first process.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use davit_linux::cgroup::{Cgroup, Tree};
+use davit_linux::spawn::c_strings;
+use nix::sched::CloneFlags;
+use rustix::io::FdFlags;
+
+use crate::channel::{Channel, Request};
+use crate::fork::{Child, Joins};
+use crate::netlink::Netlink;
+use crate::plan::namespaces::{IdMaps, KINDS};
+use crate::plan::sysctl::Sysctl;
+use crate::procfs::Proc;
+use crate::{init, launch, sys};
+
+#[derive(Default)]
+pub struct Options {
+    /// The namespaces to make, and the file at which to pin each.
+    pub pins: Vec<(CloneFlags, PathBuf)>,
+    pub ids: IdMaps,
+    pub hostname: Option<String>,
+    pub sysctls: Vec<(String, String)>,
+    /// Where the keeper and the reaper are born. Without it they stay in the caller's cgroup.
+    pub cgroup: Option<PathBuf>,
+    /// The keeper's path and arguments. It runs on the host, but in the pod's network namespace,
+    /// and inherits our descriptors except standard output.
+    pub keeper: Vec<OsString>,
+}
+
+/// Prints the keeper's pid, and the reaper's if there is one. Both are children of our caller.
+pub fn pod(options: &Options) -> Result<()> {
+    launch::protect_runtime()?;
+    let kinds: CloneFlags = options.pins.iter().map(|(kind, _)| *kind).collect();
+    let sysctls = options.sysctls.iter().map(|(key, value)| Sysctl::new(key, value, kinds));
+    let sysctls: Vec<Sysctl> = sysctls.collect::<Result<_>>()?;
+    let cgroup = options.cgroup.as_ref().map(|name| Tree::find()?.create(name)).transpose()?;
+    let proc = Proc::open()?;
+
+    let reaps = kinds.contains(CloneFlags::CLONE_NEWPID);
+    let (flags, home) =
+        if reaps { (kinds | CloneFlags::CLONE_PARENT, cgroup.as_ref()) } else { (kinds, None) };
+    let holder = Child::start(&Joins::default(), flags, home.map(AsFd::as_fd), |channel| {
+        hold(channel, &proc, options, kinds, &sysctls)
+    })?;
+    let mut ready = false;
+    while let Some((request, _)) = holder.channel.next()? {
+        match request {
+            Request::Begin => proc.map_ids(holder.pid, &options.ids)?,
+            Request::Ready => {
+                pin(holder.pid, options)?;
+                ready = true;
+            }
+            other => bail!("unexpected request {other:?}"),
+        }
+        if !reaps && ready {
+            break;
+        }
+        holder.channel.answer(None)?;
+    }
+    anyhow::ensure!(ready, "killed while making the namespaces");
+
+    let keeper = start_keeper(options, cgroup.as_ref())?;
+    let reaper = if reaps { holder.release()?.pid().to_string() } else { String::new() };
+    super::print(format_args!("{keeper} {reaper}"))
+}
+
+/// The first process in the new namespaces.
+fn hold(
+    channel: &Channel,
+    proc: &Proc,
+    options: &Options,
+    kinds: CloneFlags,
+    sysctls: &[Sysctl],
+) -> Result<Infallible> {
+    let program = File::open("/proc/self/exe")?;
+    if kinds.contains(CloneFlags::CLONE_NEWUSER) {
+        channel.ask(&Request::Begin, None)?;
+        init::become_root()?;
+    }
+    if kinds.contains(CloneFlags::CLONE_NEWNET) {
+        Netlink::open()?.raise_loopback()?;
+    }
+    if let Some(name) =
+        options.hostname.as_ref().filter(|_| kinds.contains(CloneFlags::CLONE_NEWUTS))
+    {
+        rustix::system::sethostname(name.as_bytes())
+            .with_context(|| format!("set the hostname {name:?}"))?;
+    }
+    proc.set_sysctls(sysctls)?;
+    channel.ask(&Request::Ready, None)?;
+
+    // Only a reaper gets an answer. A fresh start rids it of arguments that describe the host.
+    rustix::stdio::dup2_stderr(channel)?;
+    rustix::io::fcntl_setfd(std::io::stderr(), FdFlags::empty())?;
+    let Err(error) = nix::unistd::fexecve(program, &[c"davit-runtime", c"reaper"], &[c""; 0]);
+    Err(error).context("start the reaper")
+}
+
+fn pin(pid: i32, options: &Options) -> Result<()> {
+    for (kind, name) in KINDS {
+        for (_, path) in options.pins.iter().filter(|(pinned, _)| *pinned == kind) {
+            let pin = || {
+                File::create(path)?;
+                Ok::<_, std::io::Error>(rustix::mount::mount_bind(
+                    format!("/proc/{pid}/ns/{name}"),
+                    path,
+                )?)
+            };
+            pin().with_context(|| format!("pin the {name} namespace at {}", path.display()))?;
+        }
+    }
+    Ok(())
+}
+
+fn start_keeper(options: &Options, cgroup: Option<&Cgroup>) -> Result<i32> {
+    let args = c_strings(&options.keeper)?;
+    let env = c_strings(&crate::hooks::own_environment())?;
+    let program = args.first().context("no program was given")?;
+    let network = options.pins.iter().find(|(kind, _)| *kind == CloneFlags::CLONE_NEWNET);
+    let keeper =
+        Child::start(&Joins::default(), CloneFlags::CLONE_PARENT, cgroup.map(AsFd::as_fd), |_| {
+            if let Some((kind, path)) = network {
+                nix::sched::setns(File::open(path)?, *kind)?;
+            }
+            rustix::process::chdir("/")?;
+            rustix::stdio::dup2_stdout(std::io::stderr())?;
+            sys::reset_signals()?;
+            let Err(error) = nix::unistd::execve(program, &args, &env);
+            Err(std::io::Error::from(error)).with_context(|| format!("run {program:?}"))
+        })?;
+    keeper.channel.next()?;
+    Ok(keeper.release()?.pid())
+}

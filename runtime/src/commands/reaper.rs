@@ -1,0 +1,67 @@
+//! `reaper`, a hidden command: the first process of a pod's shared PID namespace.
+//!
+//! The pod's containers can see it as `/proc/1`, and with `CAP_SYS_PTRACE` take it over. So it
+//! keeps nothing worth having: an empty root, no descriptor of the host, no privilege, and no
+//! system call but read, write and exit.
+
+use std::convert::Infallible;
+
+use anyhow::{Context, Result, ensure};
+use davit_linux::mount;
+use davit_rootdir::RootDir;
+use nix::sched::CloneFlags;
+use rustix::process::{DumpableBehavior, Gid, Uid};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, SecureComputingMode};
+
+use crate::channel::Channel;
+use crate::{init, sys};
+
+/// The id that pause images use. Every Kubernetes user namespace maps it.
+const NOBODY: u32 = 65535;
+
+/// Standard error is the channel to `pod`, which waits for it to close.
+pub fn reaper() -> Result<()> {
+    ensure!(
+        std::process::id() == 1,
+        "the reaper runs only as the first process of a PID namespace"
+    );
+    let channel = Channel::from(rustix::io::dup(std::io::stderr())?);
+    let Err(error) = confine_and_wait().context("confine the pod's reaper");
+    channel.fail(&error)
+}
+
+fn confine_and_wait() -> Result<Infallible> {
+    thread::set_name(c"davit-reaper")?;
+    sys::reap_automatically();
+    nix::sched::unshare(CloneFlags::CLONE_NEWNS)?;
+    let host = RootDir::open("/")?;
+    mount::set_propagation(&host, libc::MS_PRIVATE | libc::MS_REC)?;
+    let empty = mount::new_filesystem("tmpfs", "empty", &["ro", "mode=555"])?;
+    mount::attach(&empty, RootDir::open("/proc")?)?;
+    init::root::pivot(&empty.into())?;
+
+    let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+    thread::set_thread_groups(&[])?;
+    // A user namespace too small for that id leaves it as that namespace's powerless root.
+    match thread::set_thread_res_gid(gid, gid, gid)
+        .and_then(|()| thread::set_thread_res_uid(uid, uid, uid))
+    {
+        Err(rustix::io::Errno::INVAL) => {}
+        result => result?,
+    }
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    thread::set_no_new_privs(true)?;
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+
+    let never = rustix::event::eventfd(0, rustix::event::EventfdFlags::empty())?;
+    sys::close_from(0, &[std::os::fd::AsFd::as_fd(&never)])?;
+    // This is refused where the whole node already runs under a filter.
+    let _ = thread::set_secure_computing_mode(SecureComputingMode::Strict);
+    loop {
+        let _ = rustix::io::read(&never, &mut [0; 8]);
+    }
+}

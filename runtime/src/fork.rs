@@ -1,0 +1,168 @@
+//! Forking a child into its namespaces and its cgroup.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use davit_linux::process::Process;
+use davit_linux::signal::Signal;
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, setns};
+
+use crate::channel::{Channel, Request};
+use crate::plan::namespaces::{CLONE_NEWTIME, IdMaps, KINDS};
+use crate::procfs::Proc;
+use crate::sys;
+
+/// Existing namespaces to enter. Those that the runtime is in already are left out.
+#[derive(Default)]
+pub struct Joins(Vec<(CloneFlags, &'static str, File)>);
+
+impl Joins {
+    pub fn open(paths: &[(CloneFlags, impl AsRef<Path>)]) -> Result<Self> {
+        let mut joins = Vec::new();
+        for (kind, name) in KINDS {
+            let Some((_, path)) = paths.iter().find(|(listed, _)| *listed == kind) else {
+                continue;
+            };
+            let path = path.as_ref();
+            let file = File::open(path)
+                .with_context(|| format!("open the {name} namespace {}", path.display()))?;
+            let (theirs, ours) =
+                (file.metadata()?, std::fs::metadata(format!("/proc/self/ns/{name}"))?);
+            if (theirs.dev(), theirs.ino()) != (ours.dev(), ours.ino()) {
+                joins.push((kind, name, file));
+            }
+        }
+        Ok(Self(joins))
+    }
+
+    /// All namespaces of a running process.
+    pub fn of(process: &Process) -> Result<Self> {
+        let paths = KINDS.map(|(kind, name)| (kind, format!("/proc/{}/ns/{name}", process.pid())));
+        // The kernel may have been built without time namespaces.
+        let paths: Vec<_> = paths
+            .into_iter()
+            .filter(|(kind, path)| *kind != CLONE_NEWTIME || Path::new(path).exists())
+            .collect();
+        let joins = Self::open(&paths);
+        ensure!(!process.has_exited(), "container not running");
+        joins
+    }
+
+    pub fn kinds(&self) -> CloneFlags {
+        self.0.iter().map(|(kind, ..)| *kind).collect()
+    }
+
+    /// Root can enter any namespace until it has entered a user namespace. Anyone else can enter
+    /// none until then. So each is tried first, and again afterwards if it was refused.
+    fn enter(&self, kinds: CloneFlags) -> Result<()> {
+        let mut later = Vec::new();
+        for join @ (kind, name, file) in self.0.iter().filter(|(kind, ..)| kinds.contains(*kind)) {
+            match if *kind == CloneFlags::CLONE_NEWUSER {
+                Err(Errno::EPERM)
+            } else {
+                setns(file, *kind)
+            } {
+                Err(Errno::EPERM) => later.push(join),
+                result => result
+                    .map_err(std::io::Error::from)
+                    .with_context(|| format!("join the {name} namespace"))?,
+            }
+        }
+        later.into_iter().try_for_each(|(kind, name, file)| {
+            setns(file, *kind)
+                .map_err(std::io::Error::from)
+                .with_context(|| format!("join the {name} namespace"))
+        })
+    }
+}
+
+/// A child that is killed when dropped, unless it is released first.
+pub struct Child {
+    process: Option<Process>,
+    pub pid: i32,
+    pub channel: Channel,
+}
+
+impl Child {
+    /// Forks. The child runs `body`, which must end in `execve`, and reports its failure.
+    pub fn start(
+        joins: &Joins,
+        new: CloneFlags,
+        cgroup: Option<BorrowedFd<'_>>,
+        body: impl FnOnce(&Channel) -> Result<Infallible>,
+    ) -> Result<Self> {
+        let (outside, inside) = Channel::pair()?;
+        // A time namespace takes its offsets only while empty, so the child makes that one itself.
+        let new = new - CLONE_NEWTIME;
+        let forked = if joins.0.is_empty() {
+            clone(new, cgroup)?
+        } else {
+            clone_through(joins, new, cgroup)?
+        };
+        let Some(pid) = forked else {
+            drop(outside);
+            let Err(error) = joins.enter(CloneFlags::CLONE_NEWCGROUP).and_then(|()| body(&inside));
+            inside.fail(&error)
+        };
+        Ok(Self { process: Some(Process::open(pid)?), pid, channel: outside })
+    }
+
+    /// Lets it live on.
+    pub fn release(mut self) -> Result<Process> {
+        self.process.take().context("the child was released twice")
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if let Some(process) = &self.process {
+            let _ = process.signal(Signal::KILL).and_then(|()| process.reap());
+        }
+    }
+}
+
+fn clone(flags: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> Result<Option<i32>> {
+    sys::clone(flags, cgroup).context("start a process in its namespaces and cgroup")
+}
+
+/// Entering a PID namespace affects only later children, and there is no way back out of a user
+/// namespace. So a go-between enters them, and forks the real child as its sibling. That child is
+/// also inside the mount namespace from the moment that the container can see it.
+fn clone_through(
+    joins: &Joins,
+    new: CloneFlags,
+    cgroup: Option<BorrowedFd<'_>>,
+) -> Result<Option<i32>> {
+    let (outside, inside) = Channel::pair()?;
+    if let Some(go_between) = clone(CloneFlags::empty(), None)? {
+        drop(inside);
+        let report = outside.next();
+        Process::open(go_between)?.reap()?;
+        let Some((Request::Forked(pid), _)) = report? else {
+            bail!("killed while joining namespaces")
+        };
+        return Ok(Some(pid));
+    }
+    // From inside a cgroup namespace, the cgroup that we come from would be out of sight.
+    let entered = joins.enter(!CloneFlags::CLONE_NEWCGROUP);
+    match entered.and_then(|()| clone(new | CloneFlags::CLONE_PARENT, cgroup)) {
+        Ok(None) => Ok(None),
+        Ok(Some(pid)) => sys::exit(inside.tell(&Request::Forked(pid)).is_err().into()),
+        Err(error) => inside.fail(&error),
+    }
+}
+
+/// A user namespace that exists only for its mappings.
+pub fn user_namespace(proc: &Proc, maps: &IdMaps) -> Result<OwnedFd> {
+    let holder = Child::start(&Joins::default(), CloneFlags::CLONE_NEWUSER, None, |channel| {
+        rustix::io::read(channel.as_fd(), &mut [0])?;
+        sys::exit(0)
+    })?;
+    proc.map_ids(holder.pid, maps)?;
+    Ok(File::open(format!("/proc/{}/ns/user", holder.pid))?.into())
+}

@@ -1,0 +1,258 @@
+//! What a forked child does on its way to `execve`. The order of the steps is the design: each
+//! needs a privilege that a later one gives up.
+
+mod console;
+mod devices;
+mod identity;
+pub mod labels;
+mod mounts;
+mod program;
+pub mod root;
+
+use std::convert::Infallible;
+use std::ffi::CString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::{Context, Result};
+use davit_rootdir::RootDir;
+use nix::sched::CloneFlags;
+use rustix::fs::Mode;
+
+pub use identity::become_root;
+
+use crate::channel::{Channel, Request};
+use crate::hooks::{self, Stage};
+use crate::netlink::Netlink;
+use crate::plan::Plan;
+use crate::plan::namespaces::CLONE_NEWTIME;
+use crate::plan::process::Process;
+use crate::procfs::Proc;
+use crate::seccomp::Filter;
+use crate::state::{Container, State, Status};
+use crate::sys;
+use labels::Labels;
+
+/// One process that is being started in a container.
+pub struct Init<'a> {
+    pub container: &'a Container,
+    pub process: &'a Process,
+    pub filter: Option<&'a Filter>,
+    pub preserve_fds: u32,
+    /// The host's `/proc`.
+    pub proc: &'a Proc,
+    /// Whether it is in a user namespace other than the runtime's.
+    pub user_namespace: bool,
+}
+
+impl Init<'_> {
+    /// Builds the container around its first process. With a FIFO, it then waits for `start`.
+    pub fn first(
+        &self,
+        channel: &Channel,
+        plan: &Plan,
+        no_pivot: bool,
+        fifo: Option<&OwnedFd>,
+    ) -> Result<Infallible> {
+        let labels = Labels::open(self.proc, self.process)?;
+        let host_pid = self.pid_on_host()?;
+        let new = plan.namespaces.new;
+        rustix::process::umask(Mode::empty());
+
+        let root = root::Root::isolate(&plan.root, plan.namespaces.has(CloneFlags::CLONE_NEWNS))?;
+        if plan.namespaces.ids.is_some() || !plan.net_devices.is_empty() {
+            let netlink = (!plan.net_devices.is_empty()).then(Netlink::open).transpose()?;
+            channel.ask(&Request::Begin, netlink.as_ref().map(AsFd::as_fd))?;
+        }
+        if new.contains(CLONE_NEWTIME) {
+            enter_time_namespace(self.proc, &plan.namespaces.time_offsets)?;
+        }
+        if self.user_namespace {
+            become_root()?;
+        }
+        if new.contains(CloneFlags::CLONE_NEWNET) {
+            Netlink::open()?.raise_loopback()?;
+        }
+        set_names(plan)?;
+        self.proc.set_sysctls(&plan.sysctls)?;
+
+        let mounter = mounts::Mounter {
+            root: &root.dir,
+            channel,
+            cgroup: &self.container.record.cgroup,
+            namespaces: &plan.namespaces,
+            user_namespace: self.user_namespace,
+        };
+        let unfinished = mounter.mount_all(&plan.root.mounts)?;
+        devices::create(&root.dir, &plan.root.devices, self.user_namespace)?;
+        self.run_create_hooks(channel, host_pid)?;
+        if self.process.terminal {
+            console::bind(&root.dir, &console::create(&root.dir, self.process, channel)?)?;
+        }
+        root.dir
+            .ensure_dir(&self.process.cwd)
+            .with_context(|| format!("create the working directory {:?}", self.process.cwd))?;
+        unfinished.make_read_only()?;
+        root.restrict()?;
+        root.enter(no_pivot)?;
+
+        self.run_program(channel, labels, Some((host_pid, fifo)))
+    }
+
+    /// Runs a further process in a container whose namespaces it has already joined.
+    pub fn additional(&self, channel: &Channel) -> Result<Infallible> {
+        let labels = Labels::open(self.proc, self.process)?;
+        if self.user_namespace {
+            become_root()?;
+        }
+        if self.process.terminal {
+            console::create(&RootDir::open("/")?, self.process, channel)?;
+        }
+        self.run_program(channel, labels, None)
+    }
+
+    /// From a privileged process inside the container's root to the workload.
+    fn run_program(
+        &self,
+        channel: &Channel,
+        labels: Labels,
+        first: Option<(i32, Option<&OwnedFd>)>,
+    ) -> Result<Infallible> {
+        let (process, fifo) = (self.process, first.and_then(|(_, fifo)| fifo));
+        // A filter needs no_new_privs or CAP_SYS_ADMIN, and a listener needs our parent. When
+        // neither forces it earlier it comes last, so that it need allow little more than execve.
+        let early_filter = self
+            .filter
+            .filter(|filter| !process.no_new_privileges || filter.options.listener.is_some());
+
+        let root = RootDir::open("/")?;
+        self.detach_from_caller(&root)?;
+        let env = program::environment(&root, process)?;
+        // Either root or the user may be the only one who can enter the directory.
+        let entered = program::enter_directory(&root, process);
+        channel.ask(&Request::Ready, None)?;
+        labels.apply()?;
+        identity::become_user(process, early_filter.is_some())?;
+        entered.or_else(|_| program::enter_directory(&root, process))?;
+        let program = program::find(process, &env)?;
+        drop(root);
+
+        // No descriptor of the host is left to reach through /proc, even by the program's path.
+        let keep: Vec<_> = [channel.as_fd()].into_iter().chain(fifo.map(AsFd::as_fd)).collect();
+        sys::close_from(self.preserve_fds.saturating_add(3), &keep).context("close descriptors")?;
+        identity::set_rlimits(process)?;
+        if let Some(filter) = early_filter {
+            load_filter(filter, channel)?;
+            identity::set_capabilities(&process.capabilities, false)?;
+        }
+        if let Some(fifo) = fifo {
+            channel.tell(&Request::Parked)?;
+            rustix::io::retry_on_intr(|| rustix::io::read(fifo, &mut [0]))?;
+        }
+        if let Some((pid, _)) = first {
+            let env: Vec<_> = env
+                .iter()
+                .map(|entry| std::ffi::OsStr::from_bytes(entry.as_bytes()).into())
+                .collect();
+            self.run_hooks(Stage::StartContainer, Status::Created, pid, &env)?;
+        }
+        sys::reset_signals()?;
+        if let Some(filter) = self.filter.filter(|_| early_filter.is_none()) {
+            load_filter(filter, channel)?;
+        }
+        program::run(&program, &process.args, &env)
+    }
+
+    /// Replaces what a process would otherwise inherit from whoever ran the runtime.
+    fn detach_from_caller(&self, root: &RootDir) -> Result<()> {
+        let record = &self.container.record;
+        if !self.process.terminal {
+            rustix::process::setsid().context("start a session")?;
+            devices::reopen_null_stdio(root)?;
+        }
+        if record.new_keyring {
+            match sys::join_keyring(&CString::new(format!("_ses.{}", &*record.id))?) {
+                Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {}
+                result => result.context("create a session keyring")?,
+            }
+        }
+        rustix::process::umask(Mode::from(self.process.umask));
+        record
+            .inherited
+            .personality
+            .map(sys::set_personality)
+            .transpose()
+            .context("set linux.personality")?;
+        if let Some((mode, nodes)) = &record.inherited.memory_policy {
+            sys::set_memory_policy(*mode, nodes).context("set linux.memoryPolicy")?;
+        }
+        self.process
+            .io_priority
+            .map(sys::set_io_priority)
+            .transpose()
+            .context("set process.ioPriority")?;
+        Ok(())
+    }
+
+    fn run_create_hooks(&self, channel: &Channel, pid: i32) -> Result<()> {
+        let hooks = &self.container.record.hooks;
+        if [Stage::Prestart, Stage::CreateRuntime].iter().any(|stage| !stage.of(hooks).is_empty()) {
+            channel.ask(&Request::Hooks, None)?;
+        }
+        if !Stage::CreateContainer.of(hooks).is_empty() {
+            // These hooks expect to start in the container's root, as they do with runc.
+            std::env::set_current_dir(&self.container.record.rootfs)?;
+            self.run_hooks(
+                Stage::CreateContainer,
+                Status::Creating,
+                pid,
+                &hooks::own_environment(),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn run_hooks(
+        &self,
+        stage: Stage,
+        status: Status,
+        pid: i32,
+        env: &[std::ffi::OsString],
+    ) -> Result<()> {
+        stage.run(&self.container.record.hooks, &State { pid, ..self.container.state(status) }, env)
+    }
+
+    fn pid_on_host(&self) -> Result<i32> {
+        Ok(rustix::fs::readlinkat(self.proc, "self", Vec::new())?.to_str()?.parse()?)
+    }
+}
+
+fn enter_time_namespace(proc: &Proc, offsets: &str) -> Result<()> {
+    nix::sched::unshare(CLONE_NEWTIME).context("create a time namespace")?;
+    if !offsets.is_empty() {
+        proc.write("self/timens_offsets", offsets)?;
+    }
+    let namespace = std::fs::File::open("/proc/self/ns/time_for_children")?;
+    nix::sched::setns(namespace, CLONE_NEWTIME).context("enter the time namespace")
+}
+
+fn set_names(plan: &Plan) -> Result<()> {
+    if let Some(name) = &plan.hostname {
+        rustix::system::sethostname(name.as_bytes())
+            .with_context(|| format!("set the hostname {name:?}"))?;
+    }
+    if let Some(name) = &plan.domainname {
+        rustix::system::setdomainname(name.as_bytes())
+            .with_context(|| format!("set the domain name {name:?}"))?;
+    }
+    Ok(())
+}
+
+fn load_filter(filter: &Filter, channel: &Channel) -> Result<()> {
+    let listener = sys::load_seccomp(&filter.program, filter.options.flags)
+        .context("load the seccomp filter")?;
+    if let Some(listener) = listener {
+        channel.ask(&Request::Listener, Some(listener.as_fd()))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,189 @@
+//! The runtime's side of starting a process, the same for `create`, `run` and `exec`: it serves
+//! the child's requests until the child has run its program or waits for `start`.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use davit_linux::{executable, socket, spawn};
+use rustix::fs::{FileType, Uid};
+use rustix::process::{DumpableBehavior, Rlimit};
+
+use crate::channel::Request;
+use crate::foreground::Foreground;
+use crate::fork::Child;
+use crate::plan::namespaces::outside_id;
+use crate::plan::process::Process;
+use crate::procfs::Proc;
+use crate::seccomp::Filter;
+use crate::state::{Container, OCI_VERSION, Status};
+use crate::sys;
+
+/// The flags that `create`, `run` and `exec` share.
+#[derive(Default)]
+pub struct Options {
+    pub console_socket: Option<PathBuf>,
+    pub pid_file: Option<PathBuf>,
+    /// How many descriptors after standard error the process inherits.
+    pub preserve_fds: u32,
+    pub detach: bool,
+}
+
+/// Makes sure that a container cannot write to this program, by running it again if need be.
+pub fn protect_runtime() -> Result<()> {
+    if let Some(program) = executable::protect_self().context("protect the runtime's binary")? {
+        let args = spawn::c_strings(&std::env::args_os().collect::<Vec<_>>())?;
+        let env = spawn::c_strings(&crate::hooks::own_environment())?;
+        let Err(error) = nix::unistd::fexecve(program, &args, &env);
+        return Err(std::io::Error::from(error)).context("run the runtime's protected copy");
+    }
+    rustix::thread::set_name(c"davit-runtime")?;
+    // Children inherit this. It closes their /proc entries to the container until they exec.
+    Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+pub struct Launch<'a> {
+    options: &'a Options,
+    process: &'a Process,
+    filter: Option<&'a Filter>,
+    pub proc: Proc,
+    foreground: Option<Foreground>,
+}
+
+impl<'a> Launch<'a> {
+    /// Does what must come before the fork.
+    pub fn prepare(
+        options: &'a Options,
+        process: &'a Process,
+        filter: Option<&'a Filter>,
+    ) -> Result<Self> {
+        match (process.terminal && options.detach, options.console_socket.is_some()) {
+            (true, false) => bail!(
+                "cannot allocate tty if the runtime will detach without setting console socket"
+            ),
+            (false, true) => {
+                bail!("cannot use console socket if the runtime will not detach or allocate tty")
+            }
+            _ => {}
+        }
+        // The child lowers its own limits, but in a user namespace it could not raise one.
+        for (resource, wanted) in &process.rlimits {
+            let present = rustix::process::getrlimit(*resource);
+            if present.maximum.is_some_and(|maximum| wanted.maximum > Some(maximum)) {
+                let raised = rustix::process::setrlimit(
+                    *resource,
+                    Rlimit { maximum: wanted.maximum, ..present },
+                );
+                raised.with_context(|| format!("raise the hard rlimit {resource:?}"))?;
+            }
+        }
+        let foreground = (!options.detach).then(Foreground::new).transpose()?;
+        Ok(Self { options, process, filter, proc: Proc::open()?, foreground })
+    }
+
+    /// Serves the child, and returns whether it waits for `start`. `other` answers the requests
+    /// that only a container's first process makes.
+    pub fn serve(
+        &mut self,
+        child: &Child,
+        container: &Container,
+        mut other: impl FnMut(&Proc, Request, Option<OwnedFd>) -> Result<Option<OwnedFd>>,
+    ) -> Result<bool> {
+        let mut ready = false;
+        while let Some((request, fd)) = child.channel.next()? {
+            let answer = match (request, fd) {
+                (Request::Parked, _) => return Ok(true),
+                (Request::Console, Some(master)) => self.hand_over_console(master).map(|()| None),
+                (Request::Listener, Some(listener)) => {
+                    self.hand_over_listener(&listener, child, container).map(|()| None)
+                }
+                (Request::Ready, _) => {
+                    ready = true;
+                    self.finish_from_outside(child.pid).map(|()| None)
+                }
+                (request, fd) => other(&self.proc, request, fd),
+            };
+            child.channel.answer(answer?)?;
+        }
+        if !ready {
+            let events = container.cgroup()?.read("memory.events").unwrap_or_default();
+            let starved =
+                davit_linux::cgroup::field(&events, "oom_kill").is_some_and(|kills| kills > 0);
+            ensure!(!starved, "container init was OOM-killed (memory limit too low?)");
+            bail!("the process was killed while it was being set up");
+        }
+        Ok(false)
+    }
+
+    /// Publishes the pid. In the foreground, also stays with the process and returns its exit code.
+    pub fn finish(self, child: Child) -> Result<u8> {
+        if let Some(path) = &self.options.pid_file {
+            let written = davit_linux::file::replace(path, child.pid.to_string().as_bytes(), 0o644);
+            written.with_context(|| format!("write the pid file {}", path.display()))?;
+        }
+        let process = child.release()?;
+        self.foreground.map_or(Ok(0), |foreground| foreground.attend(&process))
+    }
+
+    fn finish_from_outside(&self, pid: i32) -> Result<()> {
+        if let Some(score) = self.process.oom_score_adj {
+            self.proc.write(&format!("{pid}/oom_score_adj"), &score.to_string())?;
+        }
+        if let Some(scheduler) = self.process.scheduler {
+            sys::set_scheduler(pid, scheduler).context("set process.scheduler")?;
+        }
+        self.give_pipes_to_user(pid)
+    }
+
+    /// Opening `/dev/stdout` opens the pipe anew, which only its owner may do.
+    fn give_pipes_to_user(&self, pid: i32) -> Result<()> {
+        let map = self.proc.read(&format!("{pid}/uid_map"))?;
+        let uid = outside_id(&map, self.process.uid).with_context(|| {
+            format!("uid {} is not mapped in the user namespace", self.process.uid)
+        })?;
+        for fd in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
+            let stat = rustix::fs::fstat(fd)?;
+            if FileType::from_raw_mode(stat.st_mode) == FileType::Fifo && stat.st_uid != uid {
+                // Without the right to do so, the process still has the descriptor itself.
+                let _ = rustix::fs::fchown(fd, Some(Uid::from_raw(uid)), None);
+            }
+        }
+        Ok(())
+    }
+
+    fn hand_over_console(&mut self, master: OwnedFd) -> Result<()> {
+        match (&mut self.foreground, &self.options.console_socket) {
+            (Some(foreground), _) => foreground.adopt_terminal(master),
+            (None, Some(path)) => send_to(path, b"/dev/ptmx", &master)
+                .context("send the terminal to the console socket"),
+            (None, None) => bail!("nobody takes the terminal"),
+        }
+    }
+
+    fn hand_over_listener(
+        &self,
+        listener: &OwnedFd,
+        child: &Child,
+        container: &Container,
+    ) -> Result<()> {
+        let (path, metadata) = self
+            .filter
+            .and_then(|filter| filter.options.listener.as_ref())
+            .context("no listenerPath")?;
+        let first = container.record.init.is_some_and(|(pid, _)| pid == child.pid);
+        let message = serde_json::json!({
+            "ociVersion": OCI_VERSION, "fds": ["seccompFd"], "pid": child.pid, "metadata": metadata,
+            "state": container.state(if first { Status::Creating } else { Status::Running }),
+        });
+        send_to(path, &serde_json::to_vec(&message)?, listener)
+            .context("send the listener to the seccomp agent")
+    }
+}
+
+fn send_to(path: &Path, message: &[u8], fd: &OwnedFd) -> Result<()> {
+    let mut stream =
+        socket::connect(path).with_context(|| format!("connect to {}", path.display()))?;
+    stream.set_nonblocking(false)?;
+    let sent = socket::send(&stream, message, &[fd.as_fd()])?;
+    Ok(std::io::Write::write_all(&mut stream, &message[sent..])?)
+}

@@ -1,0 +1,37 @@
+//! An OCI runtime with runc's command line. One thread, no async.
+//!
+//! A container starts in three stages. `plan` validates `config.json` and turns it into plain
+//! data. `commands::create` prepares the cgroup and the state, and forks. In the child, `init`
+//! builds the root and sheds privileges until `execve`, asking its parent over a `channel` for
+//! the few things that can only be done from outside.
+
+mod channel;
+mod cli;
+mod commands;
+mod config;
+mod device_filter;
+mod foreground;
+mod fork;
+mod hooks;
+mod init;
+mod launch;
+mod log;
+mod netlink;
+mod plan;
+mod procfs;
+mod seccomp;
+mod state;
+mod sys;
+
+use std::process::ExitCode;
+
+/// Runs the command in this process's arguments.
+pub fn main() -> ExitCode {
+    match cli::run() {
+        Ok(code) => ExitCode::from(code),
+        Err(error) => {
+            log::error(&davit_linux::error::describe(&error));
+            ExitCode::from(if error.is::<commands::exec::ExecFailed>() { 255 } else { 1 })
+        }
+    }
+}

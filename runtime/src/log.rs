@@ -1,0 +1,66 @@
+//! The log that `--log` and `--log-format` ask for. Callers read the last error from it.
+
+use std::fmt::Display;
+use std::fs::{File, OpenOptions};
+use std::io::Write;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+use davit_linux::clock;
+
+#[derive(Default)]
+struct Log {
+    file: Option<File>,
+    json: bool,
+    debug: bool,
+}
+
+static LOG: OnceLock<Log> = OnceLock::new();
+
+/// Sends later messages to `path`, or leaves them on standard error.
+pub fn init(path: Option<&Path>, json: bool, debug: bool) -> Result<()> {
+    let open = |path: &Path| {
+        let file = OpenOptions::new().create(true).append(true).open(path);
+        file.with_context(|| format!("open the log {}", path.display()))
+    };
+    let file = path.map(open).transpose()?;
+    LOG.get_or_init(|| Log { file, json, debug });
+    Ok(())
+}
+
+pub fn debug(message: impl Display) {
+    if LOG.get().is_some_and(|log| log.debug) {
+        write("debug", &message.to_string());
+    }
+}
+
+pub fn warn(message: impl Display) {
+    write("warning", &message.to_string());
+}
+
+/// Logs the error that ends this run. It also goes to standard error, as plain text.
+pub fn error(message: &str) {
+    let log = LOG.get_or_init(Log::default);
+    if log.file.is_some() || log.json {
+        write("error", message);
+    }
+    if log.file.is_some() || !log.json {
+        let _ = writeln!(std::io::stderr(), "davit-runtime: {message}");
+    }
+}
+
+fn write(level: &str, message: &str) {
+    let log = LOG.get_or_init(Log::default);
+    let time = clock::rfc3339(clock::now());
+    let line = if log.json {
+        format!("{}\n", serde_json::json!({"level": level, "msg": message, "time": time}))
+    } else {
+        format!("time=\"{time}\" level={level} msg={message:?}\n")
+    };
+    // There is nowhere left to report a log that cannot be written.
+    let _ = match log.file.as_ref() {
+        Some(mut file) => file.write_all(line.as_bytes()),
+        None => std::io::stderr().write_all(line.as_bytes()),
+    };
+}

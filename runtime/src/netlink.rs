@@ -1,0 +1,135 @@
+//! The two things that the runtime does to network interfaces: raising loopback, and moving a
+//! host's interface into a container. Everything else is CNI's job.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use libc::{IFLA_IFNAME, IFLA_NET_NS_PID, RTM_GETADDR, RTM_GETLINK, RTM_NEWADDR, RTM_SETLINK};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+const HEADER: usize = 16;
+const REQUEST_AND_ACK: u16 = 0x5;
+const DUMP: u16 = 0x300;
+const CREATE_OR_REPLACE: u16 = 0x500;
+const ERROR: u16 = 2;
+const DONE: u16 = 3;
+
+/// A route socket, tied to the network namespace in which it was opened.
+pub struct Netlink(pub OwnedFd);
+
+impl Netlink {
+    pub fn open() -> Result<Self> {
+        let socket =
+            net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None);
+        Ok(Self(socket.context("open a netlink socket")?))
+    }
+
+    pub fn raise_loopback(&self) -> Result<()> {
+        self.call(RTM_SETLINK, 0, &link(1, Some(true)))
+            .map(drop)
+            .context("bring up the loopback interface")
+    }
+
+    /// Moves an interface to the namespace of `pid`, where `inside` was opened, and raises it
+    /// there. The move strips its addresses, so the permanent, global ones are put back.
+    pub fn move_interface(
+        &self,
+        name: &str,
+        new_name: &str,
+        pid: i32,
+        inside: &Self,
+    ) -> Result<()> {
+        let index = self.index(name)?;
+        let mut addresses = self.call(RTM_GETADDR, DUMP, &[0; 8])?;
+        // `struct ifaddrmsg`: family, prefix length, flags, scope, interface.
+        addresses.retain(|address| {
+            matches!(address[..], [_, _, flags, 0, a, b, c, d, ..] if flags & 0x80 != 0 && [a, b, c, d] == index)
+        });
+
+        let mut request = link(i32::from_ne_bytes(index), Some(false));
+        push_attribute(&mut request, IFLA_NET_NS_PID, &pid.to_ne_bytes());
+        push_attribute(&mut request, IFLA_IFNAME, format!("{new_name}\0").as_bytes());
+        self.call(RTM_SETLINK, 0, &request)?;
+
+        let index = inside.index(new_name)?;
+        for address in addresses {
+            let mut request = [&address[..4], &index].concat();
+            for (kind, value) in
+                records::<4>(&address[8..]).filter(|(kind, _)| *kind != libc::IFA_LABEL)
+            {
+                push_attribute(&mut request, kind, value);
+            }
+            inside.call(RTM_NEWADDR, CREATE_OR_REPLACE, &request)?;
+        }
+        inside.call(RTM_SETLINK, 0, &link(i32::from_ne_bytes(index), Some(true)))?;
+        Ok(())
+    }
+
+    fn index(&self, name: &str) -> Result<[u8; 4]> {
+        let mut request = link(0, None);
+        push_attribute(&mut request, IFLA_IFNAME, format!("{name}\0").as_bytes());
+        let replies = self
+            .call(RTM_GETLINK, 0, &request)
+            .with_context(|| format!("link not found for interface {name}"))?;
+        replies
+            .first()
+            .and_then(|reply| reply.get(4..8)?.try_into().ok())
+            .context("empty netlink reply")
+    }
+
+    /// Sends one request, and returns the bodies of the replies.
+    fn call(&self, kind: u16, flags: u16, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        let length = u32::try_from(HEADER + body.len()).map_err(io::Error::other)?.to_ne_bytes();
+        let flags = (flags | REQUEST_AND_ACK).to_ne_bytes();
+        net::send(
+            &self.0,
+            &[&length[..], &kind.to_ne_bytes(), &flags, &[0; 8], body].concat(),
+            SendFlags::empty(),
+        )?;
+        let (mut replies, mut buffer) = (Vec::new(), vec![0; 32 << 10]);
+        loop {
+            let (length, _) = net::recv(&self.0, &mut buffer[..], RecvFlags::empty())?;
+            for (kind, body) in records::<HEADER>(&buffer[..length]) {
+                match (kind, body.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code))) {
+                    (ERROR | DONE, 0) => return Ok(replies),
+                    (ERROR | DONE, code) => return Err(io::Error::from_raw_os_error(-code)),
+                    _ => replies.push(body.to_vec()),
+                }
+            }
+        }
+    }
+}
+
+/// `struct ifinfomsg`, perhaps changing whether the interface is up.
+fn link(index: i32, up: Option<bool>) -> Vec<u8> {
+    let (flags, mask) = (u32::from(up == Some(true)), u32::from(up.is_some()));
+    [[0; 4], index.to_ne_bytes(), flags.to_ne_bytes(), mask.to_ne_bytes()].concat()
+}
+
+fn push_attribute(message: &mut Vec<u8>, kind: u16, value: &[u8]) {
+    message.extend(u16::try_from(value.len() + 4).unwrap_or(u16::MAX).to_ne_bytes());
+    message.extend(kind.to_ne_bytes());
+    message.extend(value);
+    message.resize(message.len().next_multiple_of(4), 0);
+}
+
+/// Splits messages (a header of 16 bytes) or attributes (4). Both begin with a length and a type.
+fn records<const SIZE: usize>(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let (length, kind) = match *bytes.get(..SIZE)? {
+            [a, b, c, d] => (u16::from_ne_bytes([a, b]).into(), [c, d]),
+            [a, b, c, d, e, f, ..] => (u32::from_ne_bytes([a, b, c, d]) as usize, [e, f]),
+            _ => return None,
+        };
+        let body = bytes.get(SIZE..length)?;
+        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes(kind), body))
+    })
+}
+
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,173 @@
+//! The system calls that no crate wraps safely. All of the runtime's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use nix::sched::CloneFlags;
+
+fn check(result: libc::c_long) -> io::Result<i32> {
+    i32::try_from(result).ok().filter(|result| *result >= 0).ok_or_else(io::Error::last_os_error)
+}
+
+fn number(fd: BorrowedFd<'_>) -> u32 {
+    fd.as_raw_fd().unsigned_abs()
+}
+
+/// Forks into new namespaces and straight into a cgroup. Returns `None` in the child.
+///
+/// Moving a process to a cgroup later would wait out an RCU grace period.
+pub fn clone(flags: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Option<i32>> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    // SAFETY: `clone_args` is plain integers, for which zero is valid.
+    let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
+    args.flags = flags.bits().cast_unsigned().into();
+    if !flags.contains(CloneFlags::CLONE_PARENT) {
+        args.exit_signal = libc::SIGCHLD as u64;
+    }
+    if let Some(cgroup) = cgroup {
+        args.flags |= CLONE_INTO_CGROUP;
+        args.cgroup = number(cgroup).into();
+    }
+    assert!(!flags.contains(CloneFlags::CLONE_VM), "the child must get a copy of memory");
+    // SAFETY: the child gets its own copy of memory, as with fork. The runtime has one thread, so
+    // no lock is held in that copy.
+    let pid = check(unsafe { libc::syscall(libc::SYS_clone3, &raw mut args, size_of_val(&args)) })?;
+    Ok((pid != 0).then_some(pid))
+}
+
+/// Ends a forked child without running anything of its parent's.
+pub fn exit(code: i32) -> ! {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(code) }
+}
+
+/// Closes every descriptor from `first` on, except those in `keep`.
+///
+/// Only for a forked child that will exec or [`exit`] without dropping the values that own them.
+pub fn close_from(mut first: u32, keep: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut kept: Vec<u32> = keep.iter().copied().map(number).chain([u32::MAX]).collect();
+    kept.sort_unstable();
+    for fd in kept {
+        if first < fd {
+            // SAFETY: it touches no memory, and callers never use the closed descriptors again.
+            check(unsafe { libc::syscall(libc::SYS_close_range, first, fd - 1, 0) })?;
+        }
+        first = first.max(fd.saturating_add(1));
+    }
+    Ok(())
+}
+
+/// Gives every signal its default handling and unblocks it. Rust ignores `SIGPIPE`, and both
+/// ignored and blocked signals would outlast `execve`.
+pub fn reset_signals() -> io::Result<()> {
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action runs no code of ours. Signals that cannot be changed fail.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)
+}
+
+/// Has the kernel reap this process's children, and any orphans that it adopts.
+pub fn reap_automatically() {
+    // SAFETY: ignoring a signal runs no code of ours.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
+/// Joins the named session keyring, making it if need be, so that the caller's keys are left behind.
+pub fn join_keyring(name: &CStr) -> io::Result<()> {
+    // All rights for a possessor; view, read, search and link for the owner, so `exec` finds it.
+    const PERMISSIONS: u32 = 0x3f1b_0000;
+    // SAFETY: the kernel only reads the string.
+    let key = check(unsafe {
+        libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, name.as_ptr())
+    })?;
+    // SAFETY: it takes only integers.
+    check(unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_SETPERM, key, PERMISSIONS) })
+        .map(drop)
+}
+
+pub fn set_personality(domain: u32) -> io::Result<()> {
+    // SAFETY: it takes only an integer.
+    check(unsafe { libc::syscall(libc::SYS_personality, domain) }).map(drop)
+}
+
+pub fn set_io_priority(priority: i64) -> io::Result<()> {
+    const IOPRIO_WHO_PROCESS: i32 = 1;
+    // SAFETY: it takes only integers.
+    check(unsafe { libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, priority) }).map(drop)
+}
+
+/// `nodes` are below 1024.
+pub fn set_memory_policy(mode: u32, nodes: &[usize]) -> io::Result<()> {
+    let mut mask = [0u64; 16];
+    nodes.iter().for_each(|node| mask[node / 64] |= 1 << (node % 64));
+    // SAFETY: the kernel reads one bit less than the count that it is given, which is all of `mask`.
+    check(unsafe {
+        libc::syscall(libc::SYS_set_mempolicy, mode, mask.as_ptr(), mask.len() * 64 + 1)
+    })
+    .map(drop)
+}
+
+/// The kernel's `struct sched_attr`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SchedAttr {
+    pub size: u32,
+    pub policy: u32,
+    pub flags: u64,
+    pub nice: i32,
+    pub priority: u32,
+    pub runtime: u64,
+    pub deadline: u64,
+    pub period: u64,
+    pub utilization: [u32; 2],
+}
+
+pub fn set_scheduler(pid: i32, attributes: SchedAttr) -> io::Result<()> {
+    let mut attributes = SchedAttr { size: 56, ..attributes };
+    // SAFETY: the structure is 56 bytes long, as its `size` says, and is ours to be written.
+    check(unsafe { libc::syscall(libc::SYS_sched_setattr, pid, &raw mut attributes, 0) }).map(drop)
+}
+
+/// Installs a classic BPF program as a seccomp filter, and returns its listener if it asked for one.
+pub fn load_seccomp(program: &[u64], flags: u64) -> io::Result<Option<OwnedFd>> {
+    let len = program.len().try_into().map_err(io::Error::other)?;
+    let header = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    // SAFETY: an instruction is 8 bytes, and the kernel only reads `len` of them.
+    let fd = check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const header)
+    })?;
+    // SAFETY: with this flag the result is a new descriptor, which nothing else owns.
+    Ok((flags & libc::SECCOMP_FILTER_FLAG_NEW_LISTENER != 0)
+        .then(|| unsafe { OwnedFd::from_raw_fd(fd) }))
+}
+
+/// Loads an eBPF program and makes it one of a cgroup's device filters.
+pub fn attach_device_filter(program: &[u64], cgroup: BorrowedFd<'_>) -> io::Result<()> {
+    const PROG_LOAD: u32 = 5;
+    const PROG_ATTACH: u32 = 8;
+    const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
+    const ATTACH_CGROUP_DEVICE: u32 = 6;
+    // A nested runtime may add filters below; an access must then pass them all.
+    const F_ALLOW_MULTI: u32 = 2;
+    #[repr(C)]
+    struct Load(u32, u32, *const u64, *const libc::c_char);
+
+    let count = program.len().try_into().map_err(io::Error::other)?;
+    let load = Load(PROG_TYPE_CGROUP_DEVICE, count, program.as_ptr(), c"Apache-2.0".as_ptr());
+    // SAFETY: `load` is the start of `union bpf_attr`, and the kernel only reads what it points to.
+    let fd = check(unsafe {
+        libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of_val(&load))
+    })?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    let loaded = unsafe { OwnedFd::from_raw_fd(fd) };
+    let attach =
+        [number(cgroup), loaded.as_raw_fd().unsigned_abs(), ATTACH_CGROUP_DEVICE, F_ALLOW_MULTI];
+    // SAFETY: `attach` is the start of `union bpf_attr`, and holds only integers.
+    check(unsafe {
+        libc::syscall(libc::SYS_bpf, PROG_ATTACH, &raw const attach, size_of_val(&attach))
+    })
+    .map(drop)
+}
