@@ -5,6 +5,7 @@
 //! callers act on the descriptor that comes back, never on the path again.
 
 mod copy;
+mod walk;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -16,6 +17,7 @@ use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 pub use copy::copy_tree;
+pub use walk::{Usage, measure_tree, remove_tree};
 
 /// How many dangling symlinks one creation follows. The kernel's own limit is the same.
 const MAX_LINKS: u32 = 40;

@@ -7,14 +7,13 @@
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use davit_linux::cgroup::{Cgroup, Tree};
 use davit_linux::spawn::c_strings;
 use nix::sched::CloneFlags;
-use rustix::io::FdFlags;
 
 use crate::channel::{Channel, Request};
 use crate::fork::{Child, Joins};
@@ -34,11 +33,12 @@ pub struct Options {
     /// Where the keeper and the reaper are born. Without it they stay in the caller's cgroup.
     pub cgroup: Option<PathBuf>,
     /// The keeper's path and arguments. It runs on the host, but in the pod's network namespace,
-    /// and inherits our descriptors except standard output.
+    /// and inherits our descriptors from 2 on. The reaper lives as long as it keeps descriptor 0 open.
     pub keeper: Vec<OsString>,
 }
 
-/// Prints the keeper's pid, and the reaper's if there is one. Both are children of our caller.
+/// Prints the pid and start time of the keeper, and of the reaper if there is one, a line each.
+/// Both are children of our caller.
 pub fn pod(options: &Options) -> Result<()> {
     launch::protect_runtime()?;
     let kinds: CloneFlags = options.pins.iter().map(|(kind, _)| *kind).collect();
@@ -46,11 +46,13 @@ pub fn pod(options: &Options) -> Result<()> {
     let sysctls: Vec<Sysctl> = sysctls.collect::<Result<_>>()?;
     let cgroup = options.cgroup.as_ref().map(|name| Tree::find()?.create(name)).transpose()?;
     let proc = Proc::open()?;
+    let (lifeline, held_end) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
 
     let reaps = kinds.contains(CloneFlags::CLONE_NEWPID);
     let (flags, home) =
         if reaps { (kinds | CloneFlags::CLONE_PARENT, cgroup.as_ref()) } else { (kinds, None) };
     let holder = Child::start(&Joins::default(), flags, home.map(AsFd::as_fd), |channel| {
+        rustix::stdio::dup2_stdin(&lifeline)?;
         hold(channel, &proc, options, kinds, &sysctls)
     })?;
     let mut ready = false;
@@ -70,9 +72,11 @@ pub fn pod(options: &Options) -> Result<()> {
     }
     anyhow::ensure!(ready, "killed while making the namespaces");
 
-    let keeper = start_keeper(options, cgroup.as_ref())?;
-    let reaper = if reaps { holder.release()?.pid().to_string() } else { String::new() };
-    super::print(format_args!("{keeper} {reaper}"))
+    let keeper = start_keeper(options, cgroup.as_ref(), &held_end)?;
+    [keeper].into_iter().chain(reaps.then_some(holder)).try_for_each(|child| {
+        let process = child.release()?;
+        super::print(format_args!("{} {}", process.pid(), process.start_time()?))
+    })
 }
 
 /// The first process in the new namespaces.
@@ -102,7 +106,6 @@ fn hold(
 
     // Only a reaper gets an answer. A fresh start rids it of arguments that describe the host.
     rustix::stdio::dup2_stderr(channel)?;
-    rustix::io::fcntl_setfd(std::io::stderr(), FdFlags::empty())?;
     let Err(error) = nix::unistd::fexecve(program, &[c"davit-runtime", c"reaper"], &[c""; 0]);
     Err(error).context("start the reaper")
 }
@@ -123,7 +126,7 @@ fn pin(pid: i32, options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn start_keeper(options: &Options, cgroup: Option<&Cgroup>) -> Result<i32> {
+fn start_keeper(options: &Options, cgroup: Option<&Cgroup>, lifeline: &OwnedFd) -> Result<Child> {
     let args = c_strings(&options.keeper)?;
     let env = c_strings(&crate::hooks::own_environment())?;
     let program = args.first().context("no program was given")?;
@@ -134,11 +137,12 @@ fn start_keeper(options: &Options, cgroup: Option<&Cgroup>) -> Result<i32> {
                 nix::sched::setns(File::open(path)?, *kind)?;
             }
             rustix::process::chdir("/")?;
+            rustix::stdio::dup2_stdin(lifeline)?;
             rustix::stdio::dup2_stdout(std::io::stderr())?;
             sys::reset_signals()?;
             let Err(error) = nix::unistd::execve(program, &args, &env);
             Err(std::io::Error::from(error)).with_context(|| format!("run {program:?}"))
         })?;
     keeper.channel.next()?;
-    Ok(keeper.release()?.pid())
+    Ok(keeper)
 }

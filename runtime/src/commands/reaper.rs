@@ -19,7 +19,8 @@ use crate::{init, sys};
 /// The id that pause images use. Every Kubernetes user namespace maps it.
 const NOBODY: u32 = 65535;
 
-/// Standard error is the channel to `pod`, which waits for it to close.
+/// Standard error is the channel to `pod`, which waits for it to close. Standard input ends when
+/// the pod's keeper dies, and takes the namespace with it.
 pub fn reaper() -> Result<()> {
     ensure!(
         std::process::id() == 1,
@@ -57,11 +58,9 @@ fn confine_and_wait() -> Result<Infallible> {
     thread::set_no_new_privs(true)?;
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
 
-    let never = rustix::event::eventfd(0, rustix::event::EventfdFlags::empty())?;
-    sys::close_from(0, &[std::os::fd::AsFd::as_fd(&never)])?;
+    sys::close_from(1, &[])?;
     // This is refused where the whole node already runs under a filter.
     let _ = thread::set_secure_computing_mode(SecureComputingMode::Strict);
-    loop {
-        let _ = rustix::io::read(&never, &mut [0; 8]);
-    }
+    while rustix::io::read(rustix::stdio::stdin(), &mut [0]) != Ok(0) {}
+    sys::exit(0)
 }

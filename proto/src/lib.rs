@@ -1,0 +1,6 @@
+//! The protocols that davit speaks: CRI v1 to the kubelet, and its own to each pod's shim.
+
+#[cfg(feature = "cri")]
+pub mod cri;
+#[cfg(feature = "shim")]
+pub mod shim;

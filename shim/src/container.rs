@@ -1,0 +1,190 @@
+//! A container's life, from the runtime call to the recorded exit.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use davit_linux::cgroup::{self, Cgroup};
+use davit_linux::process::Process;
+use davit_linux::signal::Signal;
+use davit_proto::shim::session::Descriptors;
+use davit_proto::shim::{Exit, StartRequest, Status, Streams};
+use tokio::sync::watch;
+
+use crate::lock;
+use crate::log::{Log, Stream};
+use crate::output::{Output, pump};
+use crate::reaper::Child;
+use crate::runtime::Runtime;
+
+/// How long output may go on once a container's processes have been killed. Only a pipe that was
+/// handed to some other process stays open so long.
+const DRAIN: Duration = Duration::from_secs(2);
+
+/// The containers that have not yet exited, by bundle. An exit lives on in the bundle's file.
+pub struct Pod {
+    pub runtime: Runtime,
+    containers: Mutex<BTreeMap<String, Arc<Container>>>,
+}
+
+pub struct Container {
+    pub request: StartRequest,
+    /// `None` while it is starting.
+    status: watch::Sender<Option<Status>>,
+    running: Mutex<Option<Running>>,
+}
+
+/// What is held from a successful start to the exit.
+pub struct Running {
+    process: Option<Process>,
+    cgroup: Option<Cgroup>,
+    /// OOM kills that came before we last signalled it, and so cannot be why it ended.
+    earlier_oom_kills: u64,
+    pub stdin: Option<OwnedFd>,
+    pub terminal: Option<OwnedFd>,
+    pub output: Arc<Mutex<Output>>,
+}
+
+impl Pod {
+    pub fn new(runtime: Runtime) -> Self {
+        Self { runtime, containers: Mutex::default() }
+    }
+
+    pub fn find(&self, bundle: &str) -> Option<Arc<Container>> {
+        lock(&self.containers).get(bundle).cloned()
+    }
+
+    /// Begins to start the container, unless that was done before.
+    pub fn start(self: &Arc<Self>, request: StartRequest) {
+        let bundle = request.bundle.clone();
+        if self.find(&bundle).is_some() || Status::load(bundle.as_ref()).is_some() {
+            return;
+        }
+        let container = Arc::new(Container {
+            request,
+            status: watch::Sender::new(None),
+            running: Mutex::default(),
+        });
+        lock(&self.containers).insert(bundle.clone(), container.clone());
+        let pod = self.clone();
+        tokio::spawn(async move {
+            let last =
+                container.live(&pod.runtime).await.unwrap_or_else(|error| never_started(&error));
+            // If the file cannot be written, memory is the only place that holds the exit.
+            if container.publish(last) {
+                lock(&pod.containers).remove(&bundle);
+            }
+        });
+    }
+
+    /// The container's status once it satisfies `wanted`, or `None` if it was never started.
+    pub async fn status(&self, bundle: &str, wanted: fn(&Status) -> bool) -> Option<Status> {
+        let Some(container) = self.find(bundle) else { return Status::load(bundle.as_ref()) };
+        let mut updates = container.status.subscribe();
+        let status =
+            updates.wait_for(|status| status.as_ref().is_some_and(wanted)).await.ok()?.clone()?;
+        let dropped = container.while_running(|running| Ok(lock(&running.output).log.dropped));
+        Some(Status { dropped_log_bytes: dropped.unwrap_or(status.dropped_log_bytes), ..status })
+    }
+}
+
+impl Container {
+    /// Runs the container, and returns its final status.
+    async fn live(&self, runtime: &Runtime) -> Result<Status> {
+        let request = &self.request;
+        let log =
+            Log::open(Some(Path::new(&request.log_path)).filter(|_| !request.log_path.is_empty()))?;
+        let streams = Streams {
+            stdin: request.stdin,
+            stdout: true,
+            stderr: true,
+            terminal: request.terminal,
+        };
+        let started_at = davit_linux::clock::now();
+        let (mut child, Descriptors { stdin, stdout, stderr, terminal }) =
+            runtime.launch(request, None, streams).await?;
+
+        let output = Arc::new(Mutex::new(Output::new(log)));
+        *lock(&self.running) = Some(Running {
+            process: child.process.take(),
+            cgroup: Cgroup::open(request.cgroup.as_ref()).ok(),
+            earlier_oom_kills: 0,
+            stdin,
+            terminal,
+            output: output.clone(),
+        });
+        let status = Status { pid: child.pid, started_at, ..Status::default() };
+        self.publish(status.clone());
+
+        let mut copying = pin!(async {
+            tokio::join!(
+                pump(stdout, Stream::Stdout, &output),
+                pump(stderr, Stream::Stderr, &output)
+            )
+        });
+        let mut exiting = pin!(self.wait_for_exit(&mut child));
+        let exit = tokio::select! {
+            _ = &mut copying => exiting.await,
+            exit = &mut exiting => {
+                let _ = tokio::time::timeout(DRAIN, copying).await;
+                exit
+            }
+        };
+        let mut output = lock(&output);
+        output.end();
+        Ok(Status { exit: Some(exit), dropped_log_bytes: output.log.dropped, ..status })
+    }
+
+    async fn wait_for_exit(&self, child: &mut Child) -> Exit {
+        let exit = child.exit().await;
+        let running = lock(&self.running).take();
+        let oom_killed = exit.code == 128 + Signal::KILL.number()
+            && running
+                .as_ref()
+                .is_some_and(|running| running.oom_kills() > running.earlier_oom_kills);
+        // In a shared PID namespace the container's other processes outlive its first.
+        if let Some(cgroup) = running.and_then(|running| running.cgroup) {
+            let _ = cgroup.kill();
+        }
+        Exit { code: exit.code, finished_at: exit.time, oom_killed, start_error: String::new() }
+    }
+
+    /// Records the status and tells those who wait. Returns whether the file was written.
+    fn publish(&self, status: Status) -> bool {
+        let saved = status.save(self.request.bundle.as_ref()).is_ok();
+        self.status.send_replace(Some(status));
+        saved
+    }
+
+    pub fn while_running<T>(&self, action: impl FnOnce(&mut Running) -> Result<T>) -> Result<T> {
+        action(lock(&self.running).as_mut().context("container not running")?)
+    }
+}
+
+impl Running {
+    pub fn signal(&mut self, signal: Signal) -> Result<()> {
+        let process = self
+            .process
+            .as_ref()
+            .filter(|process| !process.has_exited())
+            .context("container not running")?;
+        self.earlier_oom_kills = self.oom_kills();
+        Ok(process.signal(signal)?)
+    }
+
+    fn oom_kills(&self) -> u64 {
+        let events = self.cgroup.as_ref().and_then(|cgroup| cgroup.read("memory.events").ok());
+        events.and_then(|events| cgroup::field(&events, "oom_kill")).unwrap_or(0)
+    }
+}
+
+fn never_started(error: &anyhow::Error) -> Status {
+    let start_error = davit_linux::error::describe(error);
+    let exit =
+        Exit { code: 128, finished_at: davit_linux::clock::now(), oom_killed: false, start_error };
+    Status { exit: Some(exit), ..Status::default() }
+}

@@ -1,0 +1,187 @@
+//! The container's log, in the format that the kubelet reads: one record per line, made of a
+//! time, the stream, `F` for the end of a line or `P` for a part of one, and the content.
+
+use std::fs::{File, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use davit_linux::clock;
+
+/// A longer line is split into parts.
+const MAX_CONTENT: usize = 16 << 10;
+
+/// Records are written once this many bytes are ready, however short the lines were.
+const MAX_BATCH: usize = 96 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+pub struct Log {
+    /// `None` discards the output.
+    file: Option<(PathBuf, File)>,
+    /// Each stream's unfinished line.
+    unfinished: [Vec<u8>; 2],
+    /// Bytes of records that could not be written.
+    pub dropped: u64,
+}
+
+impl Log {
+    pub fn open(path: Option<&Path>) -> Result<Self> {
+        let file = path.map(|path| anyhow::Ok((path.into(), open(path)?))).transpose()?;
+        Ok(Self { file, unfinished: Default::default(), dropped: 0 })
+    }
+
+    /// Writes and reopening share one thread, so each record lands whole in one file or the other.
+    pub fn reopen(&mut self) -> Result<()> {
+        self.file.iter_mut().try_for_each(|(path, file)| open(path).map(|fresh| *file = fresh))
+    }
+
+    pub fn write(&mut self, stream: Stream, bytes: &[u8]) {
+        if self.file.is_none() {
+            return;
+        }
+        let mut joined = std::mem::take(&mut self.unfinished[stream as usize]);
+        let mut rest = if joined.is_empty() {
+            bytes
+        } else {
+            joined.extend_from_slice(bytes);
+            &joined
+        };
+        let mut batch = Batch::new(stream, rest.len());
+        loop {
+            let window = &rest[..rest.len().min(MAX_CONTENT + 1)];
+            if let Some(end) = memchr::memchr(b'\n', window) {
+                batch.push(b"F ", rest[..end].strip_suffix(b"\r").unwrap_or(&rest[..end]));
+                rest = &rest[end + 1..];
+            } else if rest.len() > MAX_CONTENT {
+                batch.push(b"P ", &rest[..MAX_CONTENT]);
+                rest = &rest[MAX_CONTENT..];
+            } else {
+                break;
+            }
+            if batch.records.len() >= MAX_BATCH {
+                self.append(&mut batch);
+            }
+        }
+        self.append(&mut batch);
+        self.unfinished[stream as usize] = rest.to_vec();
+    }
+
+    /// Writes what is left of a stream that has ended. It stays a part, because the kubelet would
+    /// add to a full line a newline that the container never wrote.
+    pub fn finish(&mut self, stream: Stream) {
+        let rest = std::mem::take(&mut self.unfinished[stream as usize]);
+        if !rest.is_empty() {
+            let mut batch = Batch::new(stream, rest.len());
+            batch.push(b"P ", &rest);
+            self.append(&mut batch);
+        }
+    }
+
+    /// A failure, such as a full disk, loses these records and no later ones.
+    fn append(&mut self, batch: &mut Batch) {
+        let Some((_, file)) = &mut self.file else { return };
+        let records = &batch.records;
+        let mut written = 0;
+        while let Some(Ok(length @ 1..)) =
+            (written < records.len()).then(|| file.write(&records[written..]))
+        {
+            written += length;
+        }
+        if written < records.len() {
+            // Half a record would swallow the start of the next.
+            let whole = memchr::memrchr(b'\n', &records[..written]).map_or(0, |end| end + 1);
+            let _ = file.metadata().and_then(|file_info| {
+                file.set_len(file_info.len().saturating_sub((written - whole) as u64))
+            });
+            self.dropped += (records.len() - whole) as u64;
+        }
+        batch.records.clear();
+    }
+}
+
+fn open(path: &Path) -> Result<File> {
+    let open = || {
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        OpenOptions::new().create(true).append(true).mode(0o640).open(path)
+    };
+    open().with_context(|| format!("open the log {}", path.display()))
+}
+
+/// Records that share a time and a stream.
+struct Batch {
+    prefix: String,
+    records: Vec<u8>,
+}
+
+impl Batch {
+    fn new(stream: Stream, content: usize) -> Self {
+        let prefix =
+            format!("{} {} ", clock::rfc3339(clock::now()), ["stdout", "stderr"][stream as usize]);
+        Self { prefix, records: Vec::with_capacity(content + content / 2) }
+    }
+
+    fn push(&mut self, tag: &[u8], content: &[u8]) {
+        for part in [self.prefix.as_bytes(), tag, content, b"\n"] {
+            self.records.extend_from_slice(part);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Logs the chunks, and returns the records without their times.
+    fn records<'a>(chunks: impl IntoIterator<Item = (Stream, &'a [u8])>) -> Vec<Vec<u8>> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut log = Log::open(Some(file.path())).unwrap();
+        chunks.into_iter().for_each(|(stream, bytes)| log.write(stream, bytes));
+        log.finish(Stream::Stdout);
+        let text = std::fs::read(file.path()).unwrap();
+        text.split_inclusive(|byte| *byte == b'\n')
+            .map(|line| line[31..line.len() - 1].to_vec())
+            .collect()
+    }
+
+    #[test]
+    fn lines_of_two_streams_do_not_mix() {
+        let chunks =
+            [(Stream::Stdout, &b"a"[..]), (Stream::Stderr, b"\n"), (Stream::Stdout, b"b\r\ntail")];
+        assert_eq!(records(chunks), [&b"stderr F "[..], b"stdout F ab", b"stdout P tail"]);
+    }
+
+    #[test]
+    fn a_log_that_cannot_be_written_counts_its_loss() {
+        let mut log = Log::open(Some("/dev/full".as_ref())).unwrap();
+        log.write(Stream::Stdout, b"lost\n");
+        assert_eq!(log.dropped, 45);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_kubelet_reads_back_what_was_written_however_it_was_cut(
+            lengths in prop::collection::vec(prop_oneof![0..5usize, MAX_CONTENT - 2..MAX_CONTENT + 3, 0..50_000usize], 1..8),
+            chunk in 500..70_000usize,
+        ) {
+            let lines: Vec<Vec<u8>> = lengths.iter().map(|length| (14..=255).cycle().take(*length).collect()).collect();
+            let written = lines.join(&b'\n');
+            let mut read = Vec::new();
+            for record in records(written.chunks(chunk).map(|bytes| (Stream::Stdout, bytes))) {
+                prop_assert!(record.len() <= 9 + MAX_CONTENT);
+                read.extend(&record[9..]);
+                read.extend((record[7] == b'F').then_some(b'\n'));
+            }
+            prop_assert!(read == written);
+        }
+    }
+}

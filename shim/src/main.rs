@@ -1,0 +1,62 @@
+//! `davit-shim`: the parent of one pod's containers.
+//!
+//! It owns what must outlive the daemon: the containers' standard streams, their logs and their
+//! exit statuses. It runs on one thread, and has one place where children are reaped. The daemon
+//! ends it, once the pod's containers have gone, by killing its cgroup.
+
+mod container;
+mod log;
+mod output;
+mod reaper;
+mod runtime;
+mod service;
+mod session;
+
+use std::os::unix::net::UnixListener;
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use davit_linux::spawn::inherit;
+use davit_proto::shim::{CONTROL_FD, RUNTIME_FD, SESSIONS_FD};
+
+const ABOUT: &str =
+    "davit-shim holds one pod's containers. `davit serve` starts it; it is not run by hand.";
+
+fn main() -> ExitCode {
+    // Otherwise the argument is the pod's id, which is there only to be seen in `ps`.
+    match std::env::args_os().nth(1).unwrap_or("--help".into()).to_str() {
+        Some("--version") => println!("davit-shim {}", env!("CARGO_PKG_VERSION")),
+        Some("--help" | "-h") => println!("{ABOUT}"),
+        _ => {
+            let Err(error) = serve();
+            eprintln!("davit-shim: {}", davit_linux::error::describe(&error));
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+fn serve() -> Result<std::convert::Infallible> {
+    let (control, sessions) = (inherit(CONTROL_FD).context(ABOUT)?, inherit(SESSIONS_FD)?);
+    let own_runtime = inherit(RUNTIME_FD)?;
+    // Out of the daemon's process group, so that what ends the daemon does not end pods.
+    rustix::process::setsid().context("start a session")?;
+
+    let executor = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_io_events_per_tick(32)
+        .build()?;
+    executor.block_on(async {
+        let runtime = runtime::Runtime::new(own_runtime, reaper::Reaper::start()?);
+        let pod = Arc::new(container::Pod::new(runtime));
+        let _server = service::serve(UnixListener::from(control), &pod).await?;
+        session::serve(UnixListener::from(sessions), &pod).await
+    })
+}
+
+/// With one thread, and panics that abort, a lock is never contended or poisoned. Locks exist
+/// only because ttrpc wants its handlers to be `Sync`.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

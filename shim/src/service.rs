@@ -1,0 +1,83 @@
+//! The ttrpc service. The crate deals in bytes here, and `prost` gives them their types.
+
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use davit_linux::signal::Signal;
+use davit_proto::shim::{SERVICE, SignalRequest, StartRequest, Status, Target};
+use prost::Message;
+use ttrpc::asynchronous::{MethodHandler, Server, Service, TtrpcContext};
+use ttrpc::{Code, Request, Response, get_status};
+
+use crate::container::Pod;
+use crate::lock;
+
+const METHODS: [&str; 5] = ["Start", "State", "Wait", "Signal", "ReopenLog"];
+
+pub async fn serve(listener: UnixListener, pod: &Arc<Pod>) -> Result<Server> {
+    listener.set_nonblocking(true)?;
+    let methods = METHODS.map(|name| (name.to_owned(), Box::new(Handler(pod.clone())) as _));
+    let service = Service { methods: methods.into(), streams: Default::default() };
+    let listener = tokio::net::UnixListener::from_std(listener)?;
+    let mut server = Server::new()
+        .add_listener(listener.into())
+        .register_service([(SERVICE.to_owned(), service)].into());
+    server.start().await?;
+    Ok(server)
+}
+
+struct Handler(Arc<Pod>);
+
+#[async_trait::async_trait]
+impl MethodHandler for Handler {
+    async fn handler(&self, _: TtrpcContext, request: Request) -> ttrpc::Result<Response> {
+        let mut response = Response::new();
+        let status = match call(&self.0, &request.method, &request.payload).await {
+            Ok(Some(payload)) => {
+                response.payload = payload;
+                get_status(Code::OK, "")
+            }
+            Ok(None) => get_status(Code::NOT_FOUND, "the container was never started"),
+            Err(error) => {
+                get_status(Code::FAILED_PRECONDITION, davit_linux::error::describe(&error))
+            }
+        };
+        response.set_status(status);
+        Ok(response)
+    }
+}
+
+/// Returns the encoded reply, or `None` for an unknown container.
+async fn call(pod: &Arc<Pod>, method: &str, payload: &[u8]) -> Result<Option<Vec<u8>>> {
+    let encoded = |status: Option<Status>| status.map(|status| status.encode_to_vec());
+    let done = Some(Vec::new());
+    Ok(match method {
+        "Start" => {
+            let request = StartRequest::decode(payload)?;
+            let bundle = request.bundle.clone();
+            pod.start(request);
+            encoded(pod.status(&bundle, |_| true).await)
+        }
+        "State" => encoded(pod.status(&Target::decode(payload)?.bundle, |_| true).await),
+        "Wait" => encoded(
+            pod.status(&Target::decode(payload)?.bundle, |status| status.exit.is_some()).await,
+        ),
+        "Signal" => {
+            let request = SignalRequest::decode(payload)?;
+            let signal = Signal::from_number(request.signal).context("no such signal")?;
+            if let Some(container) = pod.find(&request.bundle) {
+                // It fails only for a process that has exited, which is what the caller wants.
+                let _ = container.while_running(|running| running.signal(signal));
+            }
+            done
+        }
+        "ReopenLog" => {
+            let container =
+                pod.find(&Target::decode(payload)?.bundle).context("container not running")?;
+            container.while_running(|running| lock(&running.output).log.reopen())?;
+            done
+        }
+        other => anyhow::bail!("unknown method {other}"),
+    })
+}
