@@ -1,0 +1,121 @@
+//! Attaches pods to a network by running CNI plugins, for specifications 0.1 to 1.1.
+//!
+//! The crate keeps no state. All that undoing an attachment takes is in its [`Attachment`], which
+//! the caller stores before [`Cni::add`] and again after, and later hands to [`Cni::del`].
+
+mod attachment;
+mod bandwidth;
+mod config;
+mod error;
+mod plugin;
+mod pod;
+mod process;
+mod result;
+mod version;
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+pub use attachment::Attachment;
+pub use config::Network;
+pub use error::Error;
+use plugin::{Call, Verb};
+pub use pod::{Dns, Pod, PortMapping};
+use result::AddResult;
+use version::Version;
+
+/// The name of the pod's interface.
+const INTERFACE: &str = "eth0";
+
+/// A node's CNI installation: where its configuration and plugins are.
+#[derive(Clone, Debug)]
+pub struct Cni {
+    conf_dir: PathBuf,
+    bin_dirs: Vec<PathBuf>,
+}
+
+impl Cni {
+    /// Plugins are searched for in `bin_dirs`, in order. No directory need exist yet.
+    pub fn new(conf_dir: PathBuf, bin_dirs: Vec<PathBuf>) -> Self {
+        Self { conf_dir, bin_dirs }
+    }
+
+    /// Reads the network that new pods join, as the directory describes it now.
+    pub fn network(&self) -> Result<Network, Error> {
+        Network::load(&self.conf_dir)
+    }
+
+    /// Checks that a pod could join now: the configuration loads, its plugins are installed and,
+    /// from CNI 1.1 on, each says that it is ready.
+    pub async fn status(&self) -> Result<(), Error> {
+        let network = self.network()?;
+        self.check_installed(&network)?;
+        if network.version >= Version::V1_1_0 {
+            for plugin in &network.plugins {
+                Call::new(Verb::Status, &network, plugin).run(&self.bin_dirs).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Connects the pod. After a failure, [`Cni::del`] releases what the plugins had taken.
+    pub async fn add(&self, attachment: &mut Attachment) -> Result<(), Error> {
+        let network = attachment.network.clone();
+        self.check_installed(&network)?;
+        attachment.result = None;
+        attachment.complete = false;
+        for plugin in &network.plugins {
+            let call = attachment.call(Verb::Add, plugin);
+            let reply = call.run(&self.bin_dirs).await?;
+            let result = AddResult::parse(&reply, network.version);
+            attachment.result = Some(result.map_err(|cause| call.error(cause))?);
+        }
+        if attachment.ips().is_empty() {
+            return Err(Error::NoAddress { network: network.name });
+        }
+        attachment.complete = true;
+        Ok(())
+    }
+
+    /// Disconnects the pod, with the configuration that connected it. It may be repeated.
+    ///
+    /// For a complete attachment it stops at the first failure, so that an address is not freed
+    /// while rules still lead to it. After a failed ADD the plugin at fault will likely fail
+    /// again, so every plugin runs, and the error lists those that failed.
+    pub async fn del(&self, attachment: &Attachment) -> Result<(), Error> {
+        let mut failures = Vec::new();
+        for plugin in attachment.network.plugins.iter().rev() {
+            match attachment.call(Verb::Del, plugin).run(&self.bin_dirs).await {
+                Ok(_) => {}
+                Err(error) if attachment.complete => return Err(error),
+                Err(error) => failures.push(error),
+            }
+        }
+        Error::gather(failures)
+    }
+
+    /// Lets the plugins free what they hold for any pod but those in `valid_ids`. It does nothing
+    /// before CNI 1.1 or with `disableGC`. No ADD or DEL may be in flight meanwhile.
+    pub async fn gc(&self, valid_ids: &[String]) -> Result<(), Error> {
+        let network = self.network()?;
+        if network.version < Version::V1_1_0 || network.disable_gc {
+            return Ok(());
+        }
+        let valid: Vec<_> =
+            valid_ids.iter().map(|id| json!({ "containerID": id, "ifname": INTERFACE })).collect();
+        let mut failures = Vec::new();
+        for plugin in &network.plugins {
+            let mut call = Call::new(Verb::Gc, &network, plugin);
+            // The specification has used both names, and a plugin that misses its own frees all.
+            call.set("cni.dev/valid-attachments", valid.clone());
+            call.set("cni.dev/attachments", valid.clone());
+            failures.extend(call.run(&self.bin_dirs).await.err());
+        }
+        Error::gather(failures)
+    }
+
+    fn check_installed(&self, network: &Network) -> Result<(), Error> {
+        network.plugins.iter().try_for_each(|plugin| plugin.locate(&self.bin_dirs).map(drop))
+    }
+}

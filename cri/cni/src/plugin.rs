@@ -1,0 +1,175 @@
+//! One plugin of a network, and the protocol for calling it.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Output;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use tokio::process::Command;
+
+use crate::config::field;
+use crate::{Error, Network, process};
+
+/// How many characters of a plugin's words an error repeats.
+const MAX_QUOTE: usize = 2000;
+
+/// A plugin's configuration. It is stored as it was written, with the fields we do not know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Map<String, Value>", into = "Map<String, Value>")]
+pub(crate) struct Plugin {
+    program: String,
+    capabilities: BTreeMap<String, bool>,
+    fields: Map<String, Value>,
+}
+
+impl TryFrom<Map<String, Value>> for Plugin {
+    type Error = String;
+
+    fn try_from(fields: Map<String, Value>) -> Result<Self, String> {
+        let program: String = field(&fields, "type")?;
+        if program.is_empty() {
+            return Err("\"type\" is missing".into());
+        }
+        if program.contains(['/', '\0']) || program == "." || program == ".." {
+            return Err(format!("\"type\" is {program:?}: use a plugin's name, not a path"));
+        }
+        Ok(Self { program, capabilities: field(&fields, "capabilities")?, fields })
+    }
+}
+
+impl From<Plugin> for Map<String, Value> {
+    fn from(plugin: Plugin) -> Self {
+        plugin.fields
+    }
+}
+
+impl Plugin {
+    /// Whether the plugin asks for this capability's arguments.
+    pub fn declares(&self, capability: &str) -> bool {
+        self.capabilities.get(capability) == Some(&true)
+    }
+
+    /// Finds the plugin's executable.
+    pub fn locate(&self, dirs: &[PathBuf]) -> Result<PathBuf, Error> {
+        let executable = |path: &PathBuf| {
+            path.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0)
+        };
+        let found = dirs.iter().map(|dir| dir.join(&self.program)).find(executable);
+        found
+            .ok_or_else(|| Error::MissingPlugin { plugin: self.program.clone(), dirs: dirs.into() })
+    }
+}
+
+/// What a plugin is asked to do.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Verb {
+    Add,
+    Del,
+    Status,
+    Gc,
+}
+
+impl Verb {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Add => "ADD",
+            Self::Del => "DEL",
+            Self::Status => "STATUS",
+            Self::Gc => "GC",
+        }
+    }
+
+    fn deadline(self) -> Duration {
+        Duration::from_secs(match self {
+            // Some plugins wait on a cloud's API. The kubelet gives a sandbox four minutes.
+            Self::Add => 180,
+            // The kubelet gives other calls two minutes, and should hear which plugin hung.
+            Self::Del | Self::Gc => 90,
+            // It asks every five seconds.
+            Self::Status => 3,
+        })
+    }
+}
+
+/// The pod that a call is about. STATUS and GC have none, and leave it empty.
+#[derive(Default)]
+pub(crate) struct Subject<'a> {
+    pub id: &'a str,
+    pub netns: Option<&'a Path>,
+    pub interface: &'a str,
+    pub args: &'a str,
+}
+
+/// One run of one plugin.
+pub(crate) struct Call<'a> {
+    verb: Verb,
+    network: &'a Network,
+    plugin: &'a Plugin,
+    input: Map<String, Value>,
+    pub subject: Subject<'a>,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(verb: Verb, network: &'a Network, plugin: &'a Plugin) -> Self {
+        let input = plugin.fields.clone();
+        let mut call = Self { verb, network, plugin, input, subject: Subject::default() };
+        call.set("name", network.name.as_str());
+        call.set("cniVersion", json!(network.version));
+        call
+    }
+
+    /// Adds a field to what the plugin reads.
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.input.insert(key.into(), value.into());
+    }
+
+    /// Runs the plugin and returns its reply.
+    pub async fn run(&self, bin_dirs: &[PathBuf]) -> Result<Vec<u8>, Error> {
+        let search_path: Vec<_> = bin_dirs.iter().map(|dir| dir.as_os_str()).collect();
+        let mut command = Command::new(self.plugin.locate(bin_dirs)?);
+        command
+            .env("CNI_COMMAND", self.verb.name())
+            .env("CNI_CONTAINERID", self.subject.id)
+            .env("CNI_NETNS", self.subject.netns.unwrap_or(Path::new("")))
+            .env("CNI_IFNAME", self.subject.interface)
+            .env("CNI_ARGS", self.subject.args)
+            .env("CNI_PATH", search_path.join(OsStr::new(":")));
+        let input = json!(self.input).to_string();
+        match process::run(command, input.as_bytes(), self.verb.deadline()).await {
+            Ok(output) if output.status.success() => Ok(output.stdout),
+            Ok(output) => Err(self.error(complaint(&output))),
+            Err(error) => Err(self.error(error.to_string())),
+        }
+    }
+
+    /// Blames this call, on one line of bounded length.
+    pub fn error(&self, cause: String) -> Error {
+        let words = cause.split(|c: char| c.is_whitespace() || c.is_control());
+        let mut cause = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
+        if let Some((end, _)) = cause.char_indices().nth(MAX_QUOTE) {
+            cause.replace_range(end.., "...");
+        }
+        let (plugin, network) = (self.plugin.program.clone(), self.network.name.clone());
+        Error::Plugin { plugin, verb: self.verb.name(), network, cause }
+    }
+}
+
+/// Why a plugin failed: the error it reported or, if it crashed, whatever it printed.
+fn complaint(output: &Output) -> String {
+    let reply: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    let text = |key: &str| reply[key].as_str().filter(|text| !text.is_empty());
+    let Some(message) = text("msg") else {
+        let printed = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        return match printed.join(" ").trim() {
+            "" => format!("no message ({})", output.status),
+            printed => format!("{}: {printed}", output.status),
+        };
+    };
+    let details = text("details").map(|details| format!(": {details}")).unwrap_or_default();
+    let code = reply["code"].as_u64().map(|code| format!(" (code {code})")).unwrap_or_default();
+    format!("{message}{details}{code}")
+}
