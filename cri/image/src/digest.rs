@@ -1,0 +1,111 @@
+//! Content addresses, and checking content against them.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use ring::digest::{Algorithm, Context, SHA256, SHA384, SHA512};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, ErrorKind, Result, excerpt};
+
+static ALGORITHMS: [(&str, &Algorithm); 3] =
+    [("sha256", &SHA256), ("sha384", &SHA384), ("sha512", &SHA512)];
+
+/// A content address such as `sha256:` and 64 lowercase hex digits.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Digest {
+    /// An index into [`ALGORITHMS`].
+    algorithm: usize,
+    hex: String,
+}
+
+impl Digest {
+    /// The SHA-256 digest of `content`.
+    pub fn of(content: &[u8]) -> Self {
+        Self::from_hash(0, ring::digest::digest(&SHA256, content))
+    }
+
+    /// The part after the colon.
+    pub fn hex(&self) -> &str {
+        &self.hex
+    }
+
+    fn from_hash(algorithm: usize, hash: ring::digest::Digest) -> Self {
+        Self { algorithm, hex: hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect() }
+    }
+
+    pub(crate) fn verifier(&self) -> Verifier {
+        Verifier { expected: self.clone(), context: Context::new(ALGORITHMS[self.algorithm].1) }
+    }
+
+    pub(crate) fn verify(&self, content: &[u8]) -> Result<()> {
+        let mut verifier = self.verifier();
+        verifier.update(content);
+        verifier.finish()
+    }
+}
+
+/// Checks a stream against the digest it should have.
+pub(crate) struct Verifier {
+    expected: Digest,
+    context: Context,
+}
+
+impl Verifier {
+    pub fn update(&mut self, content: &[u8]) {
+        self.context.update(content);
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let Self { expected, context } = self;
+        match Digest::from_hash(expected.algorithm, context.finish()) {
+            actual if actual == expected => Ok(()),
+            actual => Err(Error::corrupt(format!("wrong digest: got {actual}, not {expected}"))),
+        }
+    }
+}
+
+impl FromStr for Digest {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let invalid = |why: &str| {
+            let message = format!("invalid digest {:?}: {why}", excerpt(text));
+            Error::new(ErrorKind::InvalidReference, message)
+        };
+        let (name, hex) = text.split_once(':').unwrap_or_default();
+        let algorithm = ALGORITHMS.iter().position(|(known, _)| *known == name);
+        let algorithm =
+            algorithm.ok_or_else(|| invalid("it must start with sha256:, sha384: or sha512:"))?;
+        let digits = ALGORITHMS[algorithm].1.output_len() * 2;
+        if hex.len() != digits || !is_hex(hex) {
+            return Err(invalid(&format!("{name} takes {digits} lowercase hex digits")));
+        }
+        Ok(Self { algorithm, hex: hex.to_owned() })
+    }
+}
+
+pub(crate) fn is_hex(text: &str) -> bool {
+    text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+impl Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", ALGORITHMS[self.algorithm].0, self.hex)
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<Digest> for String {
+    fn from(digest: Digest) -> Self {
+        digest.to_string()
+    }
+}

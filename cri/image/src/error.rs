@@ -1,0 +1,112 @@
+//! The crate's one error: a class to branch on and a line for a person.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::path::Path;
+
+use rustix::io::Errno;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// A name or digest is malformed.
+    InvalidReference,
+    /// The image does not exist, or not for this platform.
+    NotFound,
+    /// The registry wants other credentials.
+    Denied,
+    /// The registry cannot be reached, is failing, or is configured wrongly on this node.
+    Unavailable,
+    /// Content has the wrong digest or is malformed.
+    Corrupt,
+    /// The image is larger, in some respect, than a stated limit.
+    LimitExceeded,
+    /// The local disk failed or is full.
+    Storage,
+}
+
+/// A failure. Its `Display` is one complete line that holds no secret.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Messages quote registries and archives, which must not get to write to a terminal.
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string().replace(char::is_control, " ") }
+    }
+
+    pub(crate) fn corrupt(message: impl Display) -> Self {
+        Self::new(ErrorKind::Corrupt, message)
+    }
+
+    pub(crate) fn unavailable(message: impl Display) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub(crate) fn storage(verb: &str, path: &Path, cause: impl Display) -> Self {
+        Self::new(ErrorKind::Storage, format!("cannot {verb} {}: {cause}", path.display()))
+    }
+
+    /// Puts what was being done in front of the cause.
+    pub(crate) fn during(self, what: impl Display) -> Self {
+        Self::new(self.kind, format!("{what}: {}", self.message))
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Sorts the failures of reading and unpacking an archive into its fault and the disk's.
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        const PROVOKED: [Errno; 7] = [
+            Errno::INVAL,
+            Errno::LOOP,
+            Errno::MLINK,
+            Errno::NAMETOOLONG,
+            Errno::NOTDIR,
+            Errno::RANGE,
+            Errno::TOOBIG,
+        ];
+        error.downcast().unwrap_or_else(|error| match Errno::from_io_error(&error) {
+            Some(errno) if !PROVOKED.contains(&errno) => Self::new(ErrorKind::Storage, error),
+            _ => Self::corrupt(error),
+        })
+    }
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        io::Error::from(errno).into()
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::new(ErrorKind::Storage, error)
+    }
+}
+
+/// Cuts a string from outside down to a length fit for a message.
+pub(crate) fn excerpt(text: impl Display) -> String {
+    let mut text = text.to_string();
+    if let Some((end, _)) = text.char_indices().nth(300) {
+        text.replace_range(end.., "...");
+    }
+    text
+}

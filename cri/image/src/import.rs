@@ -1,0 +1,182 @@
+//! Brings one image from a registry or an archive into the store, its layers side by side.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use tokio::sync::{Semaphore, SetOnce};
+use tokio::task::spawn_blocking;
+
+use crate::config::ImageConfig;
+use crate::error::{Error, Result};
+use crate::layer::{CancelOnDrop, Draft, Job};
+use crate::limits::{self, Budget};
+use crate::manifest::{self, Descriptor, Document, Manifest};
+use crate::progress::{LayerProgress, Phase};
+use crate::store::{Identity, ImageRecord};
+use crate::{Digest, Image, Lease, Progress, Store};
+
+/// Where an image's content comes from. What it returns has been checked against its digest.
+pub(crate) trait Source: Sync {
+    /// Sources of one name share the work on a layer.
+    fn name(&self) -> &str;
+    fn manifest(&self, descriptor: &Descriptor) -> impl Future<Output = Result<Vec<u8>>> + Send;
+    fn config(&self, descriptor: &Descriptor) -> impl Future<Output = Result<Vec<u8>>> + Send;
+    fn layer(
+        &self,
+        descriptor: &Descriptor,
+        job: Job,
+    ) -> impl Future<Output = Result<Draft>> + Send;
+}
+
+/// Follows indexes down to the manifest for this machine.
+pub(crate) async fn descend(source: &impl Source, mut document: Document) -> Result<Manifest> {
+    let mut depth = 0;
+    loop {
+        let entries = match document {
+            Document::Manifest(manifest) => return Ok(*manifest),
+            Document::Index(entries) => entries,
+        };
+        depth += 1;
+        limits::INDEX_DEPTH.check(depth)?;
+        let entry = manifest::choose(&entries)?;
+        limits::MANIFEST.check(entry.size)?;
+        document = Document::parse(&source.manifest(entry).await?)?;
+    }
+}
+
+/// Stores the image that `manifest` describes, under `names`.
+pub(crate) async fn import(
+    store: &Store,
+    source: &impl Source,
+    manifest: Manifest,
+    names: BTreeSet<String>,
+    progress: &Progress,
+) -> Result<Image> {
+    limits::LAYERS.check(manifest.layers.len())?;
+    limits::CONFIG.check(manifest.config.size)?;
+    let config = source.config(&manifest.config).await.map_err(|e| e.during("configuration"))?;
+    let ImageConfig { run, diff_ids } = ImageConfig::parse(&config)?;
+    let import = Import {
+        store,
+        source,
+        layers: plan(manifest.layers, diff_ids, progress)?,
+        slots: Semaphore::new(store.options().parallel_layers.clamp(1, 64)),
+        budget: Arc::new(Budget::new(store.options().limits)),
+        cancel: CancelOnDrop::default(),
+    };
+    try_join_all((0..import.layers.len()).map(|index| import.provide(index))).await?;
+
+    let stored = import.layers.into_iter().filter_map(|layer| layer.stored.into_inner());
+    let (layers, leases) = stored.unzip();
+    let (id, config) = (manifest.config.digest, Arc::new(run));
+    store.commit(ImageRecord { id, names, serial: 0, size: 0, layers, config }, leases).await
+}
+
+struct Import<'a, S> {
+    store: &'a Store,
+    source: &'a S,
+    /// Bottom first.
+    layers: Vec<Layer>,
+    slots: Semaphore,
+    budget: Arc<Budget>,
+    cancel: CancelOnDrop,
+}
+
+struct Layer {
+    blob: Descriptor,
+    diff_id: Digest,
+    chain_id: Digest,
+    progress: LayerProgress,
+    stored: SetOnce<(Identity, Lease)>,
+}
+
+fn plan(blobs: Vec<Descriptor>, diff_ids: Vec<Digest>, progress: &Progress) -> Result<Vec<Layer>> {
+    if blobs.len() != diff_ids.len() {
+        let (blobs, diff_ids) = (blobs.len(), diff_ids.len());
+        let message = format!("the manifest has {blobs} layers, the configuration {diff_ids}");
+        return Err(Error::corrupt(message));
+    }
+    let mut layers: Vec<Layer> = Vec::new();
+    for (blob, diff_id) in blobs.into_iter().zip(diff_ids) {
+        let chain_id = match layers.last() {
+            Some(below) => Digest::of(format!("{} {diff_id}", below.chain_id).as_bytes()),
+            None => diff_id.clone(),
+        };
+        let progress = progress.of_layer(&blob.digest, blob.size);
+        progress.report(Phase::Waiting);
+        layers.push(Layer { blob, diff_id, chain_id, progress, stored: SetOnce::new() });
+    }
+    Ok(layers)
+}
+
+impl<S: Source> Import<'_, S> {
+    async fn provide(&self, index: usize) -> Result<()> {
+        let layer = &self.layers[index];
+        let (stored, phase) = (self.find_or_make(layer, &self.layers[..index]).await)
+            .map_err(|error| error.during(format!("layer {}", layer.blob.digest)))?;
+        layer.stored.set(stored).ok();
+        layer.progress.report(phase);
+        Ok(())
+    }
+
+    /// Turns cannot deadlock. The holder of a diff id's turn waits for no other turn, and the holder
+    /// of a chain id's waits only for that and for shorter chains.
+    async fn find_or_make(
+        &self,
+        layer: &Layer,
+        below: &[Layer],
+    ) -> Result<((Identity, Lease), Phase)> {
+        let alone = Identity::DiffId(layer.diff_id.clone());
+        let leaning = Identity::ChainId(layer.chain_id.clone());
+        let find = |id: &Identity| Some(((id.clone(), self.store.lease_layer(id)?), Phase::Reused));
+
+        let _chain_turn = self.store.turns().take(self.source.name(), &leaning).await;
+        if let Some(found) = find(&leaning) {
+            return Ok(found);
+        }
+        let diff_turn = self.store.turns().take(self.source.name(), &alone).await;
+        if let Some(found) = find(&alone) {
+            return Ok(found);
+        }
+        let draft = self.unpack(layer).await?;
+        if !draft.leans() {
+            return Ok((self.publish(draft, alone, Vec::new()).await?, Phase::Done));
+        }
+        drop(diff_turn);
+        let mut lowers = Vec::new();
+        for lower in below.iter().rev() {
+            lowers.push(lower.stored.wait().await.1.clone());
+        }
+        Ok((self.publish(draft, leaning, lowers).await?, Phase::Done))
+    }
+
+    async fn unpack(&self, layer: &Layer) -> Result<Draft> {
+        let _slot = self.slots.acquire().await;
+        let job = Job {
+            diff_id: layer.diff_id.clone(),
+            janitor: self.store.janitor().clone(),
+            budget: self.budget.clone(),
+            cancel: self.cancel.0.clone(),
+            progress: layer.progress.clone(),
+        };
+        self.source.layer(&layer.blob, job).await
+    }
+
+    async fn publish(
+        &self,
+        draft: Draft,
+        id: Identity,
+        lowers: Vec<Lease>,
+    ) -> Result<(Identity, Lease)> {
+        let store = self.store.clone();
+        let publish = move || {
+            let dirs: Vec<PathBuf> = lowers.iter().flat_map(Lease::dirs).collect();
+            let lease = store.publish(&draft, id.clone(), &dirs)?;
+            Ok(((id, lease), draft))
+        };
+        // The draft goes last, even if no one is waiting, so that `Store::settle` covers the lease.
+        spawn_blocking(publish).await?.map(|(stored, _draft)| stored)
+    }
+}

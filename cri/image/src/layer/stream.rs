@@ -1,0 +1,105 @@
+//! The readers that a layer's bytes pass through on their way to the tar reader.
+
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+
+use bytes::{Buf, Bytes};
+
+use crate::error::{Error, Result};
+
+/// How many bytes pass between threads at a time.
+pub(crate) const CHUNK: usize = 128 << 10;
+
+pub(crate) enum Compression {
+    None,
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    /// Goes by the first bytes, since media types are often wrong.
+    pub fn detect(head: &[u8]) -> Result<Self> {
+        let unsupported =
+            |name| Error::corrupt(format!("{name} is not supported; use gzip or zstd"));
+        match head {
+            [0x1f, 0x8b, 8, ..] => Ok(Self::Gzip),
+            // The second is a skippable frame.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Ok(Self::Zstd),
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Err(unsupported("xz")),
+            [b'B', b'Z', b'h', _, b'1', b'A', b'Y', b'&', ..] => Err(unsupported("bzip2")),
+            _ => Ok(Self::None),
+        }
+    }
+}
+
+/// Decodes every gzip member or zstd frame of `source`, or passes it on if it is neither.
+pub(crate) fn decompress<'a>(mut source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
+    let mut head = Vec::new();
+    source.by_ref().take(8).read_to_end(&mut head)?;
+    let compression = Compression::detect(&head)?;
+    let source = BufReader::with_capacity(CHUNK, Read::chain(Cursor::new(head), source));
+    Ok(match compression {
+        Compression::None => Box::new(source),
+        Compression::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(source)),
+        Compression::Zstd => Box::new(zstd::Decoder::with_buffer(source)?),
+    })
+}
+
+/// Reads a sequence of chunks as one stream.
+pub(crate) struct Chunks<I> {
+    rest: I,
+    current: Bytes,
+}
+
+impl<I> Chunks<I> {
+    pub fn new(chunks: I) -> Self {
+        Self { rest: chunks, current: Bytes::new() }
+    }
+}
+
+impl<I: Iterator<Item = io::Result<Bytes>>> BufRead for Chunks<I> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.current.is_empty() {
+            let Some(chunk) = self.rest.next() else { break };
+            self.current = chunk?;
+        }
+        Ok(&self.current)
+    }
+
+    fn consume(&mut self, amount: usize) {
+        self.current.advance(amount);
+    }
+}
+
+impl<I: Iterator<Item = io::Result<Bytes>>> Read for Chunks<I> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.fill_buf()?.read(buffer)?;
+        self.consume(length);
+        Ok(length)
+    }
+}
+
+/// Tells how many bytes have been read: at the start, then about once a mebibyte.
+pub(super) struct Counted<R, F> {
+    source: R,
+    tell: F,
+    count: u64,
+    due: u64,
+}
+
+impl<R, F> Counted<R, F> {
+    pub fn new(source: R, tell: F) -> Self {
+        Self { source, tell, count: 0, due: 0 }
+    }
+}
+
+impl<R: Read, F: Fn(u64)> Read for Counted<R, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.count >= self.due {
+            (self.tell)(self.count);
+            self.due = self.count + (1 << 20);
+        }
+        let length = self.source.read(buffer)?;
+        self.count += length as u64;
+        Ok(length)
+    }
+}

@@ -1,0 +1,36 @@
+//! Container images: pulled from a registry or loaded from an archive, and kept as directories
+//! that overlayfs can stack.
+//!
+//! [`Store`] is the way in. A pull asks `registry` for a manifest, and `import` then streams each
+//! missing layer through `layer`, which inflates, hashes and unpacks it in one pass. `store`
+//! publishes the result and deletes it once no image or [`Lease`] needs it.
+
+mod archive;
+mod config;
+mod digest;
+mod error;
+mod import;
+mod layer;
+mod limits;
+mod load;
+mod login;
+mod manifest;
+mod options;
+mod platform;
+mod progress;
+mod pull;
+mod reference;
+mod registry;
+mod store;
+#[doc(hidden)] // Public for the fuzzer.
+pub mod tarball;
+
+pub use config::RunConfig;
+pub use digest::Digest;
+pub use error::{Error, ErrorKind};
+pub use limits::Limits;
+pub use login::{Credentials, Login};
+pub use options::Options;
+pub use progress::{LayerEvent, Phase, Progress};
+pub use reference::Reference;
+pub use store::{Damage, Image, Lease, Store, Usage};

@@ -1,0 +1,116 @@
+//! A bound on everything that an image can grow. docs/images.md lists the same figures.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// The most there may be of something, and the words to refuse more with.
+#[derive(Clone, Copy)]
+pub(crate) struct Limit {
+    pub max: u64,
+    what: &'static str,
+}
+
+const MIB: u64 = 1 << 20;
+
+pub(crate) const MANIFEST: Limit = Limit::new(4 * MIB, "bytes in a manifest or index");
+pub(crate) const CONFIG: Limit = Limit::new(8 * MIB, "bytes in an image configuration");
+pub(crate) const TOKEN: Limit = Limit::new(MIB, "bytes in a token service's answer");
+pub(crate) const INDEX_DEPTH: Limit = Limit::new(8, "nested indexes");
+/// Overlayfs stacks no more.
+pub(crate) const LAYERS: Limit = Limit::new(500, "layers in an image");
+pub(crate) const TAR_EXTENSION: Limit = Limit::new(MIB, "bytes in a tar extension header");
+pub(crate) const SPARSE_EXTENTS: Limit = Limit::new(65_536, "extents in a sparse file");
+pub(crate) const PATH_LENGTH: Limit = Limit::new(4095, "bytes in a path");
+pub(crate) const PATH_DEPTH: Limit = Limit::new(256, "nested directories");
+pub(crate) const SYMLINKS: Limit = Limit::new(40, "symlinks followed in a path");
+pub(crate) const ARCHIVE_MEMBERS: Limit = Limit::new(65_536, "files in an image archive");
+
+impl Limit {
+    pub const fn new(max: u64, what: &'static str) -> Self {
+        Self { max, what }
+    }
+
+    pub fn check(self, amount: impl TryInto<u64>) -> Result<()> {
+        if amount.try_into().is_ok_and(|amount| amount <= self.max) {
+            return Ok(());
+        }
+        let message = format!("over the limit of {} {}", self.max, self.what);
+        Err(Error::new(ErrorKind::LimitExceeded, message))
+    }
+}
+
+/// How much the layers that one pull unpacks may come to.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Bytes of uncompressed tar, with the holes of sparse files.
+    pub unpacked_bytes: u64,
+    /// Files, directories and links.
+    pub entries: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { unpacked_bytes: 512 << 30, entries: 10_000_000 }
+    }
+}
+
+/// A limit that layers draw on side by side.
+pub(crate) struct Allowance {
+    limit: Limit,
+    total: Arc<AtomicU64>,
+    own: AtomicU64,
+}
+
+impl Allowance {
+    fn new(limit: Limit) -> Self {
+        Self { limit, total: Arc::default(), own: AtomicU64::new(0) }
+    }
+
+    fn share(&self) -> Self {
+        Self { total: self.total.clone(), ..Self::new(self.limit) }
+    }
+
+    pub fn spend(&self, amount: u64) -> Result<()> {
+        // Checked alone first, so that a forged size cannot wrap the sum.
+        self.limit.check(amount)?;
+        self.own.fetch_add(amount, Relaxed);
+        self.limit.check(self.total.fetch_add(amount, Relaxed).saturating_add(amount))
+    }
+
+    /// Refuses early an amount that could never fit.
+    pub fn foresee(&self, amount: u64) -> Result<()> {
+        self.limit.check(amount)
+    }
+
+    fn refund(&self) {
+        self.total.fetch_sub(self.own.swap(0, Relaxed), Relaxed);
+    }
+}
+
+/// What is left of an image's [`Limits`].
+pub(crate) struct Budget {
+    pub bytes: Allowance,
+    pub entries: Allowance,
+}
+
+impl Budget {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            bytes: Allowance::new(Limit::new(limits.unpacked_bytes, "unpacked bytes in an image")),
+            entries: Allowance::new(Limit::new(limits.entries, "entries in an image")),
+        }
+    }
+
+    /// A handle on the same budget that keeps its own account.
+    pub fn share(&self) -> Self {
+        Self { bytes: self.bytes.share(), entries: self.entries.share() }
+    }
+
+    /// Gives back what was spent through this handle, on a layer that was then thrown away.
+    pub fn refund(&self) {
+        self.bytes.refund();
+        self.entries.refund();
+    }
+}

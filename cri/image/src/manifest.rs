@@ -1,0 +1,140 @@
+//! Manifests and indexes, OCI's and Docker's alike, reduced to what a pull needs.
+
+use std::collections::BTreeMap;
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Deserializer};
+
+use crate::Digest;
+use crate::error::{Error, ErrorKind, Result, excerpt};
+use crate::platform::Platform;
+
+pub(crate) const INDEX_TYPES: [&str; 2] = [
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+];
+pub(crate) const MANIFEST_TYPES: [&str; 2] = [
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+];
+
+/// A pointer to content. Its `urls` are not read: content comes only from the image's source.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Descriptor {
+    #[serde(default, deserialize_with = "nullable")]
+    pub media_type: String,
+    pub digest: Digest,
+    pub size: u64,
+    pub platform: Option<Platform>,
+    #[serde(default, deserialize_with = "nullable")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Descriptor {
+    pub fn new(digest: Digest, size: u64) -> Self {
+        let (media_type, platform, annotations) = Default::default();
+        Self { media_type, digest, size, platform, annotations }
+    }
+
+    fn is_layer(&self) -> bool {
+        let families = ["application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs."];
+        self.media_type.is_empty() || families.iter().any(|name| self.media_type.starts_with(name))
+    }
+}
+
+pub(crate) struct Manifest {
+    pub config: Descriptor,
+    /// Bottom first.
+    pub layers: Vec<Descriptor>,
+}
+
+pub(crate) enum Document {
+    Index(Vec<Descriptor>),
+    Manifest(Box<Manifest>),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Fields {
+    #[serde(default, deserialize_with = "nullable")]
+    media_type: String,
+    manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+    fs_layers: Option<IgnoredAny>,
+}
+
+impl Document {
+    /// The content alone decides what a document is, so that one digest has one meaning.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let fields: Fields = from_json(bytes, "manifest")?;
+        if fields.fs_layers.is_some() {
+            let advice = "push the image again with a current tool";
+            return Err(Error::corrupt(format!("Docker schema 1 is not supported; {advice}")));
+        }
+        let media_type = fields.media_type.as_str();
+        let is_index = fields.manifests.is_some() || INDEX_TYPES.contains(&media_type);
+        let is_manifest = fields.config.is_some()
+            || fields.layers.is_some()
+            || MANIFEST_TYPES.contains(&media_type);
+        match (is_index, is_manifest, fields.config) {
+            (true, true, _) => Err(Error::corrupt("the document is both an index and a manifest")),
+            (true, false, _) => Ok(Self::Index(fields.manifests.unwrap_or_default())),
+            (false, _, None) => Err(Error::corrupt("the manifest names no configuration")),
+            (false, _, Some(config)) => Manifest::new(config, fields.layers.unwrap_or_default())
+                .map(|manifest| Self::Manifest(Box::new(manifest))),
+        }
+    }
+}
+
+impl Manifest {
+    fn new(config: Descriptor, mut layers: Vec<Descriptor>) -> Result<Self> {
+        let kind = config.media_type.as_str();
+        if !matches!(
+            kind,
+            "" | "application/octet-stream"
+                | "application/vnd.oci.image.config.v1+json"
+                | "application/vnd.docker.container.image.v1+json"
+        ) {
+            let kind = excerpt(kind);
+            return Err(Error::corrupt(format!(
+                "this is an artifact of type {kind}, not an image"
+            )));
+        }
+        layers.retain(Descriptor::is_layer);
+        if layers.iter().any(|layer| layer.media_type.ends_with("+encrypted")) {
+            return Err(Error::corrupt("encrypted layers are not supported"));
+        }
+        Ok(Self { config, layers })
+    }
+}
+
+/// The entry of an index that suits this machine best. One that names no platform comes last.
+pub(crate) fn choose(entries: &[Descriptor]) -> Result<&Descriptor> {
+    let host = Platform::host();
+    let rank = |entry: &Descriptor| match &entry.platform {
+        Some(platform) => host.rank(platform),
+        None => Some((u32::MAX, 0, 0)),
+    };
+    let runnable = entries.iter().filter(|entry| rank(entry).is_some());
+    runnable.min_by_key(|entry| rank(entry)).ok_or_else(|| {
+        let offered = entries.iter().flat_map(|entry| &entry.platform).map(Platform::to_string);
+        let offered = excerpt(offered.collect::<Vec<_>>().join(", "));
+        Error::new(ErrorKind::NotFound, format!("no image for {host} in an index of [{offered}]"))
+    })
+}
+
+pub(crate) fn from_json<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
+    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+        .map_err(|error| Error::corrupt(format!("malformed {what}: {}", excerpt(error))))
+}
+
+/// Go writes an empty list or map as `null`.
+pub(crate) fn nullable<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Default + Deserialize<'de>,
+{
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}

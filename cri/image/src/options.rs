@@ -1,0 +1,37 @@
+//! What the owner of a store may choose.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::{Limits, Reference};
+
+/// The settings of a [`Store`](crate::Store).
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Directories in containerd's `HOST/hosts.toml` layout, read at every pull. The first that
+    /// has an entry for the registry, or a `_default`, is used.
+    pub registry_config_dirs: Vec<PathBuf>,
+    /// Images that report themselves as pinned, which keeps the kubelet from collecting them.
+    pub pinned: Vec<Reference>,
+    /// How many layers of one image are fetched and unpacked at a time.
+    pub parallel_layers: usize,
+    /// How long a registry may take over an answer, or over 64 KiB of a download.
+    pub stall_timeout: Duration,
+    /// The pause before the first retry. Each further one doubles it.
+    pub retry_delay: Duration,
+    /// How much one image may unpack to.
+    pub limits: Limits,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            registry_config_dirs: Vec::new(),
+            pinned: Vec::new(),
+            parallel_layers: 4,
+            stall_timeout: Duration::from_secs(60),
+            retry_delay: Duration::from_millis(250),
+            limits: Limits::default(),
+        }
+    }
+}

@@ -1,0 +1,306 @@
+//! One pull's dealings with one endpoint: redirects, challenges, and who is told which secret.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use reqwest::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, HeaderMap, HeaderValue, RANGE};
+use reqwest::{Method, Response, StatusCode, Url};
+use tokio::sync::{Mutex, OnceCell};
+
+use super::Need;
+use super::challenge::Challenge;
+use super::hosts::Endpoint;
+use super::retry::{Backoff, Fault};
+use super::token::TokenRequest;
+use super::transport::{Transport, origin, redirect};
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits::Limit;
+use crate::login::same_host;
+use crate::manifest::{INDEX_TYPES, MANIFEST_TYPES};
+use crate::{Credentials, Login, Options, Reference};
+
+const MAX_REDIRECTS: usize = 10;
+/// A token may expire between being issued and being shown, but not again and again.
+const MAX_CHALLENGES: usize = 3;
+
+enum Hop {
+    Redirect(Url),
+    Arrival(Response),
+}
+
+pub(super) struct Session {
+    endpoint: Endpoint,
+    reference: Reference,
+    /// Anonymous, unless the pull's login is meant for this endpoint.
+    credentials: Credentials,
+    has_withheld_login: bool,
+    pub transport: Transport,
+    retry_delay: Duration,
+    /// The `Authorization` header for each origin that has asked for one.
+    authorizations: Mutex<HashMap<String, String>>,
+    /// Whether an endpoint that is given as HTTP has turned out to speak HTTPS.
+    is_upgraded: OnceCell<bool>,
+    was_down: AtomicBool,
+    lacks_head: AtomicBool,
+}
+
+impl Session {
+    pub fn new(
+        endpoint: Endpoint,
+        reference: &Reference,
+        login: &Login,
+        options: &Options,
+    ) -> Self {
+        let registry = reference.registry();
+        let gets_login = login.is_for(endpoint.url.as_str(), registry)
+            || (endpoint.stands_in && login.is_for(registry, registry));
+        Self {
+            reference: reference.clone(),
+            credentials: if gets_login {
+                login.credentials.clone()
+            } else {
+                Credentials::Anonymous
+            },
+            has_withheld_login: !gets_login && login.credentials != Credentials::Anonymous,
+            transport: Transport::new(
+                endpoint.tls.clone(),
+                endpoint.dial_timeout,
+                options.stall_timeout,
+            ),
+            retry_delay: options.retry_delay,
+            authorizations: Mutex::default(),
+            is_upgraded: OnceCell::new(),
+            was_down: false.into(),
+            lacks_head: false.into(),
+            endpoint,
+        }
+    }
+
+    pub fn serves(&self, need: Need) -> bool {
+        if need == Need::Resolve { self.endpoint.resolves } else { self.endpoint.pulls }
+    }
+
+    pub fn was_down(&self) -> bool {
+        self.was_down.load(Relaxed)
+    }
+
+    pub fn note_down(&self) {
+        self.was_down.store(true, Relaxed);
+    }
+
+    /// Whether the endpoint has turned down the HEAD method as such.
+    pub fn lacks_head(&self) -> bool {
+        self.lacks_head.load(Relaxed)
+    }
+
+    pub fn backoff(&self, is_last_endpoint: bool) -> Backoff {
+        Backoff::new(self.retry_delay, is_last_endpoint)
+    }
+
+    /// Fetches something small enough to hold in memory.
+    pub async fn document(&self, path: &str, limit: Limit, is_last: bool) -> Result<Vec<u8>> {
+        let get = || async {
+            self.transport.body(self.request(Method::GET, path, 0).await?).read(limit).await
+        };
+        self.backoff(is_last).run(get).await
+    }
+
+    /// Asks for `path` in the repository, from byte `offset` on. Any status but success is a fault.
+    pub async fn request(
+        &self,
+        method: Method,
+        path: &str,
+        offset: u64,
+    ) -> Result<Response, Fault> {
+        let mut headers = HeaderMap::new();
+        let accept = [&INDEX_TYPES[..], &MANIFEST_TYPES, &["*/*"]].concat().join(", ");
+        headers.insert(ACCEPT, header(accept)?);
+        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        if offset > 0 {
+            headers.insert(RANGE, header(format!("bytes={offset}-"))?);
+        }
+        if self.endpoint.may_upgrade {
+            self.is_upgraded.get_or_try_init(|| self.probe()).await?;
+        }
+
+        let home = self.url(path)?;
+        let mut url = home.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let is_home = url.origin() == home.origin();
+            let hop = async {
+                let response = self.exchange(&method, &url, &headers, is_home).await?;
+                match redirect(&response)? {
+                    Some(next) => Ok(Hop::Redirect(next)),
+                    None if response.status().is_success() => Ok(Hop::Arrival(response)),
+                    None => Err(self.refusal(response, &method, is_home).await),
+                }
+            };
+            match hop.await {
+                Ok(Hop::Arrival(response)) => return Ok(response),
+                Ok(Hop::Redirect(next)) => url = next,
+                Err(fault) if is_home => return Err(fault),
+                Err(fault) => return Err(fault.during(format!("redirected to {}", origin(&url)))),
+            }
+        }
+        Err(Error::unavailable("too many redirects").into())
+    }
+
+    /// Finds out, telling no secret, whether an endpoint that may speak either speaks HTTPS. Such a
+    /// server hangs up on plain HTTP or answers 400, and one that is down fails both ways.
+    async fn probe(&self) -> Result<bool, Fault> {
+        let ping = async |is_secure| {
+            let url =
+                Url::parse(&format!("{}/", self.root(is_secure))).map_err(Error::unavailable)?;
+            self.transport.send(self.transport.request(Method::GET, &url).await?).await
+        };
+        match ping(false).await {
+            Ok(response) => Ok(response.status() == StatusCode::BAD_REQUEST),
+            Err(fault) => ping(true).await.map(|_| true).map_err(|secure| match fault {
+                Fault::Passing(error, _) => secure.during(format!("{error}; with TLS")),
+                refused => refused,
+            }),
+        }
+    }
+
+    fn root(&self, is_upgraded: bool) -> String {
+        let root = self.endpoint.url.as_str().trim_end_matches('/');
+        if is_upgraded { root.replacen("http:", "https:", 1) } else { root.to_owned() }
+    }
+
+    fn url(&self, path: &str) -> Result<Url> {
+        let (registry, repository) = (self.reference.registry(), self.reference.repository());
+        let root = self.root(self.is_upgraded.get() == Some(&true));
+        let mut url =
+            Url::parse(&format!("{root}/{repository}/{path}")).map_err(Error::unavailable)?;
+        // This tells a mirror of several registries which one is meant.
+        if !same_host(&root, registry) {
+            url.query_pairs_mut().append_pair("ns", registry);
+        }
+        Ok(url)
+    }
+
+    /// One hop, with any challenges on the way. Only the endpoint itself, and no host that it
+    /// redirects to, gets the credentials and the configured headers.
+    async fn exchange(
+        &self,
+        method: &Method,
+        url: &Url,
+        headers: &HeaderMap,
+        is_home: bool,
+    ) -> Result<Response, Fault> {
+        let credentials = if is_home { &self.credentials } else { &Credentials::Anonymous };
+        let mut authorization = self.authorizations.lock().await.get(&origin(url)).cloned();
+        let mut challenges = 0;
+        loop {
+            let mut headers = headers.clone();
+            if is_home {
+                headers.extend(self.endpoint.headers.clone());
+            }
+            if let Some(authorization) = &authorization {
+                headers.insert(AUTHORIZATION, header(authorization.clone())?);
+            }
+            let request = self.transport.request(method.clone(), url).await?.headers(headers);
+            let response = self.transport.send(request).await?;
+            challenges += 1;
+            if response.status() != StatusCode::UNAUTHORIZED || challenges > MAX_CHALLENGES {
+                return Ok(response);
+            }
+            let challenge = Challenge::of(response.headers());
+            match self.authorize(url, challenge, credentials, authorization.as_ref()).await? {
+                renewed @ Some(_) if renewed != authorization => authorization = renewed,
+                _ => return Ok(response),
+            }
+        }
+    }
+
+    /// The header to try in place of `refused`. Layers that are refused together share one new token.
+    async fn authorize(
+        &self,
+        url: &Url,
+        challenge: Option<Challenge>,
+        credentials: &Credentials,
+        refused: Option<&String>,
+    ) -> Result<Option<String>, Fault> {
+        let mut authorizations = self.authorizations.lock().await;
+        if let Some(newer) = authorizations.get(&origin(url)).filter(|one| Some(*one) != refused) {
+            return Ok(Some(newer.clone()));
+        }
+        let authorization = match (&challenge, credentials) {
+            (_, Credentials::RegistryToken(token)) => format!("Bearer {token}"),
+            (Some(Challenge::Bearer(service)), _) => {
+                let request = TokenRequest {
+                    transport: &self.transport,
+                    service,
+                    challenger: url,
+                    repository: self.reference.repository(),
+                    credentials,
+                    secrets: &self.secrets(&authorizations),
+                };
+                format!("Bearer {}", request.send().await?)
+            }
+            (Some(Challenge::Basic), Credentials::Password { username, password }) => {
+                format!("Basic {}", basic(username, password))
+            }
+            _ => return Ok(None),
+        };
+        authorizations.insert(origin(url), authorization.clone());
+        Ok(Some(authorization))
+    }
+
+    async fn refusal(&self, response: Response, method: &Method, is_home: bool) -> Fault {
+        if method == Method::HEAD && matches!(response.status().as_u16(), 400 | 405 | 501) {
+            self.lacks_head.store(true, Relaxed);
+        }
+        let secrets = self.secrets(&*self.authorizations.lock().await);
+        match self.transport.refusal(response, &secrets).await {
+            Fault::Final(error) if error.kind() == ErrorKind::Denied && is_home => {
+                let who = match (&self.credentials, self.has_withheld_login) {
+                    (_, true) => "without credentials, as those given are for another host",
+                    (Credentials::Anonymous, _) => "without credentials",
+                    _ => "with the credentials given",
+                };
+                Error::new(ErrorKind::Denied, format!("{error} {who}")).into()
+            }
+            fault => fault,
+        }
+    }
+
+    /// Everything that a server must not be quoted as saying.
+    fn secrets(&self, authorizations: &HashMap<String, String>) -> Vec<String> {
+        let configured = self.endpoint.headers.values().filter_map(|value| value.to_str().ok());
+        let headers = authorizations.values().map(String::as_str).chain(configured);
+        let mut secrets: Vec<_> =
+            headers.filter_map(|value| value.rsplit(' ').next()).map(str::to_owned).collect();
+        secrets.extend(match &self.credentials {
+            Credentials::Anonymous => vec![],
+            Credentials::Password { username, password } => {
+                vec![password.clone(), basic(username, password)]
+            }
+            Credentials::IdentityToken(token) | Credentials::RegistryToken(token) => {
+                vec![token.clone()]
+            }
+        });
+        secrets
+    }
+}
+
+fn basic(username: &str, password: &str) -> String {
+    BASE64_STANDARD.encode(format!("{username}:{password}"))
+}
+
+fn header(value: String) -> Result<HeaderValue> {
+    let invalid = |_| Error::new(ErrorKind::Denied, "a token holds a control character");
+    let mut value = HeaderValue::try_from(value).map_err(invalid)?;
+    value.set_sensitive(true);
+    Ok(value)
+}
+
+impl fmt::Display for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let root = self.root(self.is_upgraded.get() == Some(&true));
+        f.write_str(root.strip_suffix("/v2").unwrap_or(&root))
+    }
+}

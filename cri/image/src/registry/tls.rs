@@ -1,0 +1,195 @@
+//! Whom an endpoint's certificate must come from, and which certificate we show it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{
+    ResolvesClientCert, verify_server_cert_signed_by_trust_anchor, verify_server_name,
+};
+use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::sign::CertifiedKey;
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Default)]
+pub(super) struct Tls {
+    /// PEM files, trusted beside the system's roots.
+    pub authorities: Vec<PathBuf>,
+    /// PEM files of a certificate chain and its key.
+    pub identities: Vec<(PathBuf, PathBuf)>,
+    pub skip_verify: bool,
+}
+
+impl Tls {
+    /// Reads the files, and the system's roots. Blocks.
+    pub fn load(&self) -> Result<ClientConfig> {
+        let mut roots = RootCertStore::empty();
+        if !self.skip_verify {
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        }
+        let mut own = Vec::new();
+        for path in &self.authorities {
+            own.extend(certificates(path)?);
+        }
+        roots.add_parsable_certificates(own.iter().cloned());
+        let provider = provider();
+        let identities = self.identities.iter().map(|(chain, key)| identity(chain, key, &provider));
+        config(roots, own, self.skip_verify, identities.collect::<Result<_>>()?)
+    }
+}
+
+/// For a client that will speak no TLS. It trusts no one, and reads no file.
+pub(super) fn unused() -> Result<ClientConfig> {
+    config(RootCertStore::empty(), Vec::new(), false, Vec::new())
+}
+
+fn config(
+    roots: RootCertStore,
+    own: Vec<CertificateDer<'static>>,
+    skip_verify: bool,
+    identities: Vec<Arc<CertifiedKey>>,
+) -> Result<ClientConfig> {
+    let provider = Arc::new(provider());
+    let algorithms = provider.signature_verification_algorithms;
+    Ok(ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(Error::unavailable)?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(Verifier {
+            roots,
+            own,
+            skip_verify,
+            algorithms,
+        }))
+        .with_client_cert_resolver(Arc::new(Identities(identities))))
+}
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, which no registry requires")]
+fn provider() -> CryptoProvider {
+    crypto::ring::default_provider()
+}
+
+fn unusable(path: &Path, why: impl std::fmt::Display) -> Error {
+    Error::unavailable(format!("cannot use {}: {why}", path.display()))
+}
+
+fn read_pem(path: &Path) -> Result<Vec<u8>> {
+    let bytes = std::fs::read(path).map_err(|error| unusable(path, error))?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read_pem(path)?).collect();
+    let found = found.ok().filter(|found| !found.is_empty());
+    found.ok_or_else(|| unusable(path, "it holds no certificate in PEM format"))
+}
+
+fn identity(chain: &Path, key: &Path, provider: &CryptoProvider) -> Result<Arc<CertifiedKey>> {
+    let secret = PrivateKeyDer::from_pem_slice(&read_pem(key)?)
+        .map_err(|_| unusable(key, "it holds no unencrypted private key in PEM format"))?;
+    let secret = provider.key_provider.load_private_key(secret).map_err(|e| unusable(key, e))?;
+    Ok(Arc::new(CertifiedKey::new(certificates(chain)?, secret)))
+}
+
+#[derive(Debug)]
+struct Verifier {
+    roots: RootCertStore,
+    own: Vec<CertificateDer<'static>>,
+    skip_verify: bool,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if self.skip_verify {
+            return Ok(ServerCertVerified::assertion());
+        }
+        let parsed = ParsedCertificate::try_from(leaf)?;
+        let (roots, algorithms) = (&self.roots, self.algorithms.all);
+        match verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            roots,
+            intermediates,
+            now,
+            algorithms,
+        ) {
+            // `openssl req -x509` makes a certificate that is its own authority. Go accepts it from
+            // a server if that very certificate is trusted. Its dates are checked before this error.
+            Err(rustls::Error::InvalidCertificate(
+                CertificateError::Other(_) | CertificateError::UnknownIssuer,
+            )) if self.own.contains(leaf) => {}
+            result => result?,
+        }
+        verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.unless_skipped(|| {
+            crypto::verify_tls12_signature(message, leaf, signature, &self.algorithms)
+        })
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.unless_skipped(|| {
+            crypto::verify_tls13_signature(message, leaf, signature, &self.algorithms)
+        })
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+impl Verifier {
+    /// A signature by a key that no one vouches for proves nothing, and checking it would refuse
+    /// the X.509 version 1 certificates that `skip_verify` is often there for.
+    fn unless_skipped(
+        &self,
+        check: impl FnOnce() -> Result<HandshakeSignatureValid, rustls::Error>,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.skip_verify { Ok(HandshakeSignatureValid::assertion()) } else { check() }
+    }
+}
+
+#[derive(Debug)]
+struct Identities(Vec<Arc<CertifiedKey>>);
+
+impl ResolvesClientCert for Identities {
+    /// The first whose chain mentions an authority that the server asks for, or else the first.
+    fn resolve(&self, authorities: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
+        let mentions =
+            |der: &[u8], name: &[u8]| der.windows(name.len().max(1)).any(|at| at == name);
+        let is_asked_for = |identity: &&Arc<CertifiedKey>| {
+            identity.cert.iter().any(|der| authorities.iter().any(|name| mentions(der, name)))
+        };
+        self.0.iter().find(is_asked_for).or(self.0.first()).cloned()
+    }
+
+    fn has_certs(&self) -> bool {
+        !self.0.is_empty()
+    }
+}

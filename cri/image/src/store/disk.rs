@@ -1,0 +1,259 @@
+//! The store's files.
+//!
+//! ```text
+//! images/ID.json   an image: its names, its configuration and the identities of its layers
+//! l/SLOT/          a layer's tree
+//! l/SLOT.json      its identity and survey; a tree without one is not a layer
+//! empty/           the only layer of an image that has none
+//! tmp/             whatever is being made
+//! ```
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Display};
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::layer::survey::Survey;
+use crate::{Digest, RunConfig};
+
+const VERSION: u32 = 1;
+const IMAGES: &str = "images";
+const LAYERS: &str = "l";
+const EMPTY: &str = "empty";
+const SCRATCH: &str = "tmp";
+
+/// The name of a layer's directory: a counter in base 36, so that 500 of them fit into the 4 KiB
+/// of a mount's options. A repaired layer gets a new slot while containers still use the old.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Slot(u64);
+
+impl Slot {
+    pub fn parse(name: &str) -> Option<Self> {
+        let slot = u32::from_str_radix(name, 36).ok().map(|number| Self(number.into()));
+        slot.filter(|slot| slot.to_string() == name)
+    }
+
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+impl Display for Slot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0 >= 36 {
+            Self(self.0 / 36).fmt(f)?;
+        }
+        char::from_digit((self.0 % 36) as u32, 36).ok_or(fmt::Error)?.fmt(f)
+    }
+}
+
+/// What makes two layers the same tree.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Identity {
+    /// The archive alone.
+    DiffId(Digest),
+    /// The archive and all those beneath it, on which it leans.
+    ChainId(Digest),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct LayerRecord {
+    pub identity: Identity,
+    pub survey: Survey,
+    pub damaged: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ImageRecord {
+    pub id: Digest,
+    /// Tags and repo digests.
+    pub names: BTreeSet<String>,
+    /// Higher in a record that was given names later.
+    pub serial: u64,
+    pub size: u64,
+    /// Bottom first.
+    pub layers: Vec<Identity>,
+    pub config: Arc<RunConfig>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    record: T,
+}
+
+#[derive(Clone)]
+pub(super) struct Disk(Arc<Path>);
+
+impl Disk {
+    pub fn open(dir: &Path) -> Result<Self> {
+        let absolute =
+            std::path::absolute(dir).map_err(|error| Error::storage("open", dir, error))?;
+        let disk = Self(absolute.into());
+        match disk.make_directories() {
+            Err(error) if error.kind() != io::ErrorKind::StorageFull => {
+                Err(Error::storage("create", dir, error))
+            }
+            _ => Ok(disk),
+        }
+    }
+
+    /// They are closed to other users, since layers hold set-id programs and devices.
+    fn make_directories(&self) -> io::Result<()> {
+        if self.empty_layer().exists() && self.0.join(SCRATCH).exists() {
+            return Ok(());
+        }
+        for name in [IMAGES, LAYERS, SCRATCH, EMPTY] {
+            DirBuilder::new().recursive(true).mode(0o700).create(self.0.join(name))?;
+        }
+        fs::set_permissions(self.empty_layer(), Permissions::from_mode(0o755))?;
+        sync(&self.0)
+    }
+
+    pub fn tree(&self, slot: Slot) -> PathBuf {
+        self.0.join(format!("{LAYERS}/{slot}"))
+    }
+
+    pub fn empty_layer(&self) -> PathBuf {
+        self.0.join(EMPTY)
+    }
+
+    fn layer_record(&self, slot: Slot) -> PathBuf {
+        self.tree(slot).with_extension("json")
+    }
+
+    fn image_record(&self, id: &Digest) -> PathBuf {
+        self.0.join(format!("{IMAGES}/{}.json", id.hex()))
+    }
+
+    pub fn make_scratch(&self) -> Result<PathBuf> {
+        let parent = self.0.join(SCRATCH);
+        let made = self.make_directories().and_then(|()| tempfile::tempdir_in(&parent));
+        Ok(made.map_err(|error| Error::storage("write to", &parent, error))?.keep())
+    }
+
+    pub fn leftovers(&self) -> Result<Vec<PathBuf>> {
+        self.list(SCRATCH)
+    }
+
+    /// Every slot in use, with its record if both that and the tree are there.
+    pub fn layers(&self) -> Result<Vec<(Slot, Option<LayerRecord>)>> {
+        let slot_of = |path: &PathBuf| Slot::parse(path.file_prefix()?.to_str()?);
+        let slots: BTreeSet<_> = self.list(LAYERS)?.iter().filter_map(slot_of).collect();
+        let read = |slot| {
+            let record = read_record(&self.layer_record(slot))?;
+            Ok((slot, record.filter(|_| self.tree(slot).is_dir())))
+        };
+        slots.into_iter().map(read).collect()
+    }
+
+    pub fn images(&self) -> Result<Vec<ImageRecord>> {
+        let mut paths = self.list(IMAGES)?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+        paths.iter().filter_map(|path| read_record(path).transpose()).collect()
+    }
+
+    fn list(&self, name: &str) -> Result<Vec<PathBuf>> {
+        let dir = self.0.join(name);
+        let paths = fs::read_dir(&dir).and_then(|all| all.map(|one| Ok(one?.path())).collect());
+        Ok(if_present(paths)
+            .map_err(|error| Error::storage("list", &dir, error))?
+            .unwrap_or_default())
+    }
+
+    /// `tree` must be on stable storage already.
+    pub fn add_layer(&self, slot: Slot, tree: &Path, record: &LayerRecord) -> Result<()> {
+        let place = self.tree(slot);
+        fs::rename(tree, &place).map_err(|error| Error::storage("create", &place, error))?;
+        self.write_layer(slot, record)
+    }
+
+    pub fn write_layer(&self, slot: Slot, record: &LayerRecord) -> Result<()> {
+        self.write_record(&self.layer_record(slot), record)
+    }
+
+    /// The record goes first and for good, so that no crash leaves it beside half a tree.
+    pub fn remove_layer(&self, slot: Slot) -> Result<()> {
+        remove_record(&self.layer_record(slot))?;
+        remove_all(&torn(&self.layer_record(slot)))?;
+        remove_all(&self.tree(slot))
+    }
+
+    pub fn write_image(&self, record: &ImageRecord) -> Result<()> {
+        self.write_record(&self.image_record(&record.id), record)
+    }
+
+    pub fn remove_image(&self, id: &Digest) -> Result<()> {
+        remove_record(&self.image_record(id))
+    }
+
+    pub fn set_image_aside(&self, id: &Digest, why: &str) {
+        set_aside(&self.image_record(id), why);
+    }
+
+    fn write_record(&self, path: &Path, record: &impl Serialize) -> Result<()> {
+        let write = || {
+            self.make_directories()?;
+            let mut file = tempfile::NamedTempFile::new_in(self.0.join(SCRATCH))?;
+            file.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)?;
+            file.as_file().sync_all()?;
+            file.persist(path)?;
+            path.parent().map_or(Ok(()), sync)
+        };
+        write().map_err(|error| Error::storage("write", path, error))
+    }
+}
+
+fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let bytes = if_present(fs::read(path)).map_err(|error| Error::storage("read", path, error))?;
+    let Some(bytes) = bytes else { return Ok(None) };
+    match serde_json::from_slice(&bytes) {
+        Ok(Versioned { version: VERSION, record }) => return Ok(Some(record)),
+        Ok(Versioned { version, .. }) => set_aside(path, &format!("unknown version {version}")),
+        Err(error) => set_aside(path, &error.to_string()),
+    }
+    Ok(None)
+}
+
+fn torn(record: &Path) -> PathBuf {
+    record.with_extension("torn")
+}
+
+/// If even the rename fails, the record is passed over again at the next start.
+fn set_aside(record: &Path, why: &str) {
+    let renamed = fs::rename(record, torn(record)).is_ok();
+    tracing::warn!(?record, why, renamed, "setting a record aside");
+}
+
+fn remove_record(path: &Path) -> Result<()> {
+    let remove = || fs::remove_file(path).and_then(|()| path.parent().map_or(Ok(()), sync));
+    if_present(remove()).map(drop).map_err(|error| Error::storage("remove", path, error))
+}
+
+/// Removes a file or a tree, following no symlink.
+pub(super) fn remove_all(path: &Path) -> Result<()> {
+    let removed = match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::IsADirectory => fs::remove_dir_all(path),
+        result => result,
+    };
+    if_present(removed).map(drop).map_err(|error| Error::storage("remove", path, error))
+}
+
+fn sync(dir: &Path) -> io::Result<()> {
+    File::open(dir)?.sync_all()
+}
+
+fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}

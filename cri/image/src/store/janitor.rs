@@ -1,0 +1,102 @@
+//! A thread that does all deleting, so that dropping a lease or a draft never blocks.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+
+use tokio::sync::{oneshot, watch};
+
+use super::disk::{self, Disk, Slot};
+use crate::error::Result;
+
+enum Chore {
+    Discard(PathBuf),
+    DeleteLayer(Slot),
+    /// Dropped when the chores before it are done.
+    Marker(oneshot::Sender<()>),
+}
+
+/// Each queued chore and each scratch directory holds one of `busy`'s receivers.
+type Token = watch::Receiver<()>;
+
+#[derive(Clone)]
+pub(crate) struct Janitor {
+    disk: Disk,
+    chores: mpsc::Sender<(Chore, Token)>,
+    busy: watch::Sender<()>,
+}
+
+impl Janitor {
+    /// The thread ends after the last clone has been dropped.
+    pub(super) fn start(disk: Disk) -> Result<Self> {
+        let (chores, queue) = mpsc::channel();
+        let janitor = Self { disk: disk.clone(), chores, busy: watch::Sender::new(()) };
+        std::thread::Builder::new().name("image-janitor".into()).spawn(move || {
+            for (chore, _token) in queue {
+                let outcome = match chore {
+                    Chore::Discard(path) => disk::remove_all(&path),
+                    Chore::DeleteLayer(slot) => disk.remove_layer(slot),
+                    Chore::Marker(_done) => Ok(()),
+                };
+                if let Err(error) = outcome {
+                    tracing::warn!(%error, "space stays in use until the next start");
+                }
+            }
+        })?;
+        Ok(janitor)
+    }
+
+    /// Makes a directory to work in. Blocks.
+    pub fn scratch(&self) -> Result<Scratch> {
+        let _token = self.busy.subscribe();
+        Ok(Scratch { path: self.disk.make_scratch()?, janitor: self.clone(), _token })
+    }
+
+    /// Keeps [`Self::settle`] waiting for work that has yet to make its scratch directory.
+    pub fn token(&self) -> impl Send + use<> {
+        self.busy.subscribe()
+    }
+
+    pub(super) fn discard(&self, path: PathBuf) {
+        self.queue(Chore::Discard(path));
+    }
+
+    pub(super) fn delete_layer(&self, slot: Slot) {
+        self.queue(Chore::DeleteLayer(slot));
+    }
+
+    /// Waits for the chores queued so far.
+    pub(super) async fn catch_up(&self) {
+        let (marker, done) = oneshot::channel();
+        self.queue(Chore::Marker(marker));
+        done.await.ok();
+    }
+
+    /// Waits until there are no chores and no scratch directories.
+    pub(super) async fn settle(&self) {
+        self.busy.closed().await;
+    }
+
+    fn queue(&self, chore: Chore) {
+        // The thread outlives every sender.
+        self.chores.send((chore, self.busy.subscribe())).ok();
+    }
+}
+
+/// A directory on the store's file system that is deleted when dropped.
+pub(crate) struct Scratch {
+    path: PathBuf,
+    janitor: Janitor,
+    _token: Token,
+}
+
+impl Scratch {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        self.janitor.discard(std::mem::take(&mut self.path));
+    }
+}
