@@ -76,7 +76,7 @@ impl Spooler {
 
     fn index(&self, file: File) -> Result<Archive> {
         let mut tar = Reader::new(BufReader::with_capacity(CHUNK, &file));
-        let mut members = HashMap::new();
+        let (mut members, mut name_bytes) = (HashMap::new(), 0);
         while let Some(entry) = tar.next_entry()? {
             self.cancel.check()?;
             let member = match entry.kind {
@@ -87,6 +87,11 @@ impl Spooler {
                 }
                 _ => continue,
             };
+            name_bytes += entry.path.capacity();
+            if let Member::Link(target) = &member {
+                name_bytes += target.capacity();
+            }
+            limits::ARCHIVE_NAMES.check(name_bytes)?;
             members.insert(entry.path, member);
             limits::ARCHIVE_MEMBERS.check(members.len())?;
         }

@@ -25,6 +25,8 @@ pub(crate) const SPARSE_EXTENTS: Limit = Limit::new(65_536, "extents in a sparse
 pub(crate) const PATH_LENGTH: Limit = Limit::new(4095, "bytes in a path");
 pub(crate) const PATH_DEPTH: Limit = Limit::new(256, "nested directories");
 pub(crate) const SYMLINKS: Limit = Limit::new(40, "symlinks followed in a path");
+pub(crate) const ARCHIVE_IMAGES: Limit = Limit::new(1024, "images in an archive");
+pub(crate) const ARCHIVE_NAMES: Limit = Limit::new(8 * MIB, "bytes of names in an image archive");
 pub(crate) const ARCHIVE_MEMBERS: Limit = Limit::new(65_536, "files in an image archive");
 
 impl Limit {

@@ -53,6 +53,8 @@ impl Store {
             images.retain(|earlier| earlier.id != image.id);
             images.push(image);
         }
+        // Closing a spooled archive frees its blocks, which takes a while.
+        spawn_blocking(move || drop(contents)).await?;
         Ok(images)
     }
 }
@@ -94,6 +96,7 @@ impl Contents {
             return Ok((contents, layout_images(index.manifests)?));
         }
         let saved: Vec<SavedImage> = contents.table("manifest.json")?.unwrap_or_default();
+        limits::ARCHIVE_IMAGES.check(saved.len())?;
         if saved.is_empty() {
             let hint = "it has no index.json or manifest.json that lists an image";
             return Err(Error::corrupt(format!("not an OCI or `docker save` archive: {hint}")));
@@ -151,6 +154,7 @@ fn layout_images(entries: Vec<Descriptor>) -> Result<Vec<Listed>> {
         let key = label.cloned().unwrap_or_else(|| entry.digest.to_string());
         groups.entry(key).or_insert((name.transpose()?, Vec::new())).1.push(entry.clone());
     }
+    limits::ARCHIVE_IMAGES.check(groups.len())?;
     let mut images = Vec::new();
     for (name, group) in groups.into_values() {
         let Ok(entry) = manifest::choose(&group) else { continue };

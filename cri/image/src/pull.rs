@@ -29,12 +29,14 @@ impl Store {
     ) -> Result<Image> {
         let registry = Registry::new(reference, login, self.options()).await?;
 
-        // Docker Hub's rate limit counts a GET of a manifest, but not a HEAD.
-        if self.find(&reference.to_string()).is_some()
-            && let Some(digest) = registry.peek().await?
-            && let Some(image) = self.confirm(&reference.at(digest), reference).await?
-        {
-            return Ok(image);
+        if let Some((_, layers)) = self.lease(&reference.to_string()) {
+            self.notice_missing(layers).await?;
+            // Docker Hub's rate limit counts a GET of a manifest, but not a HEAD.
+            if let Some(digest) = registry.peek().await?
+                && let Some(image) = self.confirm(&reference.at(digest), reference).await?
+            {
+                return Ok(image);
+            }
         }
 
         let (digest, document) = registry.resolve().await?;

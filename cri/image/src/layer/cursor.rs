@@ -36,6 +36,10 @@ impl<'a> Cursor<'a> {
         Ok(Self { root, budget, path: PathBuf::new(), dir, mtime, made: 0 })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn dir(&self) -> &OwnedFd {
         &self.dir
     }

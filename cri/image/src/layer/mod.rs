@@ -25,7 +25,7 @@ use self::stream::{CHUNK, Chunks, Counted};
 use self::survey::Survey;
 use self::unpack::Unpacked;
 use crate::Digest;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::limits::Budget;
 use crate::progress::{LayerProgress, Phase};
 use crate::store::{Janitor, Scratch};
@@ -69,14 +69,19 @@ pub(crate) struct Draft {
 }
 
 impl Job {
-    /// Starts unpacking `blob` at once, off the async threads.
+    /// Starts unpacking `blob` at once. This lasts as long as a download, so it gets a thread of its
+    /// own rather than one of the pool that the rest of the process relies on.
     pub fn start(self, blob: impl Read + Send + 'static) -> impl Future<Output = Result<Draft>> {
         let token = self.janitor.token();
-        let unpacking = tokio::task::spawn_blocking(move || {
+        let (sender, outcome) = tokio::sync::oneshot::channel();
+        let started = std::thread::Builder::new().name("image-unpack".into()).spawn(move || {
             let _token = token;
-            self.unpack(blob)
+            drop(sender.send(self.unpack(blob)));
         });
-        async { unpacking.await? }
+        async {
+            started?;
+            outcome.await.map_err(|_| Error::new(ErrorKind::Storage, "the unpacker has crashed"))?
+        }
     }
 
     /// Inflates and hashes `blob` on one thread while this one writes its files.

@@ -168,6 +168,11 @@ impl Unpacker<'_> {
         let not_a_file = || lean::not_a_file(target);
         let (parent, base) = target.parent().zip(target.file_name()).ok_or_else(not_a_file)?;
         let parent = self.cursor.real_path(parent)?;
+        if parent.starts_with(self.cursor.path().join(name)) {
+            return Err(Error::corrupt(
+                "a hard link would replace the directory of its own target",
+            ));
+        }
         let dir = match self.cursor.root.resolve(&parent) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             result => Some(result?),

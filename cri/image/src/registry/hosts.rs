@@ -1,7 +1,7 @@
 //! Which endpoints serve a registry, by containerd's `HOST/hosts.toml` or Docker's `HOST/*.crt`.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -47,6 +47,8 @@ struct Settings {
     override_path: bool,
     dial_timeout: Option<String>,
     forward_credentials: bool,
+    #[serde(skip)]
+    trusts_loopback: bool,
 }
 
 #[derive(Deserialize)]
@@ -119,9 +121,8 @@ fn upstream(registry: &str, mut settings: Settings, dir: &Path) -> Result<Endpoi
     let host = if registry == DOCKER_HUB { "registry-1.docker.io" } else { registry };
     let is_local = Url::parse(&format!("http://{host}")).is_ok_and(|url| is_loopback(&url));
     settings.override_path = false;
-    if is_local && settings.ca.is_none() {
-        settings.skip_verify.get_or_insert(true);
-    }
+    settings.forward_credentials = true;
+    settings.trusts_loopback = is_local && settings.ca.is_none() && settings.skip_verify.is_none();
     let scheme = if is_local && !host.ends_with(":443") { "http" } else { "https" };
     endpoint(&format!("{scheme}://{host}"), settings, dir)
 }
@@ -144,7 +145,9 @@ fn endpoint(address: &str, settings: Settings, dir: &Path) -> Result<Endpoint, S
     };
     let clients = settings.client.into_iter().flat_map(Many::into_vec).map(identity);
     Ok(Endpoint {
-        may_upgrade: url.scheme() == "http" && has_tls && !address.ends_with(":80"),
+        may_upgrade: url.scheme() == "http"
+            && (has_tls || settings.trusts_loopback)
+            && !address.ends_with(":80"),
         url,
         resolves: can("resolve"),
         pulls: can("pull"),
@@ -159,6 +162,7 @@ fn endpoint(address: &str, settings: Settings, dir: &Path) -> Result<Endpoint, S
                 .collect(),
             identities: clients.collect::<Result<_, _>>()?,
             skip_verify: settings.skip_verify == Some(true),
+            trusts_loopback: settings.trusts_loopback,
         },
         dial_timeout: settings.dial_timeout.as_deref().map(duration).transpose()?.flatten(),
     })
@@ -216,9 +220,7 @@ fn duration(text: &str) -> Result<Option<Duration>, String> {
 
 /// Docker's layout: `*.crt` are authorities, `*.cert` and `*.key` a client's identity.
 fn certificate_files(dir: &Path) -> Result<Settings, String> {
-    fn complain(error: impl Display) -> String {
-        format!("cannot list its directory: {error}")
-    }
+    let complain = |error| format!("cannot list its directory: {error}");
     let (mut authorities, mut clients) = (Vec::new(), Vec::new());
     for entry in fs::read_dir(dir).map_err(complain)? {
         let name = entry.map_err(complain)?.file_name().to_string_lossy().into_owned();

@@ -25,37 +25,39 @@ pub(super) struct Tls {
     /// PEM files of a certificate chain and its key.
     pub identities: Vec<(PathBuf, PathBuf)>,
     pub skip_verify: bool,
+    /// Whether to skip verification on loopback, but not for the hosts that it sends us on to.
+    pub trusts_loopback: bool,
 }
 
 impl Tls {
     /// Reads the files, and the system's roots. Blocks.
-    pub fn load(&self) -> Result<ClientConfig> {
-        let mut roots = RootCertStore::empty();
-        if !self.skip_verify {
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    pub fn load(&self, for_loopback: bool) -> Result<ClientConfig> {
+        let skip_verify = self.skip_verify || (self.trusts_loopback && for_loopback);
+        let mut trusted = Vec::new();
+        if !skip_verify {
+            trusted = rustls_native_certs::load_native_certs().certs;
         }
-        let mut own = Vec::new();
         for path in &self.authorities {
-            own.extend(certificates(path)?);
+            trusted.extend(certificates(path)?);
         }
-        roots.add_parsable_certificates(own.iter().cloned());
         let provider = provider();
         let identities = self.identities.iter().map(|(chain, key)| identity(chain, key, &provider));
-        config(roots, own, self.skip_verify, identities.collect::<Result<_>>()?)
+        config(trusted, skip_verify, identities.collect::<Result<_>>()?)
     }
 }
 
 /// For a client that will speak no TLS. It trusts no one, and reads no file.
 pub(super) fn unused() -> Result<ClientConfig> {
-    config(RootCertStore::empty(), Vec::new(), false, Vec::new())
+    config(Vec::new(), false, Vec::new())
 }
 
 fn config(
-    roots: RootCertStore,
-    own: Vec<CertificateDer<'static>>,
+    trusted: Vec<CertificateDer<'static>>,
     skip_verify: bool,
     identities: Vec<Arc<CertifiedKey>>,
 ) -> Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(trusted.iter().cloned());
     let provider = Arc::new(provider());
     let algorithms = provider.signature_verification_algorithms;
     Ok(ClientConfig::builder_with_provider(provider)
@@ -64,7 +66,7 @@ fn config(
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(Verifier {
             roots,
-            own,
+            trusted,
             skip_verify,
             algorithms,
         }))
@@ -101,7 +103,8 @@ fn identity(chain: &Path, key: &Path, provider: &CryptoProvider) -> Result<Arc<C
 #[derive(Debug)]
 struct Verifier {
     roots: RootCertStore,
-    own: Vec<CertificateDer<'static>>,
+    /// The certificates that the roots were taken from.
+    trusted: Vec<CertificateDer<'static>>,
     skip_verify: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -131,7 +134,7 @@ impl ServerCertVerifier for Verifier {
             // a server if that very certificate is trusted. Its dates are checked before this error.
             Err(rustls::Error::InvalidCertificate(
                 CertificateError::Other(_) | CertificateError::UnknownIssuer,
-            )) if self.own.contains(leaf) => {}
+            )) if self.trusted.contains(leaf) => {}
             result => result?,
         }
         verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())

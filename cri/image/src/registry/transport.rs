@@ -39,8 +39,11 @@ impl Transport {
         let index = if is_loopback(url) { usize::from(url.scheme() == "https") } else { 2 };
         let client = self.clients[index].get_or_try_init(|| async {
             let tls = self.tls.clone();
-            let tls =
-                if index == 0 { tls::unused() } else { spawn_blocking(move || tls.load()).await? };
+            let tls = if index == 0 {
+                tls::unused()
+            } else {
+                spawn_blocking(move || tls.load(index == 1)).await?
+            };
             let builder = Client::builder()
                 .tls_backend_preconfigured(tls?)
                 .user_agent(concat!("davit/", env!("CARGO_PKG_VERSION")))

@@ -131,8 +131,10 @@ impl Catalog {
         slots.iter().for_each(|slot| self.layer(*slot).holds += 1);
     }
 
-    pub fn release(&mut self, slots: &[Slot]) {
+    /// Returns whether any of the layers is now held by no one.
+    pub fn release(&mut self, slots: &[Slot]) -> bool {
         slots.iter().for_each(|slot| self.layer(*slot).holds -= 1);
+        slots.iter().any(|slot| self.layer(*slot).holds == 0)
     }
 
     pub fn release_orphans(&mut self) {

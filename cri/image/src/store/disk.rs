@@ -108,10 +108,11 @@ impl Disk {
 
     /// They are closed to other users, since layers hold set-id programs and devices.
     fn make_directories(&self) -> io::Result<()> {
-        if self.empty_layer().exists() && self.0.join(SCRATCH).exists() {
+        let names = [IMAGES, LAYERS, SCRATCH, EMPTY];
+        if names.iter().all(|name| self.0.join(name).is_dir()) {
             return Ok(());
         }
-        for name in [IMAGES, LAYERS, SCRATCH, EMPTY] {
+        for name in names {
             DirBuilder::new().recursive(true).mode(0o700).create(self.0.join(name))?;
         }
         fs::set_permissions(self.empty_layer(), Permissions::from_mode(0o755))?;

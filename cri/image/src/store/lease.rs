@@ -81,7 +81,10 @@ impl Clone for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.store.change(|catalog| catalog.release(&self.slots));
+        let mut catalog = self.store.catalog();
+        if catalog.release(&self.slots) {
+            self.store.sweep(&mut catalog);
+        }
     }
 }
 

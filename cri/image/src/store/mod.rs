@@ -243,8 +243,12 @@ impl Store {
     fn change<T>(&self, change: impl FnOnce(&mut Catalog) -> T) -> T {
         let mut catalog = self.catalog();
         let outcome = change(&mut catalog);
-        catalog.take_unused().into_iter().for_each(|slot| self.0.janitor.delete_layer(slot));
+        self.sweep(&mut catalog);
         outcome
+    }
+
+    fn sweep(&self, catalog: &mut Catalog) {
+        catalog.take_unused().into_iter().for_each(|slot| self.0.janitor.delete_layer(slot));
     }
 
     fn describe(&self, record: &ImageRecord) -> Image {

@@ -1,11 +1,11 @@
 //! Checks an image's layers against the surveys taken when they were made.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tokio::task::spawn_blocking;
 
 use super::disk::Slot;
-use super::{Store, lock, no_such_image};
+use super::{Lease, Store, lock, no_such_image};
 use crate::error::Result;
 use crate::layer::survey::Survey;
 
@@ -23,12 +23,21 @@ impl Store {
     /// pull or load of an image that has them, which replaces them.
     pub async fn verify(&self, name: &str) -> Result<Vec<Damage>> {
         let (_, lease) = self.lease(name).ok_or_else(|| no_such_image(name))?;
+        self.verify_where(lease, |_| true).await
+    }
+
+    /// The part of [`Store::verify`] that is cheap enough for every pull: are the layers there?
+    pub(crate) async fn notice_missing(&self, lease: Lease) -> Result<()> {
+        self.verify_where(lease, |dir| !dir.is_dir()).await.map(drop)
+    }
+
+    async fn verify_where(&self, lease: Lease, suspect: fn(&Path) -> bool) -> Result<Vec<Damage>> {
         let store = self.clone();
-        spawn_blocking(move || {
-            lease.slots().iter().filter_map(|slot| store.verify_layer(*slot)).collect()
-        })
-        .await
-        .map_err(Into::into)
+        let verify = move || {
+            let slots = lease.slots().iter().filter(|slot| suspect(&store.0.disk.tree(**slot)));
+            slots.filter_map(|slot| store.verify_layer(*slot)).collect()
+        };
+        Ok(spawn_blocking(verify).await?)
     }
 
     fn verify_layer(&self, slot: Slot) -> Option<Damage> {
