@@ -1,0 +1,117 @@
+//! Manifests, indexes and configurations, sound and unsound.
+
+use davit_image::{Digest, ErrorKind};
+use serde_json::{Value, json};
+
+use crate::harness::image::{ARCHITECTURE, INDEX, gzip};
+use crate::harness::{Fixture, Node, Reply, Scripted, Tar, assert_fails};
+
+#[tokio::test]
+async fn an_index_gives_this_machines_image_under_the_digest_of_the_index() {
+    let (own, other) = (Fixture::hello("own"), Fixture::hello("other"));
+    let inner = Fixture::index(&[("unknown", &other), (ARCHITECTURE, &own), ("s390x", &other)]);
+    let outer = Fixture::index(&[(ARCHITECTURE, &inner)])
+        .edit(|it| it["manifests"][0]["platform"] = Value::Null);
+    let (node, registry) = (Node::new(), Scripted::serving(&outer));
+
+    let image = node.pull(&registry.name()).await.unwrap();
+
+    assert_eq!(image.id, own.id);
+    assert_eq!(image.digests, [format!("{}/team/app@{}", registry.host, outer.digest())]);
+    let foreign = node.pull_fixture(&Fixture::index(&[("s390x", &other)])).await;
+    assert_fails(foreign, ErrorKind::NotFound, "in an index of [linux/s390x]");
+}
+
+#[tokio::test]
+async fn a_digest_wins_over_a_tag_and_adds_none() {
+    let (wanted, mut tagged) = (Fixture::hello("wanted"), Fixture::hello("tagged"));
+    tagged.blobs.extend(wanted.blobs.clone());
+    let (node, registry) = (Node::new(), Scripted::serving(&tagged));
+    let name = format!("{}@{}", registry.name(), wanted.digest());
+
+    let image = node.pull(&name).await.unwrap();
+
+    assert_eq!((&image.id, image.tags.len()), (&wanted.id, 0));
+    assert_eq!(node.store.find(&name), Some(image));
+    assert_eq!(node.store.find(&registry.name()), None);
+}
+
+#[tokio::test]
+async fn an_unchanged_image_costs_one_head_request_where_the_registry_allows_it() {
+    let (node, registry) = (Node::new(), Scripted::serving(&Fixture::hello("x")));
+    let image = node.pull(&registry.name()).await.unwrap();
+    assert_eq!(node.pull(&registry.name()).await.unwrap(), image);
+    let methods: Vec<_> = registry.requests("/team/").into_iter().map(|it| it.method).collect();
+    assert_eq!(methods, ["GET", "GET", "GET", "HEAD"]);
+
+    let registry =
+        registry.script(|it, reply| if it.method == "HEAD" { Reply::new(405, "") } else { reply });
+    assert_eq!(node.pull(&registry.name()).await.unwrap(), image);
+}
+
+#[tokio::test]
+async fn every_digest_is_checked() {
+    let (node, fixture) = (Node::new(), Fixture::hello("x"));
+    let index = Fixture::index(&[(ARCHITECTURE, &fixture)]);
+    for digest in [fixture.digest(), &fixture.id.to_string(), &fixture.layers[0]] {
+        // In a layer, byte 4 is a time that gzip does not check, and byte 20 is one that it does.
+        for at in [4, 20] {
+            let mut spoilt = index.clone();
+            spoilt.blobs.get_mut(digest).unwrap()[at] ^= 1;
+            node.refused(
+                node.pull_fixture(&spoilt).await,
+                ErrorKind::Corrupt,
+                &format!("not {digest}"),
+            )
+            .await;
+        }
+    }
+    let (sent, promised) = (Tar::new().file("a", "").finish(), Tar::new().file("b", "").finish());
+    let impostor = Fixture::from_blobs(&[(gzip(&sent), promised)], json!({}));
+    let words = format!("uncompressed content: wrong digest: got {}", Digest::of(&sent));
+    node.refused(node.pull_fixture(&impostor).await, ErrorKind::Corrupt, &words).await;
+}
+
+#[tokio::test]
+async fn a_document_that_is_no_image_is_refused_saying_what_it_is() {
+    type Change = fn(&mut Value);
+    let cases: [(Change, _); 8] = [
+        (|it| it["manifests"] = json!([]), "both an index and a manifest"),
+        (|it| it["mediaType"] = INDEX.into(), "both an index and a manifest"),
+        (|it| *it = json!({"schemaVersion": 1, "fsLayers": []}), "schema 1"),
+        (
+            |it| it["config"]["mediaType"] = "application/vnd.cncf.helm.config.v1+json".into(),
+            "helm",
+        ),
+        (|it| it["layers"] = Value::Null, "the manifest has 0 layers, the configuration 1"),
+        (|it| it["layers"][0]["digest"] = "sha256:../../x".into(), "invalid digest"),
+        (|it| it["layers"][0]["size"] = 1.into(), "wrong size"),
+        (
+            |it| {
+                it["layers"][0]["mediaType"] =
+                    "application/vnd.oci.image.layer.v1.tar+encrypted".into()
+            },
+            "encrypted",
+        ),
+    ];
+    let node = Node::new();
+    for (change, words) in cases {
+        node.refused(
+            node.pull_fixture(&Fixture::hello("x").edit(change)).await,
+            ErrorKind::Corrupt,
+            words,
+        )
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_configuration_may_be_null_or_lowercase() {
+    let node = Node::new();
+    for (run, user) in
+        [(Value::Null, ""), (json!({"Labels": null, "Env": null}), ""), (json!({"user": "7"}), "7")]
+    {
+        let image = node.pull_fixture(&Fixture::from_blobs(&[], run)).await.unwrap();
+        assert_eq!((image.config.user.as_str(), image.size > 0), (user, true));
+    }
+}
