@@ -61,7 +61,9 @@ impl Server {
             address: listener.local_addr()?,
             tickets,
             forwards: Arc::new(Semaphore::new(limits::FORWARDS)),
-            _listener: Arc::new(AbortOnDropHandle::new(tokio::spawn(door.listen(listener)))),
+            _listener: Arc::new(AbortOnDropHandle::new(tokio::spawn(
+                door.listen(listener, limits::HANDSHAKES),
+            ))),
         })
     }
 
@@ -118,14 +120,14 @@ struct Door {
 }
 
 impl Door {
-    async fn listen(self, listener: TcpListener) {
+    async fn listen(self, listener: TcpListener, most_handshakes: usize) {
         // Any local user can connect. Evicting the oldest keeps silent ones from barring the rest.
         let mut handshakes = VecDeque::<AbortOnDropHandle<()>>::new();
         loop {
             match listener.accept().await {
                 Ok((socket, _)) => {
                     handshakes.retain(|handshake| !handshake.is_finished());
-                    if handshakes.len() >= limits::HANDSHAKES {
+                    if handshakes.len() >= most_handshakes {
                         handshakes.pop_front();
                     }
                     let handshake = tokio::spawn(self.clone().greet(socket));
@@ -174,5 +176,55 @@ impl Door {
             }
         });
         Ok(response)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+    use crate::client::PortForward;
+
+    /// A door with room for one session and two handshakes, and a maker of URLs for it.
+    async fn narrow_door() -> (SocketAddr, Arc<Semaphore>, impl Fn() -> String) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, tickets) = (listener.local_addr().unwrap(), Tickets::new());
+        let sessions = Arc::new(Semaphore::new(1));
+        let door = Door { tickets: tickets.clone(), sessions: sessions.clone() };
+        let _listener = Arc::new(AbortOnDropHandle::new(tokio::spawn(door.listen(listener, 2))));
+        let server = Server { address, tickets, forwards: Arc::new(Semaphore::new(1)), _listener };
+        let url =
+            move || server.port_forward(vec![], |_| Box::pin(std::future::pending())).unwrap();
+        (address, sessions, url)
+    }
+
+    #[tokio::test]
+    async fn a_session_beyond_the_limit_is_refused_until_another_ends() {
+        let (_, sessions, url) = narrow_door().await;
+        let first = PortForward::connect(&url()).await.unwrap();
+        assert!(PortForward::connect(&url()).await.err().unwrap().to_string().contains("503"));
+        drop(first);
+        drop(sessions.acquire().await);
+        assert!(PortForward::connect(&url()).await.is_ok());
+    }
+
+    #[tokio::test]
+    async fn a_connection_beyond_the_limit_of_all_sessions_is_refused() {
+        let (_, _, url) = narrow_door().await;
+        let session = PortForward::connect(&url()).await.unwrap();
+        let (a, b) = (session.open(1).await.unwrap(), session.open(1).await.unwrap());
+        let (refused, _) = futures_util::future::select(a.outcome, b.outcome).await.factor_first();
+        assert_eq!(refused, Err("the connection was reset".into()));
+    }
+
+    #[tokio::test]
+    async fn a_new_handshake_evicts_the_oldest() {
+        let (address, _, url) = narrow_door().await;
+        let mut oldest = TcpStream::connect(address).await.unwrap();
+        let newer = TcpStream::connect(address).await.unwrap();
+        assert!(PortForward::connect(&url()).await.is_ok());
+        assert_eq!(oldest.read(&mut [0]).await.unwrap(), 0);
+        assert_eq!(newer.try_read(&mut [0]).unwrap_err().kind(), io::ErrorKind::WouldBlock);
     }
 }
