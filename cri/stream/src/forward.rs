@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::inlet::{self, Hangup, Inlet, Input};
 use crate::limits;
@@ -121,16 +122,28 @@ impl Session {
     async fn take(&mut self, frame: Frame) -> io::Result<()> {
         match frame {
             Frame::Open(id, headers) => self.open(id, headers).await?,
-            Frame::Data(id, data) if let Some(inlet) = self.inlets.get(&id) => {
-                self.link.hold(inlet.data(data)).await?;
-            }
-            Frame::End(id) if let Some(inlet) = self.inlets.get(&id) => {
-                self.link.hold(inlet.end()).await?;
-            }
+            Frame::Data(id, data) => self.deliver(id, Some(data)).await?,
+            Frame::End(id) => self.deliver(id, None).await?,
             Frame::Reset(id) => self.forget(id),
             _ => {}
         }
         Ok(())
+    }
+
+    /// Queues data, or a half-close, for the connection of stream `id`.
+    async fn deliver(&mut self, id: StreamId, data: Option<Bytes>) -> io::Result<()> {
+        let Some(inlet) = self.inlets.get(&id) else { return Ok(()) };
+        let delivery = self.link.hold(async {
+            match data {
+                Some(data) => inlet.data(data).await,
+                None => inlet.end().await,
+            }
+        });
+        // Nothing empties the queue of an unpaired stream, and its partner is behind this frame.
+        match self.unpaired.values().find(|(half, _)| half.id() == id) {
+            Some((_, since)) => timeout_at(*since + limits::SETUP, delivery).await?,
+            None => delivery.await,
+        }
     }
 
     async fn open(&mut self, id: StreamId, headers: Headers) -> io::Result<()> {

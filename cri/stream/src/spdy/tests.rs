@@ -124,3 +124,12 @@ fn a_header_block_may_neither_inflate_past_the_limit_nor_lie_about_its_size() {
         assert!(decode(&syn_stream(0, block), 100).is_err());
     }
 }
+
+#[test]
+fn a_data_stream_that_fills_up_without_its_error_stream_ends_the_session() {
+    let headers = Headers { role: Some(Role::Data), port: Some(80), request: None };
+    let mut frames = vec![Frame::Open(1, headers)];
+    frames.resize(limits::CHUNKS_IN + 2, Frame::Data(1, "x".into()));
+    let answer = replay::spdy(&[vec![2], encode(&frames)].concat()).unwrap();
+    assert_eq!(decode(&answer, 100).unwrap()[0], Frame::Accept(1));
+}
