@@ -14,10 +14,16 @@ use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
 /// The most descriptors that travel with one message.
 const MAX_FDS: usize = 4;
 
-/// Listens at `path`.
+/// Listens at `path`, for its owner alone.
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
     let (_dir, short) = shorten(path)?;
-    UnixListener::bind(short)
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    // The file takes its mode from the socket, so it is never open to others for an instant.
+    rustix::fs::fchmod(&socket, rustix::fs::Mode::from(0o600))?;
+    net::bind(&socket, &SocketAddrUnix::new(short)?)?;
+    net::listen(&socket, -1)?;
+    Ok(socket.into())
 }
 
 /// Connects to `path` without waiting: a listener whose backlog is full gives an error.

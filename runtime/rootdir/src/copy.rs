@@ -15,16 +15,10 @@ use crate::RootDir;
 const MAX_DEPTH: u32 = 256;
 
 /// Copies the content of `from` into `to` with owners, modes, times and file capabilities,
-/// following no link. `owner` maps each uid and gid. Nothing else may be writing to `to`.
-pub fn copy_tree(
-    from: &RootDir,
-    to: &RootDir,
-    owner: impl Fn(u32, u32) -> (u32, u32),
-) -> io::Result<()> {
-    copy_entries(from.as_fd(), to.as_fd(), &owner, MAX_DEPTH)
+/// following no link. Nothing else may be writing to `to`.
+pub fn copy_tree(from: &RootDir, to: &RootDir) -> io::Result<()> {
+    copy_entries(from.as_fd(), to.as_fd(), MAX_DEPTH)
 }
-
-type Owner<'a> = &'a dyn Fn(u32, u32) -> (u32, u32);
 
 fn open(dir: BorrowedFd<'_>, name: &CStr, flags: OFlags) -> io::Result<OwnedFd> {
     let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
@@ -32,12 +26,7 @@ fn open(dir: BorrowedFd<'_>, name: &CStr, flags: OFlags) -> io::Result<OwnedFd> 
     Ok(fs::openat(dir, name, flags, mode)?)
 }
 
-fn copy_entries(
-    from: BorrowedFd<'_>,
-    to: BorrowedFd<'_>,
-    owner: Owner<'_>,
-    depth: u32,
-) -> io::Result<()> {
+fn copy_entries(from: BorrowedFd<'_>, to: BorrowedFd<'_>, depth: u32) -> io::Result<()> {
     let too_deep = || io::Error::other(format!("directories nest deeper than {MAX_DEPTH}"));
     let depth = depth.checked_sub(1).ok_or_else(too_deep)?;
     for entry in Dir::new(open(from, c".", OFlags::DIRECTORY)?)? {
@@ -53,7 +42,7 @@ fn copy_entries(
                 fs::mkdirat(to, name, Mode::from(0o700))?;
                 let (from, to) =
                     (open(from, name, OFlags::DIRECTORY)?, open(to, name, OFlags::DIRECTORY)?);
-                copy_entries(from.as_fd(), to.as_fd(), owner, depth)?;
+                copy_entries(from.as_fd(), to.as_fd(), depth)?;
             }
             FileType::RegularFile => {
                 let mut source = File::from(open(from, name, OFlags::RDONLY)?);
@@ -65,7 +54,7 @@ fn copy_entries(
             FileType::Symlink => fs::symlinkat(fs::readlinkat(from, name, Vec::new())?, to, name)?,
             kind => fs::mknodat(to, name, kind, Mode::from(0o600), stat.st_rdev)?,
         }
-        copy_metadata(&stat, to, name, owner)?;
+        copy_metadata(&stat, to, name)?;
         // After the chown, which would clear it.
         let mut capability = [0; 64];
         if let Some((source, copy)) = file
@@ -82,13 +71,8 @@ fn copy_entries(
     Ok(())
 }
 
-fn copy_metadata(
-    stat: &Stat,
-    dir: BorrowedFd<'_>,
-    name: &CStr,
-    owner: Owner<'_>,
-) -> io::Result<()> {
-    let (uid, gid) = owner(stat.st_uid, stat.st_gid);
+fn copy_metadata(stat: &Stat, dir: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
+    let (uid, gid) = (stat.st_uid, stat.st_gid);
     fs::chownat(
         dir,
         name,
@@ -121,7 +105,7 @@ mod tests {
         symlink("/etc", from.path().join("link")).unwrap();
 
         let open = |dir: &tempfile::TempDir| RootDir::open(dir.path()).unwrap();
-        copy_tree(&open(&from), &open(&to), |uid, gid| (uid, gid)).unwrap();
+        copy_tree(&open(&from), &open(&to)).unwrap();
         assert_eq!(std::fs::read(to.path().join("dir/file")).unwrap(), b"content");
         assert_eq!(to.path().join("dir/file").metadata().unwrap().mode() & 0o7777, 0o4750);
         assert_eq!(to.path().join("link").read_link().unwrap().to_str(), Some("/etc"));

@@ -134,10 +134,8 @@ impl Mounter<'_> {
         }
         let tree = mount::new_filesystem(kind, device, &data)?;
         if let Some(covered) = covered.filter(|_| copy_up) {
-            davit_rootdir::copy_tree(&covered.into(), &tree.try_clone()?.into(), |uid, gid| {
-                (uid, gid)
-            })
-            .context("tmpcopyup")?;
+            davit_rootdir::copy_tree(&covered.into(), &tree.try_clone()?.into())
+                .context("tmpcopyup")?;
         }
         Ok(tree)
     }

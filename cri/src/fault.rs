@@ -1,0 +1,86 @@
+//! Errors that a CRI client can act on. Everything else is an `anyhow` error, and UNKNOWN.
+
+use std::fmt;
+
+pub use tonic::Code;
+
+/// An error with the gRPC code that the kubelet expects for it.
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub code: Code,
+    pub message: String,
+}
+
+/// Makes an `anyhow` error that carries a code: `fault!(NotFound, "no pod {id}")`.
+macro_rules! fault {
+    ($code:ident, $($message:tt)+) => {
+        anyhow::Error::new($crate::fault::Fault { code: $crate::fault::Code::$code, message: format!($($message)+) })
+    };
+}
+
+/// Like `ensure!`, with a code: `require!(ready, FailedPrecondition, "not ready")`.
+macro_rules! require {
+    ($condition:expr, $code:ident, $($message:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::fault::fault!($code, $($message)+)),
+        }
+    };
+}
+
+pub(crate) use {fault, require};
+
+impl From<&anyhow::Error> for Fault {
+    fn from(error: &anyhow::Error) -> Self {
+        let code = error.chain().find_map(code_of).unwrap_or(Code::Unknown);
+        Self { code, message: davit_linux::error::describe(error) }
+    }
+}
+
+fn code_of(cause: &(dyn std::error::Error + 'static)) -> Option<Code> {
+    use davit_image::ErrorKind;
+    if let Some(error) = cause.downcast_ref::<davit_image::Error>() {
+        // Not UNAVAILABLE, which to a client means that the daemon itself is away.
+        return Some(match error.kind() {
+            ErrorKind::InvalidReference => Code::InvalidArgument,
+            ErrorKind::NotFound => Code::NotFound,
+            ErrorKind::Corrupt => Code::FailedPrecondition,
+            ErrorKind::LimitExceeded => Code::ResourceExhausted,
+            _ => Code::Unknown,
+        });
+    }
+    if let Some(error) = cause.downcast_ref::<davit_stream::Error>() {
+        return Some(if *error == davit_stream::Error::TooMany {
+            Code::ResourceExhausted
+        } else {
+            Code::InvalidArgument
+        });
+    }
+    cause.downcast_ref::<Fault>().map(|fault| fault.code)
+}
+
+/// Gives any error a code.
+pub trait WithCode<T> {
+    fn code(self, code: Code) -> anyhow::Result<T>;
+}
+
+impl<T, E: Into<anyhow::Error>> WithCode<T> for Result<T, E> {
+    fn code(self, code: Code) -> anyhow::Result<T> {
+        self.map_err(|error| Fault { code, ..Fault::from(&error.into()) }.into())
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Fault {}
+
+/// Logs a failure that has no caller to hear of it.
+pub fn report<T>(id: &str, what: &str, result: anyhow::Result<T>) {
+    if let Err(error) = result {
+        tracing::warn!(id, error = davit_linux::error::describe(&error), "cannot {what}");
+    }
+}

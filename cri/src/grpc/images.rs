@@ -1,0 +1,143 @@
+//! `ImageService`.
+
+use anyhow::{Context, Result};
+use base64::Engine;
+use davit_image::{Credentials, Login, Progress, Reference};
+use davit_proto::cri::image_service_server::ImageService;
+use davit_proto::cri::*;
+use tonic::{Request, Response};
+
+use super::lists::batches;
+use super::status::details;
+use super::{Cri, Items, Reply, reply};
+use crate::fault::{Code, WithCode};
+use crate::task::detached;
+
+#[tonic::async_trait]
+impl ImageService for Cri {
+    /// Unlike other changes, a pull ends when its caller gives up. The store undoes what it had begun.
+    async fn pull_image(&self, request: Request<PullImageRequest>) -> Reply<PullImageResponse> {
+        let request = request.into_inner();
+        reply(async {
+            let reference: Reference = name(request.image).parse()?;
+            let login = login(request.auth.unwrap_or_default()).code(Code::InvalidArgument)?;
+            let image = self.0.images.pull(&reference, &login, &Progress::default()).await?;
+            tracing::info!(image = %reference, id = %image.id, "image pulled");
+            Ok(PullImageResponse { image_ref: image.id.to_string() })
+        })
+        .await
+    }
+
+    async fn list_images(&self, request: Request<ListImagesRequest>) -> Reply<ListImagesResponse> {
+        let request = request.into_inner();
+        Ok(Response::new(ListImagesResponse { images: self.images(request.filter) }))
+    }
+
+    type StreamImagesStream = Items<StreamImagesResponse>;
+
+    async fn stream_images(
+        &self,
+        request: Request<StreamImagesRequest>,
+    ) -> Reply<Self::StreamImagesStream> {
+        let request = request.into_inner();
+        Ok(Response::new(batches(self.images(request.filter), |images| StreamImagesResponse {
+            images,
+        })))
+    }
+
+    /// A missing image is no error.
+    async fn image_status(
+        &self,
+        request: Request<ImageStatusRequest>,
+    ) -> Reply<ImageStatusResponse> {
+        let request = request.into_inner();
+        let image = self.0.images.find(&name(request.image));
+        let info = details(
+            request.verbose && image.is_some(),
+            "info",
+            || serde_json::json!({"config": image.as_ref().map(|image| &*image.config)}),
+        );
+        Ok(Response::new(ImageStatusResponse { image: image.map(describe), info }))
+    }
+
+    async fn remove_image(
+        &self,
+        request: Request<RemoveImageRequest>,
+    ) -> Reply<RemoveImageResponse> {
+        let request = request.into_inner();
+        reply(async {
+            let store = self.0.images.clone();
+            detached(async move { Ok(store.remove(&name(request.image)).await?) }).await?;
+            Ok(RemoveImageResponse {})
+        })
+        .await
+    }
+
+    async fn image_fs_info(&self, _: Request<ImageFsInfoRequest>) -> Reply<ImageFsInfoResponse> {
+        let usage = self.0.images.usage();
+        let image_filesystems =
+            vec![self.0.filesystem_usage(davit_linux::clock::now(), usage.bytes, usage.inodes)];
+        Ok(Response::new(ImageFsInfoResponse {
+            image_filesystems,
+            container_filesystems: Vec::new(),
+        }))
+    }
+}
+
+impl Cri {
+    fn images(&self, filter: Option<ImageFilter>) -> Vec<Image> {
+        let images = match name(filter.and_then(|filter| filter.image)).as_str() {
+            "" => self.0.images.list(),
+            name => self.0.images.find(name).into_iter().collect(),
+        };
+        images.into_iter().map(describe).collect()
+    }
+}
+
+fn name(spec: Option<ImageSpec>) -> String {
+    spec.unwrap_or_default().image
+}
+
+/// The kubelet checks `runAsNonRoot` against the uid, and refuses a name.
+fn describe(image: davit_image::Image) -> Image {
+    let user = image.config.user.split(':').next().unwrap_or_default();
+    let uid = user.parse().ok().map(|value| Int64Value { value });
+    Image {
+        id: image.id.to_string(),
+        username: if uid.is_some() { String::new() } else { user.into() },
+        uid,
+        spec: Some(ImageSpec { image: image.id.to_string(), ..Default::default() }),
+        size: image.size,
+        pinned: image.pinned,
+        repo_tags: image.tags,
+        repo_digests: image.digests,
+    }
+}
+
+fn login(auth: AuthConfig) -> Result<Login> {
+    let credentials = if !auth.username.is_empty()
+        && (!auth.password.is_empty() || auth.identity_token.is_empty())
+    {
+        Credentials::Password { username: auth.username, password: auth.password }
+    } else if !auth.identity_token.is_empty() {
+        Credentials::IdentityToken(auth.identity_token)
+    } else if !auth.auth.is_empty() {
+        let decoded = base64::prelude::BASE64_STANDARD
+            .decode(auth.auth.trim())
+            .ok()
+            .and_then(|bytes| String::from_utf8(bytes).ok());
+        let (username, password) = decoded
+            .as_ref()
+            .and_then(|text| text.split_once(':'))
+            .context("`auth` is not user:password in base64")?;
+        Credentials::Password {
+            username: username.into(),
+            password: password.trim_end_matches('\0').into(),
+        }
+    } else if !auth.registry_token.is_empty() {
+        Credentials::RegistryToken(auth.registry_token)
+    } else {
+        Credentials::Anonymous
+    };
+    Ok(Login { credentials, server: Some(auth.server_address).filter(|server| !server.is_empty()) })
+}

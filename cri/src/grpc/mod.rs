@@ -1,0 +1,105 @@
+//! The CRI's two gRPC services. Handlers only translate; the lifecycles live behind them.
+
+mod images;
+mod lists;
+mod runtime;
+mod status;
+mod streaming;
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use davit_proto::cri::MAX_MESSAGE;
+use davit_proto::cri::image_service_server::ImageServiceServer;
+use davit_proto::cri::runtime_service_server::RuntimeServiceServer;
+use futures_util::Stream;
+use hyper::body::Incoming;
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::net::UnixListener;
+use tonic::codegen::Service;
+use tonic::{Response, Status};
+
+use crate::fault::{Code, Fault};
+use crate::node::Node;
+
+/// Calls in flight on one connection. The kubelet makes all of its calls over one or two.
+const MAX_CALLS: u32 = 4096;
+
+type Reply<T> = Result<Response<T>, Status>;
+type Items<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+#[derive(Clone)]
+struct Cri(Arc<Node>);
+
+/// Serves for ever. Deadlines are left to the client, whose cancellation drops the handler: a
+/// second timer here would race with its own and report another code.
+pub async fn serve(listener: UnixListener, node: &Arc<Node>) {
+    let runtime = RuntimeServiceServer::new(Cri(node.clone()))
+        .max_decoding_message_size(MAX_MESSAGE)
+        .max_encoding_message_size(MAX_MESSAGE);
+    let images = ImageServiceServer::new(Cri(node.clone()))
+        .max_decoding_message_size(MAX_MESSAGE)
+        .max_encoding_message_size(MAX_MESSAGE);
+    accept(listener, move |request| {
+        if request.uri().path().starts_with("/runtime.v1.ImageService/") {
+            images.clone().call(request)
+        } else {
+            runtime.clone().call(request)
+        }
+    })
+    .await;
+}
+
+type Answer = tonic::codegen::BoxFuture<hyper::Response<tonic::body::Body>, Infallible>;
+
+async fn accept(
+    listener: UnixListener,
+    route: impl Fn(hyper::Request<Incoming>) -> Answer + Clone + Send + 'static,
+) {
+    loop {
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                // Out of descriptors or memory, and no event says when there will be more.
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        let route = route.clone();
+        let logged = hyper::service::service_fn(move |request: hyper::Request<Incoming>| {
+            let uri = request.uri().clone();
+            let answer = route(request);
+            async move { answer.await.inspect(|response| log(uri.path(), response.headers())) }
+        });
+        let mut server = http2::Builder::new(TokioExecutor::new());
+        tokio::spawn(
+            server.max_concurrent_streams(MAX_CALLS).serve_connection(TokioIo::new(stream), logged),
+        );
+    }
+}
+
+/// A failure is in the headers. Asking after what has gone is routine, and no warning.
+fn log(path: &str, headers: &hyper::HeaderMap) {
+    let call = path.rsplit('/').next().unwrap_or_default();
+    match Status::from_header_map(headers) {
+        Some(status) if status.code() != Code::NotFound => {
+            tracing::warn!(call, code = ?status.code(), error = status.message(), "call failed")
+        }
+        status => {
+            tracing::debug!(call, error = status.as_ref().map(Status::message), "call answered")
+        }
+    }
+}
+
+async fn reply<T>(work: impl Future<Output = anyhow::Result<T>>) -> Reply<T> {
+    /// The message travels in a header, which clients limit, and may quote the request.
+    const MAX_CHARS: usize = 2000;
+    work.await.map(Response::new).map_err(|error| {
+        let Fault { code, message } = Fault::from(&error);
+        Status::new(code, message.chars().take(MAX_CHARS).collect::<String>())
+    })
+}

@@ -1,0 +1,109 @@
+//! Where everything lives on disk. `docs/architecture.md` has the picture.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use davit_linux::{file, mount};
+
+use crate::id::Id;
+
+pub struct Layout {
+    /// Kept across boots.
+    pub root: PathBuf,
+    /// Gone at boot.
+    pub state: PathBuf,
+    _locks: [File; 2],
+}
+
+impl Layout {
+    /// Makes the directories, closed to other users, and claims them for this daemon.
+    pub fn open(root: &Path, state: &Path) -> Result<Self> {
+        let create = |dir: &Path| {
+            file::create_private_dir(dir).with_context(|| format!("create {}", dir.display()))
+        };
+        let claim = |dir: &Path| {
+            create(dir)?;
+            let lock = File::open(dir)?;
+            match lock.try_lock() {
+                Err(std::fs::TryLockError::WouldBlock) => {
+                    bail!("another davit is already using {}", dir.display())
+                }
+                result => result.with_context(|| format!("lock {}", dir.display()))?,
+            }
+            Ok((std::fs::canonicalize(dir)?, lock))
+        };
+        let ((root, root_lock), (state, state_lock)) = (claim(root)?, claim(state)?);
+        ["pods", "networks", "containers", "images"]
+            .iter()
+            .try_for_each(|name| create(&root.join(name)))?;
+        ["pods", "containers", "runtimes"].iter().try_for_each(|name| create(&state.join(name)))?;
+        Ok(Self { root, state, _locks: [root_lock, state_lock] })
+    }
+
+    pub fn images(&self) -> PathBuf {
+        self.root.join("images")
+    }
+
+    pub fn pod_record(&self, id: &Id) -> PathBuf {
+        self.root.join("pods").join(&**id)
+    }
+
+    /// Exists from before CNI's ADD until after its DEL.
+    pub fn network_record(&self, id: &Id) -> PathBuf {
+        self.root.join("networks").join(&**id)
+    }
+
+    /// A pod's sockets, namespace pins and shared files.
+    pub fn pod_dir(&self, id: &Id) -> PathBuf {
+        self.state.join("pods").join(&**id)
+    }
+
+    /// Where CNI plugins and `ip netns` expect a network namespace.
+    pub fn network_namespace(&self, id: &Id) -> PathBuf {
+        format!("/run/netns/davit-{id}").into()
+    }
+
+    /// A container's record, writable layer and anonymous volumes.
+    pub fn container_dir(&self, id: &Id) -> PathBuf {
+        self.root.join("containers").join(&**id)
+    }
+
+    pub fn container_record(&self, id: &Id) -> PathBuf {
+        self.container_dir(id).join("record")
+    }
+
+    pub fn bundle(&self, id: &Id) -> PathBuf {
+        self.state.join("containers").join(&**id)
+    }
+
+    /// The ids that have an entry in a directory.
+    pub fn ids(dir: &Path) -> Result<Vec<Id>> {
+        let entries = std::fs::read_dir(dir).with_context(|| format!("list {}", dir.display()))?;
+        Ok(entries.flatten().filter_map(|entry| Id::parse(entry.file_name().to_str()?)).collect())
+    }
+}
+
+/// Unmounts whatever is mounted on a directory's entries, which is where all our mounts are.
+pub fn unmount_entries(dir: &Path) -> Result<()> {
+    let entries = davit_linux::error::found(std::fs::read_dir(dir))?;
+    entries.into_iter().flatten().try_for_each(|entry| mount::detach(&entry?.path()))
+}
+
+/// Unmounts and deletes a directory, if it is there. It never deletes through a mount.
+pub fn remove(dir: &Path) -> Result<()> {
+    unmount_entries(dir)?;
+    davit_rootdir::remove_tree(dir).with_context(|| format!("remove {}", dir.display()))
+}
+
+/// Deletes a file, if it is there.
+pub fn remove_file(path: &Path) -> Result<()> {
+    davit_linux::error::found(std::fs::remove_file(path))
+        .map(drop)
+        .with_context(|| format!("remove {}", path.display()))
+}
+
+/// A path as protocols and bundles carry it. The configuration allows only UTF-8 directories.
+pub fn text(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}

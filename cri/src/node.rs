@@ -1,0 +1,76 @@
+//! Everything that one daemon holds. The lifecycles in `pod` and `container` are its methods.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use davit_cni::Cni;
+use davit_image::Store;
+use tokio::sync::OnceCell;
+
+use crate::config::Config;
+use crate::container::Container;
+use crate::events::Events;
+use crate::handlers::Handlers;
+use crate::host::Host;
+use crate::layout::Layout;
+use crate::names::Names;
+use crate::pod::Pod;
+use crate::table::Table;
+
+/// Far above any kubelet's settings. Exited containers count until they are removed.
+const MAX_PODS: usize = 10_000;
+const MAX_CONTAINERS: usize = 100_000;
+
+pub struct Node {
+    pub config: Config,
+    pub layout: Layout,
+    pub host: Host,
+    pub handlers: Handlers,
+    pub images: Store,
+    pub cni: Cni,
+    pub streams: davit_stream::Server,
+    pub pods: Table<Pod>,
+    pub containers: Table<Container>,
+    pub pod_names: Names,
+    pub container_names: Names,
+    pub events: Events,
+    /// Set once the default AppArmor profile is in the kernel.
+    pub apparmor_loaded: OnceCell<()>,
+    /// Shared by CNI's ADD and DEL, and held alone by its GC.
+    pub network_calls: tokio::sync::RwLock<()>,
+}
+
+impl Node {
+    /// Opens the directories and finds again what an earlier daemon left in them.
+    pub async fn open(config: Config) -> Result<Arc<Self>> {
+        let layout = Layout::open(&config.root, &config.state)?;
+        let pinned = config.pinned_images.iter().map(|name| name.parse()).collect::<Result<_, _>>();
+        let image_options = davit_image::Options {
+            registry_config_dirs: config.registry_config_dirs.clone(),
+            pinned: pinned.context("pinned_images")?,
+            ..Default::default()
+        };
+        let streams = davit_stream::Server::bind(config.stream_address).await;
+        let node = Arc::new(Self {
+            host: Host::prepare(&config, &layout.root)?,
+            handlers: Handlers::find(&config, &layout)?,
+            images: Store::open(&layout.images(), image_options)?,
+            cni: Cni::new(config.cni_conf_dir.clone(), config.cni_bin_dirs.clone()),
+            streams: streams
+                .with_context(|| format!("listen for streams on {}", config.stream_address))?,
+            pods: Table::new("pod sandbox"),
+            containers: Table::new("container"),
+            pod_names: Names::new("pod", MAX_PODS),
+            container_names: Names::new("container", MAX_CONTAINERS),
+            events: Events::default(),
+            apparmor_loaded: OnceCell::new(),
+            network_calls: Default::default(),
+            layout,
+            config,
+        });
+        // Containers outlive this process, so their leases on layers must never be dropped with it.
+        std::mem::forget(node.clone());
+        node.recover()?;
+        Ok(node)
+    }
+}

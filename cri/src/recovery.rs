@@ -1,0 +1,172 @@
+//! Finding again what an earlier daemon left, however it ended.
+//!
+//! Everything that lists and statuses need is read before the socket opens. Whatever could be
+//! slow, such as calling a shim or a CNI plugin, happens afterwards in the background.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use davit_linux::cgroup::{self, Cgroup};
+use davit_proto::cri::ContainerState;
+use davit_proto::shim::Status;
+
+use crate::container::Container;
+use crate::fault::report;
+use crate::id::Id;
+use crate::layout::{self, Layout};
+use crate::node::Node;
+use crate::pod::{self, Pod};
+use crate::record::{self, ContainerRecord, Phase, PodRecord};
+use crate::shim::Shim;
+use crate::task;
+
+impl Node {
+    pub fn recover(self: &Arc<Self>) -> Result<()> {
+        let (root, state) = (&self.layout.root, &self.layout.state);
+        // All is read before anything is changed, so a newer release's records stay untouched.
+        let pods = load(&[root.join("pods"), root.join("networks"), state.join("pods")], |id| {
+            self.layout.pod_record(id)
+        })?;
+        let containers = load(&[root.join("containers"), state.join("containers")], |id| {
+            self.layout.container_record(id)
+        })?;
+
+        let (mut unfinished, mut stray_pods, mut stray_containers) =
+            (Vec::new(), Vec::new(), Vec::new());
+        for (id, record) in pods {
+            match record {
+                Some(record) => unfinished.extend(self.restore_pod(id, record)?),
+                None => stray_pods.push(id),
+            }
+        }
+        for (id, record) in containers {
+            let pod = record
+                .as_ref()
+                .and_then(|record: &ContainerRecord| self.pods.get(&record.pod_id).ok());
+            match record.zip(pod) {
+                Some((record, pod)) => self.restore_container(id, record, pod)?,
+                None => stray_containers.push(id),
+            }
+        }
+        self.pods.all().iter().for_each(|pod| self.watch_pod(pod));
+
+        let node = self.clone();
+        tokio::spawn(async move {
+            for id in stray_containers {
+                report(
+                    &id,
+                    "remove a container that has no record",
+                    node.sweep_container(&id).await,
+                );
+            }
+            node.images.collect_garbage();
+            let rollbacks = unfinished.iter().map(|pod| node.finish_rollback(pod));
+            let sweeps = stray_pods.iter().map(async |id| {
+                report(id, "remove a pod that has no record", node.sweep_pod(id).await)
+            });
+            tokio::join!(
+                futures_util::future::join_all(rollbacks),
+                futures_util::future::join_all(sweeps)
+            );
+            report("", "collect the network's garbage", node.collect_network_garbage().await);
+        });
+        Ok(())
+    }
+
+    /// Lists the pod, or returns it if it never finished starting.
+    fn restore_pod(&self, id: Id, record: PodRecord) -> Result<Option<Arc<Pod>>> {
+        let (phase, same_boot, name) =
+            (record.phase(), record.boot_id == self.host.boot_id, pod::name_of(&record.config));
+        let pod = Pod::new(&self.layout, id, record)?;
+        if phase == Phase::Starting {
+            return Ok(Some(pod));
+        }
+        match Shim::find(&pod.dir).filter(|_| same_boot) {
+            Some(shim) => drop(pod.shim.set(shim)),
+            None => pod.record().set_phase(Phase::NotReady),
+        }
+        self.pod_names.restore(name, pod.id.clone());
+        self.pods.insert(pod.id.clone(), pod);
+        Ok(None)
+    }
+
+    fn restore_container(
+        self: &Arc<Self>,
+        id: Id,
+        record: ContainerRecord,
+        pod: Arc<Pod>,
+    ) -> Result<()> {
+        let same_boot = record.boot_id == self.host.boot_id;
+        let lease = self.images.restore_lease(&record.layers);
+        let container = Container::new(self, id, pod, record, vec![lease])?;
+        self.container_names.restore(container.name(), container.id.clone());
+        self.list_container(&container);
+
+        let recorded_exit = container.state() == ContainerState::ContainerExited;
+        if !same_boot {
+            self.publish_last_known(&container, "the node rebooted");
+            // A volatile overlay's files cannot be trusted after a crash, and no one can use them.
+            let upper = self.layout.container_dir(&container.id).join("upper");
+            tokio::task::spawn_blocking(move || davit_rootdir::remove_tree(&upper));
+        } else if let Some(status) = Status::load(&container.bundle) {
+            self.publish(&container, status, "");
+        }
+        match container.state() {
+            ContainerState::ContainerCreated => self.ask_after(&container),
+            _ if recorded_exit => {}
+            _ => self.monitor(&container),
+        }
+        Ok(())
+    }
+
+    async fn finish_rollback(self: &Arc<Self>, pod: &Arc<Pod>) {
+        let (dir, same_boot) = (pod.dir.clone(), pod.record().boot_id == self.host.boot_id);
+        if let Ok(Some(shim)) =
+            task::blocking(move || Ok(Shim::find_settled(&dir).filter(|_| same_boot))).await
+        {
+            pod.shim.get_or_init(|| shim);
+        }
+        self.roll_back_pod(pod).await;
+    }
+
+    async fn sweep_container(self: &Arc<Self>, id: &Id) -> Result<()> {
+        for (_, handler) in self.handlers.all() {
+            handler.delete(id).await?;
+        }
+        let (node, id) = (self.clone(), id.clone());
+        task::blocking(move || node.delete_container_files(&id)).await
+    }
+
+    async fn sweep_pod(self: &Arc<Self>, id: &Id) -> Result<()> {
+        if let Some(shim) = Shim::find(&self.layout.pod_dir(id)) {
+            // Without a record, only the shim knows where the pod's cgroup is.
+            let leaf = shim
+                .pids()
+                .first()
+                .and_then(|pid| self.host.cgroups.path(&cgroup::name_of(pid).ok()?).ok());
+            shim.kill().await?;
+            if let Some(leaf) = leaf.filter(|leaf| layout::text(leaf).contains(&**id)) {
+                Cgroup::destroy(&leaf)?;
+                let own_parent =
+                    leaf.parent().filter(|parent| layout::text(parent).contains(&id[..32]));
+                own_parent.map(Cgroup::destroy).transpose()?;
+            }
+        }
+        self.detach_network(id, &[], false).await?;
+        self.delete_pod_state(id)
+    }
+}
+
+/// Every id that has an entry in one of the directories, with its record if it has a sound one.
+fn load<R: prost::Message + Default>(
+    dirs: &[PathBuf],
+    path: impl Fn(&Id) -> PathBuf,
+) -> Result<Vec<(Id, Option<R>)>> {
+    let mut ids = BTreeSet::new();
+    for dir in dirs {
+        ids.extend(Layout::ids(dir)?);
+    }
+    ids.into_iter().map(|id| record::load(&path(&id)).map(|record| (id, record))).collect()
+}
