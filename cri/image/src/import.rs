@@ -121,8 +121,8 @@ impl<S: Source> Import<'_, S> {
         Ok(())
     }
 
-    /// Turns cannot deadlock. The holder of a diff id's turn waits for no other turn, and the holder
-    /// of a chain id's waits only for that and for shorter chains.
+    /// Turns cannot deadlock. The holder of a diff id's turn waits for no other turn, and the
+    /// holder of a chain id's waits only for that and for shorter chains.
     async fn find_or_make(
         &self,
         layer: &Layer,

@@ -18,8 +18,8 @@ use crate::manifest::{self, Descriptor, Document, Manifest, from_json, nullable}
 use crate::{Digest, Image, Progress, Reference, Store};
 
 impl Store {
-    /// Stores every image of an archive, compressed or not, or of a directory that holds one unpacked.
-    /// An image for which the archive gives no full name gets none; see [`Store::tag`].
+    /// Stores every image of an archive, compressed or not, or of a directory that holds one
+    /// unpacked. An image for which the archive gives no full name gets none; see [`Store::tag`].
     pub async fn load(&self, path: &Path, progress: &Progress) -> Result<Vec<Image>> {
         let owned = path.to_owned();
         let images = self.load_with(move |spooler| spooler.open(&owned), progress).await;

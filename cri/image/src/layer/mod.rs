@@ -69,8 +69,8 @@ pub(crate) struct Draft {
 }
 
 impl Job {
-    /// Starts unpacking `blob` at once. This lasts as long as a download, so it gets a thread of its
-    /// own rather than one of the pool that the rest of the process relies on.
+    /// Starts unpacking `blob` at once. This lasts as long as a download, so it gets a thread of
+    /// its own rather than one of the pool that the rest of the process relies on.
     pub fn start(self, blob: impl Read + Send + 'static) -> impl Future<Output = Result<Draft>> {
         let token = self.janitor.token();
         let (sender, outcome) = tokio::sync::oneshot::channel();

@@ -57,7 +57,8 @@ pub(super) async fn unpack(
     }
 }
 
-/// When unpacking fails, so much more of a blob is still fetched, to tell whether it was the right one.
+/// When unpacking fails, so much more of a blob is still fetched, to tell whether it was the right
+/// one.
 const WORTH_CHECKING: u64 = 16 << 20;
 
 struct Download<'a> {

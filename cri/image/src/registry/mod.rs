@@ -1,6 +1,7 @@
 //! One repository of a registry, reached through its mirrors in order.
 //!
-//! Connections and tokens belong to one pull and end with it, so no pull can borrow another's rights.
+//! Connections and tokens belong to one pull and end with it, so no pull can borrow another's
+//! rights.
 
 mod challenge;
 mod download;
@@ -44,7 +45,8 @@ impl Registry {
         Ok(Self { reference: reference.clone(), sessions: sessions.collect() })
     }
 
-    /// The digest that the reference stands for, if the registry tells without sending the manifest.
+    /// The digest that the reference stands for, if the registry tells without sending the
+    /// manifest.
     pub async fn peek(&self) -> Result<Option<Digest>> {
         let path = &format!("manifests/{}", self.reference.version());
         let peek = self.ask(self.need(), |session, is_last| async move {
@@ -55,7 +57,8 @@ impl Registry {
             Ok(self.reference.digest().cloned().or(stated))
         });
         match peek.await {
-            // A refusal comes with its reasons only in answer to a GET, and some allow nothing else.
+            // A refusal comes with its reasons only in answer to a GET, and some allow nothing
+            // else.
             Err(error) if error.kind() != ErrorKind::Unavailable => Ok(None),
             Err(_) if self.sessions.iter().any(Session::lacks_head) => Ok(None),
             result => result,

@@ -216,7 +216,8 @@ impl Session {
         }
     }
 
-    /// The header to try in place of `refused`. Layers that are refused together share one new token.
+    /// The header to try in place of `refused`. Layers that are refused together share one new
+    /// token.
     async fn authorize(
         &self,
         url: &Url,

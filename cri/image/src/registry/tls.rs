@@ -131,7 +131,8 @@ impl ServerCertVerifier for Verifier {
             algorithms,
         ) {
             // `openssl req -x509` makes a certificate that is its own authority. Go accepts it from
-            // a server if that very certificate is trusted. Its dates are checked before this error.
+            // a server if that very certificate is trusted. Its dates are checked before this
+            // error.
             Err(rustls::Error::InvalidCertificate(
                 CertificateError::Other(_) | CertificateError::UnknownIssuer,
             )) if self.trusted.contains(leaf) => {}

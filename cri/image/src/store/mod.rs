@@ -77,7 +77,8 @@ fn no_such_image(name: &str) -> Error {
 }
 
 impl Store {
-    /// Reads the records in `dir`, making it if need be. Works on a full disk, and deletes no layer.
+    /// Reads the records in `dir`, making it if need be. Works on a full disk, and deletes no
+    /// layer.
     pub fn open(dir: &Path, options: Options) -> Result<Self> {
         let disk = Disk::open(dir)?;
         Ok(Self(Arc::new(Shared {

@@ -1,4 +1,5 @@
-//! Reads the entries of a tar stream, in bounded memory and with the meaning Go's reader gives them.
+//! Reads the entries of a tar stream, in bounded memory and with the meaning Go's reader gives
+//! them.
 //!
 //! The `tar` crate supplies the layout of a header. Its own reader is not used: it splits PAX
 //! records at newlines and reads extension headers of any size.

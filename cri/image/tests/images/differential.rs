@@ -184,7 +184,8 @@ async fn an_image_built_from_this_systems_files_gives_the_tree_it_was_built_from
     let script = "
         umoci init --layout layout; umoci new --image layout:v1; umoci unpack --image layout:v1 b
         commit() { umoci repack --refresh-bundle --image layout:v1 b; }
-        tar -c /usr/lib/*/perl-base /usr/bin/perl* /usr/bin/su /usr/bin/sh | tar -xC b/rootfs; commit
+        tar -c /usr/lib/*/perl-base /usr/bin/perl* /usr/bin/su /usr/bin/sh | tar -xC b/rootfs
+        commit
         tar -c /usr/share/dpkg /usr/share/base-files | tar -xC b/rootfs; commit
         rm -r b/rootfs/usr/lib/*/perl-base/unicore b/rootfs/usr/share/dpkg; commit
         mv b/rootfs/usr/bin b/rootfs/bin; ln -s ../bin b/rootfs/usr/bin; commit";

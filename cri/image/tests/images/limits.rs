@@ -4,7 +4,7 @@ use davit_image::{ErrorKind::LimitExceeded, Limits};
 use serde_json::json;
 
 use crate::harness::image::ARCHITECTURE;
-use crate::harness::{Fixture, Node, Scripted, Tar};
+use crate::harness::{Fixture, Node, Scripted, Tar, assert_passes, rerun, rerun_argument, run};
 
 #[tokio::test]
 async fn documents_are_bounded() {
@@ -93,6 +93,22 @@ async fn the_contents_of_an_archive_are_bounded() {
         node.refused(node.store.load_from(stream, &Default::default()).await, LimitExceeded, words)
             .await;
     }
+}
+
+#[tokio::test]
+async fn memory_does_not_grow_with_the_size_of_a_layer() {
+    if let Some(name) = rerun_argument() {
+        assert!(Node::new().pull(&name).await.unwrap().size > 96 << 20);
+        let peak = run(
+            &format!("awk '/VmHWM/ {{printf $2}}' {}/status", std::process::id()),
+            "/proc".as_ref(),
+        );
+        assert!(peak.parse::<u64>().unwrap() < 64 << 10, "{peak} KiB");
+        return;
+    }
+    let tar = Tar::new().file("large", vec![1; 96 << 20]).finish();
+    let registry = Scripted::serving(&Fixture::from_blobs(&[(tar.clone(), tar)], json!({})));
+    assert_passes(&mut rerun("", &registry.name()));
 }
 
 #[tokio::test]

@@ -8,7 +8,8 @@ use crate::harness::scripted::Trouble;
 use crate::harness::{Fixture, Node, Reply, Request, Scripted};
 use crate::harness::{assert_fails, assert_passes, noise, rerun, rerun_argument};
 
-/// A registry whose one layer of a megabyte is answered by `script`, which also gets the whole blob.
+/// A registry whose one layer of a megabyte is answered by `script`, which also gets the whole
+/// blob.
 fn troubled(script: fn(&Request, Reply, &[u8]) -> Reply) -> (Scripted, String) {
     let fixture = Fixture::hello(noise(1 << 20));
     let layer = fixture.layers[0].clone();

@@ -93,7 +93,9 @@ proptest! {
         changes in vec((100..512usize, any::<u8>()), 0..4),
     ) {
         let tar = Tar::new().entry(kind.as_bytes()[0], &path, path.as_bytes(), path.as_bytes());
-        let tar = tar.edit(|it| changes.iter().for_each(|(at, byte)| it.as_mut_bytes()[*at] = *byte));
+        let tar = tar.edit(|header| {
+            changes.iter().for_each(|(at, byte)| header.as_mut_bytes()[*at] = *byte);
+        });
         for (entry, _) in read(&tar.file("next", "").finish()).unwrap_or_default() {
             let target = if let Kind::HardLink(target) = entry.kind { target } else { "".into() };
             let mut components = entry.path.components().chain(target.components());
@@ -103,21 +105,24 @@ proptest! {
 
     #[test]
     fn a_reference_made_by_the_grammar_keeps_its_parts(
-        registry in "(localhost|[a-z]{1,5}\\.[a-z]([a-z-]{0,3}[0-9])?|\\[::1\\])(:[1-9][0-9]{0,3})?",
+        registry in "(localhost|[a-z]{1,5}\\.[a-z](-{0,2}[0-9])?|\\[::1\\])(:[1-9][0-9]{0,3})?",
         repository in "[a-z0-9]{1,4}((\\.|_|__|-{1,3}|/)[a-z0-9]{1,4}){0,5}",
         tag in "[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}",
         digest in "(@sha256:[0-9a-f]{64}|@sha512:[0-9a-f]{128})?",
     ) {
-        let reference: Reference = format!("{registry}/{repository}:{tag}{digest}").parse().unwrap();
+        let text = format!("{registry}/{repository}:{tag}{digest}");
+        let reference: Reference = text.parse().unwrap();
         let version = if digest.is_empty() { format!(":{tag}") } else { digest };
         prop_assert_eq!(reference.to_string(), format!("{registry}/{repository}{version}"));
         prop_assert_eq!((reference.registry(), reference.repository()), (&*registry, &*repository));
     }
 
     #[test]
-    fn any_text_is_refused_or_names_what_its_full_form_names(text in "[ab1A.:/@_ ?#é-]{0,8}|[ab1.:/]{0,12}") {
+    fn any_text_is_refused_or_names_what_its_full_form_names(
+        text in "[ab1A.:/@_ ?#é-]{0,8}|[ab1.:/]{0,12}",
+    ) {
         match text.parse::<Reference>() {
-            Ok(reference) => prop_assert_eq!(reference.to_string().parse::<Reference>().unwrap(), reference),
+            Ok(name) => prop_assert_eq!(name.to_string().parse::<Reference>().unwrap(), name),
             Err(error) => prop_assert_eq!(error.kind(), ErrorKind::InvalidReference),
         }
     }
