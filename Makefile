@@ -1,0 +1,58 @@
+# `make demo` and `make test` install what they need. `make help` lists the rest.
+
+SHELL := bash
+export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
+
+PROFILE ?= release
+OUT := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+CARGO_BUILD := --locked --profile $(PROFILE)
+
+# Containers need root. Building does not, so only the runs are raised.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$$PATH")
+export DAVIT_BIN := $(CURDIR)/target/bin
+export CARGO_TARGET_$(shell uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_RUNNER := $(if $(AS_ROOT),sudo --preserve-env,env)
+
+SCRIPTS = $(shell git grep -lE '^\#! ?/(usr/bin/env |bin/)(ba)?sh' -- . ':!*.rs' ':!*.md')
+
+.PHONY: help build tools demo test test-native test-vm lint bench clean
+
+help: ## List the targets
+	@sed -nE 's/^([a-z0-9-]+):.*## /\1\t/p' Makefile | expand -t 14
+
+build: ## Put davit, davit-shim and davit-runtime in target/bin
+	@packaging/prerequisites build
+	cargo build $(CARGO_BUILD) -p davit
+	cargo rustc $(CARGO_BUILD) -p davit-shim --bin davit-shim -- -C target-feature=+crt-static
+	LIBSECCOMP_LINK_TYPE=static LIBSECCOMP_LIB_PATH="$$(dirname "$$(cc -print-file-name=libseccomp.a)")" \
+		cargo rustc $(CARGO_BUILD) -p davit-runtime --bin davit-runtime -- -C target-feature=+crt-static
+	install -D -t target/bin $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
+
+tools: build
+	@packaging/prerequisites run
+	cargo build --locked -p davit-tests --bins
+
+demo: tools ## Run a pod on a throwaway node; IMAGE=NAME runs your own
+	@$(AS_ROOT) target/debug/davit-demo $(IMAGE)
+
+test: test-native test-vm ## Run every test
+
+test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
+	@packaging/prerequisites test
+	cargo test --locked --workspace --no-fail-fast -- $(FILTER)
+
+test-vm: tools ## Run the tests that need limits, systemd or AppArmor in a VM
+	@packaging/prerequisites vm
+	vagrant/vm run tests/in-vm $(or $(FILTER),--ignored vm::)
+
+lint: ## Check formatting, clippy and shellcheck
+	@packaging/prerequisites build lint
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+	shellcheck -xa $(SCRIPTS)
+
+bench: tools ## Measure davit beside the peers that are on PATH
+	cargo build --locked --profile measure -p davit-tests --bin davit-bench
+	@$(AS_ROOT) target/measure/davit-bench $(ROWS)
+
+clean: ## Delete all that was built
+	cargo clean

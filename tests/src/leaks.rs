@@ -1,0 +1,78 @@
+//! Counting what a container runtime can leave behind.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use crate::isolation::scratch;
+use crate::process::{self, shell};
+
+/// Mounts, cgroups, processes, interfaces and address leases, each as a line of text.
+pub struct Census(BTreeSet<String>);
+
+impl Census {
+    pub fn take() -> Self {
+        let mut all = BTreeSet::new();
+        // The directory of network namespaces is made a mount once, as `ip netns` does.
+        let mounts = davit_linux::mount::table()
+            .unwrap()
+            .into_iter()
+            .filter(|mount| mount.point != "/run/netns");
+        all.extend(mounts.map(|mount| format!("mount {}", mount.point)));
+        // A pod's parent cgroup is the kubelet's to remove.
+        let cgroups = entries("/sys/fs/cgroup".as_ref()).into_iter().filter(|path| path.is_dir());
+        let callers = |path: &PathBuf| {
+            path.ends_with("kubepods")
+                || path
+                    .extension()
+                    .is_some_and(|kind| kind == "slice" || kind == "service" || kind == "mount")
+        };
+        all.extend(
+            cgroups.filter(|path| !callers(path)).map(|path| format!("cgroup {}", path.display())),
+        );
+        all.extend(
+            process::all()
+                .into_iter()
+                .map(|process| format!("process {} {}", process.pid, process.name)),
+        );
+        all.extend(
+            shell("ip -o link show type veth")
+                .lines()
+                .map(|line| format!("interface {}", line.split(' ').nth(1).unwrap())),
+        );
+        let leases = entries(&scratch().join("leases"))
+            .into_iter()
+            .filter_map(|path| path.file_name()?.to_str()?.parse::<std::net::IpAddr>().ok());
+        all.extend(leases.map(|address| format!("address {address}")));
+        all.extend(
+            entries("/run/netns".as_ref()).iter().map(|path| format!("pin {}", path.display())),
+        );
+        Self(all)
+    }
+
+    /// What is here now and was not then.
+    pub fn added(&self) -> Vec<String> {
+        Self::take().0.difference(&self.0).cloned().collect()
+    }
+
+    /// The kernel frees a namespace's interfaces, and init reaps orphans, a moment later.
+    pub async fn assert_nothing_added(&self) {
+        let deadline = Instant::now() + Duration::from_secs(20);
+        while !self.added().is_empty() && Instant::now() < deadline {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        assert_eq!(self.added(), [""; 0], "left behind");
+    }
+}
+
+/// Everything beneath a directory.
+pub fn entries(dir: &Path) -> Vec<PathBuf> {
+    let mut all = Vec::new();
+    for entry in std::fs::read_dir(dir).into_iter().flatten().flatten() {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            all.extend(entries(&entry.path()));
+        }
+        all.push(entry.path());
+    }
+    all
+}

@@ -1,0 +1,49 @@
+//! The harness behind the end-to-end tests, the demo and the benchmark. It drives davit only as
+//! users do: through its socket and its command lines, on the real kernel.
+
+pub mod bundle;
+pub mod client;
+pub mod image;
+pub mod isolation;
+pub mod leaks;
+pub mod node;
+pub mod process;
+pub mod registry;
+pub mod request;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+/// How long anything may take before a test gives up. It must do for an emulated VM.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// One of davit's programs, from `$DAVIT_BIN` or from where `make build` leaves them.
+pub fn program(name: &str) -> PathBuf {
+    let dir = std::env::var_os("DAVIT_BIN")
+        .unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/../target/bin").into());
+    let path = PathBuf::from(dir).join(name);
+    path.canonicalize()
+        .unwrap_or_else(|_| panic!("{} is missing: run `make build`", path.display()))
+}
+
+/// Asks until there is an answer.
+pub async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(answer) = ask().await {
+            return answer;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+/// Waits for a condition to hold.
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    eventually(what, async || holds().await.then_some(())).await;
+}
+
+/// Runs async code on this thread.
+pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
+}

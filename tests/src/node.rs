@@ -1,0 +1,193 @@
+//! A node: `davit serve` on throwaway directories, with a registry and a bridge network.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::client::Client;
+use crate::image::Image;
+use crate::isolation::{self, Host, scratch};
+use crate::process::Service;
+use crate::registry::Registry;
+use crate::request::BUSYBOX;
+
+pub const SOCKET: &str = "/run/davit/davit.sock";
+pub const STATE: &str = "/run/davit";
+
+pub struct Node {
+    client: Client,
+    pub daemon: Option<Service>,
+    pub registry: Registry,
+    pub root: PathBuf,
+    /// More lines of `config.toml`, for the next start.
+    pub settings: String,
+}
+
+/// A test on a fresh node that has pulled busybox. Afterwards its pods are removed, and nothing
+/// may be left of them.
+pub fn story(body: impl AsyncFnOnce(&mut Node)) {
+    story_on(Host::Private, body);
+}
+
+pub fn story_on(host: Host, body: impl AsyncFnOnce(&mut Node)) {
+    isolation::test(host, async || {
+        let mut node = Node::start(scratch().join("root")).await;
+        node.registry.push("library/busybox:latest", &Image::busybox()).await;
+        node.pull(BUSYBOX).await;
+        let before = crate::leaks::Census::take();
+        let daemon = node.daemon_pid();
+        body(&mut node).await;
+        node.delete_all_pods().await;
+        assert_eq!(node.pod_files(), Vec::<PathBuf>::new(), "left behind");
+        // With the daemon still there, so that its unreaped children count too.
+        if node.daemon_pid() == daemon {
+            before.assert_nothing_added().await;
+        }
+    });
+}
+
+impl Node {
+    pub async fn start(root: PathBuf) -> Self {
+        set_network(&json!([bridge()]));
+        Registry::mirror_everything(&scratch().join("certs.d"));
+        let (registry, (daemon, client)) = tokio::join!(Registry::start(), serve(&root, ""));
+        Self { client, daemon: Some(daemon), registry, root, settings: String::new() }
+    }
+
+    pub fn daemon_pid(&self) -> i32 {
+        self.daemon.as_ref().unwrap().pid()
+    }
+
+    /// `kill -9`.
+    pub fn crash(&mut self) {
+        self.daemon = None;
+    }
+
+    /// Kills the daemon if it runs, and starts another.
+    pub async fn restart(&mut self) {
+        self.crash();
+        let (daemon, client) = serve(&self.root, &self.settings).await;
+        (self.daemon, self.client) = (Some(daemon), client);
+    }
+
+    /// Pushes and pulls an image, and returns its name.
+    pub async fn provide(&self, name: &str, image: &Image) -> String {
+        self.registry.push(&format!("{name}:latest"), image).await;
+        let name = format!("registry.test/{name}:latest");
+        self.pull(&name).await;
+        name
+    }
+
+    pub async fn delete_all_pods(&self) {
+        for pod in self.pods(Default::default()).await {
+            self.delete_pod(&pod.id).await;
+        }
+    }
+
+    /// All that the daemon keeps about pods and containers, but for torn records.
+    pub fn pod_files(&self) -> Vec<PathBuf> {
+        let kept = ["pods", "networks", "containers"].map(|name| self.root.join(name));
+        let volatile = ["pods", "containers", "runtimes/davit", "runtimes/runc"]
+            .map(|name| Path::new(STATE).join(name));
+        let entries = kept
+            .iter()
+            .chain(&volatile)
+            .flat_map(std::fs::read_dir)
+            .flatten()
+            .map(|entry| entry.unwrap().path());
+        entries
+            .filter(|path| {
+                !path.ends_with(".seccomp") && path.extension().is_none_or(|kind| kind != "torn")
+            })
+            .collect()
+    }
+}
+
+impl std::ops::Deref for Node {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = daemon_log();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!(
+                "The end of the daemon's log:\n{}",
+                lines[lines.len().saturating_sub(30)..].join("\n")
+            );
+        }
+    }
+}
+
+pub fn daemon_log() -> String {
+    std::fs::read_to_string(scratch().join("davit.log")).unwrap_or_default()
+}
+
+/// The command that starts a daemon on this node's directories.
+pub fn daemon_command(root: &Path, settings: &str) -> Command {
+    let dir = scratch();
+    let config = format!(
+        "cni_bin_dirs = [{:?}, \"/usr/lib/cni\"]\ncdi_dirs = [{:?}]\n{settings}\n",
+        dir.join("plugins"),
+        dir.join("cdi")
+    );
+    std::fs::write(dir.join("config.toml"), config).unwrap();
+    let mut command = Command::new(crate::program("davit"));
+    command.args([
+        "serve",
+        "--config",
+        "config.toml",
+        "--cni-conf-dir",
+        "net.d",
+        "--registry-config-dir",
+        "certs.d",
+        "--root",
+    ]);
+    command.arg(root).current_dir(dir);
+    command
+}
+
+/// Starts a daemon, and waits until it answers.
+pub async fn serve(root: &Path, settings: &str) -> (Service, Client) {
+    let log = scratch().join("davit.log");
+    let output = std::fs::File::options().create(true).append(true).open(&log).unwrap();
+    let mut daemon = Service::start(daemon_command(root, settings).stderr(output));
+    let client = crate::eventually("the daemon", async || {
+        daemon.assert_running(&log);
+        Client::connect(SOCKET.as_ref()).await
+    })
+    .await;
+    (daemon, client)
+}
+
+/// The bridge plugin, with addresses from host-local.
+pub fn bridge() -> Value {
+    let ipam = json!({"type": "host-local", "dataDir": scratch().join("leases"), "ranges": [[{"subnet": "10.88.0.0/16"}]], "routes": [{"dst": "0.0.0.0/0"}]});
+    json!({"type": "bridge", "bridge": "davit0", "isGateway": true, "ipam": ipam})
+}
+
+/// Replaces the node's CNI configuration with this chain of plugins.
+pub fn set_network(plugins: &Value) {
+    std::fs::create_dir_all(scratch().join("net.d")).unwrap();
+    let list = json!({"cniVersion": "1.0.0", "name": "test", "plugins": plugins});
+    std::fs::write(scratch().join("net.d/10-test.conflist"), list.to_string()).unwrap();
+}
+
+/// Installs a CNI plugin that runs a shell script in the scratch directory, then reports an address.
+pub fn script_plugin(name: &str, script: &str) -> Value {
+    let path = scratch().join("plugins").join(name);
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    let result = r#"{"cniVersion":"1.0.0","interfaces":[{"name":"eth0","sandbox":"x"}],"ips":[{"address":"10.88.0.250/16","interface":0}]}"#;
+    let script = format!(
+        "#!/bin/sh\ncd {}\n{script}\n[ \"$CNI_COMMAND\" != ADD ] || echo '{result}'\n",
+        scratch().display()
+    );
+    davit_linux::file::replace(&path, script.as_bytes(), 0o755).unwrap();
+    json!({"type": name})
+}
