@@ -7,6 +7,9 @@ PROFILE ?= release
 OUT := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 CARGO_BUILD := --locked --profile $(PROFILE)
 
+# With no loader and no relocations these start sooner, and each shim dirties fewer pages.
+STATIC := -C target-feature=+crt-static -C relocation-model=static
+
 # Containers need root. Building does not, so only the runs are raised.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$$PATH")
 export DAVIT_BIN := $(CURDIR)/target/bin
@@ -22,9 +25,9 @@ help: ## List the targets
 build: ## Put davit, davit-shim and davit-runtime in target/bin
 	@packaging/prerequisites build
 	cargo build $(CARGO_BUILD) -p davit
-	cargo rustc $(CARGO_BUILD) -p davit-shim --bin davit-shim -- -C target-feature=+crt-static
+	cargo rustc $(CARGO_BUILD) -p davit-shim --bin davit-shim -- $(STATIC)
 	LIBSECCOMP_LINK_TYPE=static LIBSECCOMP_LIB_PATH="$$(dirname "$$(cc -print-file-name=libseccomp.a)")" \
-		cargo rustc $(CARGO_BUILD) -p davit-runtime --bin davit-runtime -- -C target-feature=+crt-static
+		cargo rustc $(CARGO_BUILD) -p davit-runtime --bin davit-runtime -- $(STATIC)
 	install -D -t target/bin $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
 
 tools: build

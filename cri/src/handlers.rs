@@ -31,7 +31,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Handlers {
     pub shim: PathBuf,
     /// Made once, so that no start has to pay for protecting the runtime's binary.
-    pub sealed_runtime: OwnedFd,
+    pub runtime: OwnedFd,
     all: BTreeMap<String, Handler>,
 }
 
@@ -48,10 +48,10 @@ pub struct Handler {
 impl Handlers {
     pub fn find(config: &Config, layout: &Layout) -> Result<Self> {
         let runtime = companion("davit-runtime")?;
-        let copy = davit_linux::executable::sealed_copy(&runtime)
-            .with_context(|| format!("copy {}", runtime.display()))?;
+        let copy = davit_linux::executable::protected(&runtime)
+            .with_context(|| format!("open {}", runtime.display()))?;
         // Above the descriptors that children are given, which would otherwise replace it.
-        let sealed_runtime = rustix::io::fcntl_dupfd_cloexec(copy, 16)?;
+        let runtime = rustix::io::fcntl_dupfd_cloexec(copy, 16)?;
 
         let mut programs: BTreeMap<String, PathBuf> = ["runc", "crun"]
             .iter()
@@ -77,7 +77,7 @@ impl Handlers {
                 })?,
             );
         }
-        programs.insert(OWN.into(), path_of(&sealed_runtime));
+        programs.insert(OWN.into(), path_of(&runtime));
         let all = programs.into_iter().map(|(name, program)| {
             let root = layout.state.join("runtimes").join(&name);
             let own = name == OWN;
@@ -91,7 +91,7 @@ impl Handlers {
                 },
             )
         });
-        Ok(Self { shim: companion("davit-shim")?, all: all.collect(), sealed_runtime })
+        Ok(Self { shim: companion("davit-shim")?, all: all.collect(), runtime })
     }
 
     /// The empty name is the default.

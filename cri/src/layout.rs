@@ -34,7 +34,7 @@ impl Layout {
             Ok((std::fs::canonicalize(dir)?, lock))
         };
         let ((root, root_lock), (state, state_lock)) = (claim(root)?, claim(state)?);
-        ["pods", "networks", "containers", "images"]
+        ["pods", "networks", "etc", "containers", "images"]
             .iter()
             .try_for_each(|name| create(&root.join(name)))?;
         ["pods", "containers", "runtimes"].iter().try_for_each(|name| create(&state.join(name)))?;
@@ -54,7 +54,13 @@ impl Layout {
         self.root.join("networks").join(&**id)
     }
 
-    /// A pod's sockets, namespace pins and shared files.
+    /// A pod's files of `/etc`. Its containers can write to them, so they are not under the state,
+    /// which is small and which every pod needs.
+    pub fn etc_dir(&self, id: &Id) -> PathBuf {
+        self.root.join("etc").join(&**id)
+    }
+
+    /// A pod's sockets, namespace pins and shared memory.
     pub fn pod_dir(&self, id: &Id) -> PathBuf {
         self.state.join("pods").join(&**id)
     }

@@ -6,11 +6,13 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use davit_linux::cgroup::{self, Cgroup};
 use davit_proto::cri::ContainerState;
 use davit_proto::shim::Status;
+use futures_util::future::join_all;
 
 use crate::container::Container;
 use crate::fault::report;
@@ -26,12 +28,15 @@ impl Node {
     pub fn recover(self: &Arc<Self>) -> Result<()> {
         let (root, state) = (&self.layout.root, &self.layout.state);
         // All is read before anything is changed, so a newer release's records stay untouched.
-        let pods = load(&[root.join("pods"), root.join("networks"), state.join("pods")], |id| {
-            self.layout.pod_record(id)
-        })?;
+        let pods = load(
+            &[root.join("pods"), root.join("networks"), root.join("etc"), state.join("pods")],
+            |id| self.layout.pod_record(id),
+        )?;
         let containers = load(&[root.join("containers"), state.join("containers")], |id| {
             self.layout.container_record(id)
         })?;
+
+        ["pods", "networks"].iter().try_for_each(|name| remove_drafts(&root.join(name)))?;
 
         let (mut unfinished, mut stray_pods, mut stray_containers) =
             (Vec::new(), Vec::new(), Vec::new());
@@ -66,11 +71,10 @@ impl Node {
             let sweeps = stray_pods.iter().map(async |id| {
                 report(id, "remove a pod that has no record", node.sweep_pod(id).await)
             });
-            tokio::join!(
-                futures_util::future::join_all(rollbacks),
-                futures_util::future::join_all(sweeps)
-            );
-            report("", "collect the network's garbage", node.collect_network_garbage().await);
+            tokio::join!(join_all(sweeps), async {
+                join_all(rollbacks).await;
+                report("", "collect the network's garbage", node.collect_network_garbage().await);
+            });
         });
         Ok(())
     }
@@ -83,7 +87,7 @@ impl Node {
         if phase == Phase::Starting {
             return Ok(Some(pod));
         }
-        match Shim::find(&pod.dir).filter(|_| same_boot) {
+        match Shim::find(&pod.dir)?.filter(|_| same_boot) {
             Some(shim) => drop(pod.shim.set(shim)),
             None => pod.record().set_phase(Phase::NotReady),
         }
@@ -122,10 +126,12 @@ impl Node {
     }
 
     async fn finish_rollback(self: &Arc<Self>, pod: &Arc<Pod>) {
-        let (dir, same_boot) = (pod.dir.clone(), pod.record().boot_id == self.host.boot_id);
-        if let Ok(Some(shim)) =
-            task::blocking(move || Ok(Shim::find_settled(&dir).filter(|_| same_boot))).await
-        {
+        let (own, same_boot) = (pod.clone(), pod.record().boot_id == self.host.boot_id);
+        let settle = move || {
+            pod::orphans::outwait(&own.id);
+            Shim::find_settled(&own.dir)
+        };
+        if let Some(shim) = task::blocking(settle).await.ok().flatten().filter(|_| same_boot) {
             pod.shim.get_or_init(|| shim);
         }
         self.roll_back_pod(pod).await;
@@ -140,7 +146,7 @@ impl Node {
     }
 
     async fn sweep_pod(self: &Arc<Self>, id: &Id) -> Result<()> {
-        if let Some(shim) = Shim::find(&self.layout.pod_dir(id)) {
+        if let Some(shim) = Shim::find(&self.layout.pod_dir(id))? {
             // Without a record, only the shim knows where the pod's cgroup is.
             let leaf = shim
                 .pids()
@@ -154,7 +160,13 @@ impl Node {
                 own_parent.map(Cgroup::destroy).transpose()?;
             }
         }
-        self.detach_network(id, &[], false).await?;
+        // Nobody else knows of this address, and just after a boot the network's agent is often down.
+        let mut pause = Duration::from_secs(1);
+        while let failed @ Err(_) = self.detach_network(id, &[], false).await {
+            report(id, "free the address of a pod that has no record", failed);
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_secs(600));
+        }
         self.delete_pod_state(id)
     }
 }
@@ -169,4 +181,12 @@ fn load<R: prost::Message + Default>(
         ids.extend(Layout::ids(dir)?);
     }
     ids.into_iter().map(|id| record::load(&path(&id)).map(|record| (id, record))).collect()
+}
+
+/// Removes what a kill between a record's write and its rename left.
+fn remove_drafts(dir: &std::path::Path) -> Result<()> {
+    let paths = std::fs::read_dir(dir)?.flatten().map(|entry| entry.path());
+    paths
+        .filter(|path| path.extension().is_some_and(|kind| kind == "new"))
+        .try_for_each(|path| layout::remove_file(&path))
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use davit_linux::error::found;
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_linux::socket;
@@ -34,6 +35,8 @@ pub struct Shim {
     dir: PathBuf,
     /// The shim, then the reaper if the pod has one.
     processes: Vec<Process>,
+    /// False if the reaper had gone when the shim was found.
+    whole: bool,
     client: std::sync::Mutex<Option<Client>>,
 }
 
@@ -55,7 +58,7 @@ impl Shim {
         let mut args: Vec<OsString> = vec!["davit-runtime".into(), "pod".into()];
         args.extend(flags);
         args.extend([handlers.shim.clone().into(), pod.into()]);
-        let runtime = handlers.sealed_runtime.as_fd();
+        let runtime = handlers.runtime.as_fd();
         let fds =
             [null.as_fd(), pids.as_fd(), log.as_fd(), control.as_fd(), sessions.as_fd(), runtime];
         let spawn = Spawn {
@@ -66,9 +69,9 @@ impl Shim {
         };
         let helper = Process::open(spawn.start().context("run davit-runtime")?)?;
 
-        task::exited(&helper).await?;
-        let shim = Self::find(dir);
-        if helper.reap()? != 0 || shim.is_none() {
+        task::exited(&helper).await;
+        let (code, shim) = (helper.reap()?, Self::find(dir)?);
+        if code != 0 || shim.is_none() {
             // What it started and then killed is ours to reap, and is still in its process group.
             let group = Pid::from_raw(helper.pid()).context("no pid")?;
             task::blocking(move || {
@@ -87,19 +90,28 @@ impl Shim {
     }
 
     /// The shim that was started in `dir`, if it still runs.
-    pub fn find(dir: &Path) -> Option<Self> {
-        let pids = std::fs::read_to_string(dir.join(PIDS)).ok()?;
-        let mut processes = pids.lines().map(|line| {
-            let (pid, start_time) = line.split_once(' ')?;
-            Process::find(pid.parse().ok()?, start_time.parse().ok()?)
-        });
-        let processes = [processes.next()??].into_iter().chain(processes.flatten()).collect();
-        Some(Self { dir: dir.into(), processes, client: Default::default() })
+    pub fn find(dir: &Path) -> Result<Option<Self>> {
+        let mut listed = Vec::new();
+        for line in found(std::fs::read_to_string(dir.join(PIDS)))?.unwrap_or_default().lines() {
+            let numbers = line
+                .split_once(' ')
+                .and_then(|(pid, time)| Some((pid.parse().ok()?, time.parse().ok()?)));
+            listed.push(
+                numbers
+                    .map(|(pid, start_time)| Process::find(pid, start_time))
+                    .transpose()?
+                    .flatten(),
+            );
+        }
+        let (runs, whole) =
+            (listed.first().is_some_and(Option::is_some), listed.iter().all(Option::is_some));
+        let processes = listed.into_iter().flatten().collect();
+        Ok(runs.then(|| Self { dir: dir.into(), processes, whole, client: Default::default() }))
     }
 
     /// As [`Self::find`], after waiting for a start that an earlier daemon left in flight.
-    pub fn find_settled(dir: &Path) -> Option<Self> {
-        File::open(dir.join(PIDS)).ok()?.lock().ok()?;
+    pub fn find_settled(dir: &Path) -> Result<Option<Self>> {
+        found(File::open(dir.join(PIDS)))?.map(|pids| pids.lock()).transpose()?;
         Self::find(dir)
     }
 
@@ -113,8 +125,9 @@ impl Shim {
 
     /// Resolves when the shim or the reaper dies. Either way the pod can start nothing more.
     pub async fn broken(&self) {
-        let _ =
+        if self.whole {
             select_all(self.processes.iter().map(|process| Box::pin(task::exited(process)))).await;
+        }
     }
 
     /// Kills the shim and the reaper, and waits for both.
@@ -122,8 +135,7 @@ impl Shim {
         self.processes.iter().for_each(|process| drop(process.signal(Signal::KILL)));
         for process in &self.processes {
             let exited = tokio::time::timeout(PATIENCE * 2, task::exited(process)).await;
-            exited
-                .with_context(|| format!("process {} of the pod does not die", process.pid()))??;
+            exited.with_context(|| format!("process {} of the pod does not die", process.pid()))?;
             // After a restart it is no longer our child.
             let _ = process.reap();
         }

@@ -30,15 +30,22 @@ pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result
 }
 
 /// Waits for a process to exit.
-pub async fn exited(process: &Process) -> Result<()> {
+pub async fn exited(process: &Process) {
     // A pidfd turns readable as a pipe does, and this is tokio's safe way to wait for that.
-    let pidfd = pipe::Receiver::from_owned_fd_unchecked(process.as_fd().try_clone_to_owned()?)?;
-    Ok(pidfd.readable().await?)
+    let watch = async || {
+        pipe::Receiver::from_owned_fd_unchecked(process.as_fd().try_clone_to_owned()?)?
+            .readable()
+            .await
+    };
+    // Running out of descriptors must not pass for a death.
+    while watch().await.is_err() && !process.has_exited() {
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    }
 }
 
 /// Waits for a child of ours, and returns its exit code.
 pub async fn reap(process: &Process) -> Result<i32> {
-    exited(process).await?;
+    exited(process).await;
     Ok(process.reap()?)
 }
 

@@ -149,7 +149,7 @@ fn clone_through(
         return Ok(Some(pid));
     }
     // From inside a cgroup namespace, the cgroup that we come from would be out of sight.
-    let entered = joins.enter(!CloneFlags::CLONE_NEWCGROUP);
+    let entered = joins.enter(joins.kinds() - CloneFlags::CLONE_NEWCGROUP);
     match entered.and_then(|()| clone(new | CloneFlags::CLONE_PARENT, cgroup)) {
         Ok(None) => Ok(None),
         Ok(Some(pid)) => sys::exit(inside.tell(&Request::Forked(pid)).is_err().into()),

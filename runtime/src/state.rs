@@ -163,7 +163,7 @@ impl Container {
 
     /// The first process, unless it has exited.
     pub fn init(&self) -> Option<Process> {
-        self.record.init.and_then(|(pid, start_time)| Process::find(pid, start_time))
+        self.record.init.and_then(|(pid, start_time)| Process::find(pid, start_time).ok()?)
     }
 
     pub fn cgroup(&self) -> Result<Cgroup> {

@@ -62,9 +62,13 @@ pub fn close_from(mut first: u32, keep: &[BorrowedFd<'_>]) -> io::Result<()> {
 /// Gives every signal its default handling and unblocks it. Rust ignores `SIGPIPE`, and both
 /// ignored and blocked signals would outlast `execve`.
 pub fn reset_signals() -> io::Result<()> {
-    for signal in 1..=libc::SIGRTMAX() {
-        // SAFETY: the default action runs no code of ours. Signals that cannot be changed fail.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    // The C library would refuse its own two signals, which `posix_spawn` leaves ignored.
+    let default_action = [0u64; 4];
+    for signal in 1..=64 {
+        // SAFETY: the kernel only reads the action, and all zeros is the default in any layout.
+        unsafe {
+            libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default_action, 0usize, 8usize)
+        };
     }
     Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)
 }

@@ -13,6 +13,7 @@ use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_proto::shim::session::Descriptors;
 use davit_proto::shim::{Exit, StartRequest, Status, Streams};
+use rustix::pty::OpenptFlags;
 use tokio::sync::watch;
 
 use crate::lock;
@@ -47,6 +48,8 @@ pub struct Running {
     pub stdin: Option<OwnedFd>,
     pub terminal: Option<OwnedFd>,
     pub output: Arc<Mutex<Output>>,
+    /// Keeps the terminal from ending while the container has it closed, as systemd does for a time.
+    _terminal_peer: Option<OwnedFd>,
 }
 
 impl Pod {
@@ -113,6 +116,10 @@ impl Container {
             process: child.process.take(),
             cgroup: Cgroup::open(request.cgroup.as_ref()).ok(),
             earlier_oom_kills: 0,
+            _terminal_peer: terminal.as_ref().and_then(|master| {
+                let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+                rustix::pty::ioctl_tiocgptpeer(master, flags).ok()
+            }),
             stdin,
             terminal,
             output: output.clone(),

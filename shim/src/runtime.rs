@@ -17,7 +17,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use crate::reaper::{Child, Reaper};
 
 pub struct Runtime {
-    /// The sealed copy of `davit-runtime`.
+    /// A protected view of `davit-runtime`.
     own: OwnedFd,
     reaper: Reaper,
     calls: AtomicU64,

@@ -97,12 +97,13 @@ async fn attach(
     let (stderr, to_stderr) = client_pipe(streams.stderr)?.unzip();
     let (descriptors, chunks) = container.while_running(|running| {
         let copy = |fd: &Option<OwnedFd>| fd.as_ref().map(OwnedFd::try_clone).transpose();
-        let stdin = match (streams.stdin, container.request.stdin_once) {
-            (false, _) => None,
-            // The client's copy is then the last, and closing it ends the container's input.
-            (true, true) => running.stdin.take(),
-            (true, false) => copy(&running.stdin)?,
-        };
+        let stdin =
+            match (streams.stdin, container.request.stdin_once && !container.request.terminal) {
+                (false, _) => None,
+                // The client's copy is then the last, and closing it ends the container's input.
+                (true, true) => running.stdin.take(),
+                (true, false) => copy(&running.stdin)?,
+            };
         let chunks = lock(&running.output).subscribe().context("container not running")?;
         Ok((Descriptors { stdin, stdout, stderr, terminal: copy(&running.terminal)? }, chunks))
     })?;

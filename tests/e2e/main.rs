@@ -1,1 +1,34 @@
-fn main() {}
+//! End-to-end tests. Each runs as a node of its own, and fails if it leaves anything behind.
+//! Those under `vm` need what only the test VM is sure to have.
+
+mod containers;
+mod daemon;
+mod exec;
+mod images;
+mod logs;
+mod network;
+mod pods;
+mod recovery;
+mod runtime;
+mod security;
+mod stats;
+mod streaming;
+mod vm;
+mod volumes;
+
+/// What nearly every test needs.
+mod prelude {
+    pub use std::path::Path;
+
+    pub use davit_proto::cri::{self, ContainerState, NamespaceMode, PodSandboxState};
+    pub use davit_tests::client::assert_refused;
+    pub use davit_tests::image::{Image, Layer};
+    pub use davit_tests::isolation::scratch;
+    pub use davit_tests::node::{self, Node, story};
+    pub use davit_tests::process::{self, shell};
+    pub use davit_tests::request::*;
+    pub use davit_tests::{eventually, until};
+    pub use rustix::process::Signal;
+    pub use serde_json::json;
+    pub use tonic::Code;
+}

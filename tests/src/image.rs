@@ -75,8 +75,8 @@ impl Layer {
         self.entry(path, EntryType::Regular, 0o644, content.as_ref(), None)
     }
 
-    pub fn script(self, path: &str, content: &str) -> Self {
-        self.entry(path, EntryType::Regular, 0o755, content.as_bytes(), None)
+    pub fn executable(self, path: &str, content: impl AsRef<[u8]>) -> Self {
+        self.entry(path, EntryType::Regular, 0o755, content.as_ref(), None)
     }
 
     pub fn dir(self, path: &str, mode: u32) -> Self {

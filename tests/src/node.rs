@@ -87,7 +87,7 @@ impl Node {
 
     /// All that the daemon keeps about pods and containers, but for torn records.
     pub fn pod_files(&self) -> Vec<PathBuf> {
-        let kept = ["pods", "networks", "containers"].map(|name| self.root.join(name));
+        let kept = ["pods", "networks", "etc", "containers"].map(|name| self.root.join(name));
         let volatile = ["pods", "containers", "runtimes/davit", "runtimes/runc"]
             .map(|name| Path::new(STATE).join(name));
         let entries = kept

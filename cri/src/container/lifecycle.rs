@@ -120,6 +120,9 @@ impl Node {
 
     /// Reports a container whose shim cannot, once it is certain that nothing of it still runs.
     async fn give_up_on(&self, container: &Container, why: &str) {
+        if !container.pod.shim.get().is_some_and(crate::shim::Shim::is_alive) {
+            report(&container.id, "kill the runtime", self.end_runtime_calls(&container.pod).await);
+        }
         let cgroup = container.cgroup.clone();
         report(
             &container.id,
@@ -170,7 +173,9 @@ impl Node {
             else {
                 return;
             };
-            if let Ok(Some(status)) = shim.state(text(&container.bundle)).await {
+            if let Ok(Ok(Some(status))) =
+                timeout(KILL_PATIENCE, shim.state(text(&container.bundle))).await
+            {
                 node.publish(&container, status, "");
                 node.monitor(&container);
             }

@@ -117,6 +117,14 @@ impl Container {
         self.pod.shim.get().context("the pod has no shim")
     }
 
+    /// Output that could not be logged. While the container runs, only its shim knows.
+    pub async fn dropped_log_bytes(&self) -> u64 {
+        let ask = async { self.running_shim().ok()?.state(text(&self.bundle)).await.ok()? };
+        let live =
+            tokio::time::timeout(std::time::Duration::from_millis(500), ask).await.ok().flatten();
+        live.or_else(|| self.record().status.clone()).map_or(0, |status| status.dropped_log_bytes)
+    }
+
     pub async fn reopen_log(&self) -> Result<()> {
         self.running_shim()?.reopen_log(text(&self.bundle)).await
     }

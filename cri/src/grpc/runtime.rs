@@ -219,9 +219,10 @@ impl RuntimeService for Cri {
         let request = request.into_inner();
         reply(async {
             let container = self.0.containers.get(&request.container_id)?;
+            let dropped = if request.verbose { container.dropped_log_bytes().await } else { 0 };
             Ok(ContainerStatusResponse {
                 status: Some(container.status()),
-                info: details(request.verbose, "info", || container_details(&container)),
+                info: details(request.verbose, "info", || container_details(&container, dropped)),
             })
         })
         .await

@@ -68,8 +68,7 @@ pub fn pod_details(pod: &Pod) -> Value {
     json!({"pid": pid.unwrap_or(0), "netNamespace": pod.isolation.network, "cgroup": record.cgroups.parent, "directory": pod.dir, "cni": network})
 }
 
-pub fn container_details(container: &Container) -> Value {
-    let dropped = container.record().status.as_ref().map_or(0, |status| status.dropped_log_bytes);
+pub fn container_details(container: &Container, dropped: u64) -> Value {
     json!({
         "sandboxID": &*container.pod.id,
         "pid": container.pid().unwrap_or(0),

@@ -45,7 +45,7 @@ pub fn hostname(asked: &str) -> String {
     }
 }
 
-pub fn create(pod: &Pod, config: &PodSandboxConfig) -> Result<()> {
+pub fn create(pod: &Pod, etc: &std::path::Path, config: &PodSandboxConfig) -> Result<()> {
     let hosts = |path| {
         anyhow::Ok(
             found(std::fs::read(path)).with_context(|| format!("read {path}"))?.unwrap_or_default(),
@@ -56,10 +56,11 @@ pub fn create(pod: &Pod, config: &PodSandboxConfig) -> Result<()> {
         .as_ref()
         .map_or_else(|| hosts("/etc/resolv.conf"), |dns| Ok(resolv_conf(dns).into()))?;
     let (uid, gid) = pod.isolation.root_ids();
+    std::fs::create_dir(etc).with_context(|| format!("create {}", etc.display()))?;
     for (name, content) in
         ETC.iter().zip([hosts("/etc/hosts")?, (hostname(&config.hostname) + "\n").into(), resolver])
     {
-        let path = pod.dir.join(name);
+        let path = etc.join(name);
         std::fs::write(&path, content).with_context(|| format!("write {}", path.display()))?;
         std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644))?;
         std::os::unix::fs::chown(&path, Some(uid), Some(gid))?;

@@ -4,6 +4,7 @@ pub mod files;
 mod forward;
 pub mod isolation;
 mod network;
+pub mod orphans;
 mod run;
 mod stop;
 

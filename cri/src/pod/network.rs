@@ -92,7 +92,7 @@ impl Node {
     }
 
     /// Runs DEL if it is still owed, with ADD's result if that is known. With `forgive`, a failure
-    /// is let go if ADD never succeeded either: a broken configuration would fail it for ever.
+    /// is let go if ADD is known to have failed: a broken configuration would fail it for ever.
     pub async fn detach_network(&self, id: &Id, after_add: &[u8], forgive: bool) -> Result<()> {
         let path = self.layout.network_record(id);
         let Some(before_add) = record::load::<NetworkRecord>(&path)? else { return Ok(()) };
@@ -103,7 +103,7 @@ impl Node {
         })?;
         let _no_gc = self.network_calls.read().await;
         match self.cni.del(&attachment).await.context("tear down the pod's network") {
-            failed @ Err(_) if forgive && !attachment.is_complete() => {
+            failed @ Err(_) if forgive && !after_add.is_empty() && !attachment.is_complete() => {
                 report(id, "undo a failed network set-up", failed)
             }
             result => result?,
@@ -113,7 +113,13 @@ impl Node {
 
     /// Lets CNI 1.1 plugins free what belongs to no pod of ours.
     pub async fn collect_network_garbage(&self) -> Result<()> {
-        let _alone = self.network_calls.write().await;
+        // Queueing for the lock behind one hung plugin would hold up every later call.
+        let _alone = loop {
+            match self.network_calls.try_write() {
+                Ok(guard) => break guard,
+                Err(_) => tokio::time::sleep(std::time::Duration::from_secs(1)).await,
+            }
+        };
         let attached = layout::Layout::ids(&self.layout.root.join("networks"))?;
         match self.cni.gc(&attached.iter().map(ToString::to_string).collect::<Vec<_>>()).await {
             Err(davit_cni::Error::NoConfig { .. }) => Ok(()),

@@ -101,9 +101,10 @@ impl Node {
             .with_context(|| format!("create {}", pod.dir.display()))?;
         pod.isolation.network.as_deref().map(network::prepare_pin_directory).transpose()?;
 
-        let (own, config) = (pod.clone(), pod.record().config.clone());
+        let (own, etc, config) =
+            (pod.clone(), self.layout.etc_dir(&pod.id), pod.record().config.clone());
         let (files, announced, started) = tokio::join!(
-            task::blocking(move || files::create(&own, &config)),
+            task::blocking(move || files::create(&own, &etc, &config)),
             self.announce_network(pod, attachment.as_ref()),
             self.start_shim(pod, flags),
         );

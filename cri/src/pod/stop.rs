@@ -64,10 +64,15 @@ impl Node {
         killed
             .into_iter()
             .for_each(|result| report(&pod.id, "stop a container through its shim", result));
-        match pod.shim.get() {
-            Some(shim) => shim.kill().await,
-            None => Ok(()),
-        }
+        let Some(shim) = pod.shim.get() else { return Ok(()) };
+        shim.kill().await?;
+        self.end_runtime_calls(pod).await
+    }
+
+    /// Kills the runtimes that a dead shim had in flight, which would go on to start containers.
+    pub async fn end_runtime_calls(&self, pod: &Pod) -> Result<()> {
+        let leaf = self.host.cgroups.path(&pod.record().cgroups.child(&pod.id))?;
+        task::blocking(move || davit_linux::cgroup::Cgroup::destroy(&leaf)).await
     }
 
     /// Frees everything but the records and the writable layers.
@@ -105,12 +110,11 @@ impl Node {
         let pin = self.layout.network_namespace(id);
         mount::detach(&pin)?;
         layout::remove_file(&pin)?;
+        davit_rootdir::remove_tree(&self.layout.etc_dir(id))?;
         layout::remove(&self.layout.pod_dir(id))
     }
 
     pub fn delete_pod_files(&self, id: &Id) -> Result<()> {
-        let record = self.layout.pod_record(id);
-        layout::remove_file(&record.with_added_extension("new"))?;
-        layout::remove_file(&record)
+        layout::remove_file(&self.layout.pod_record(id))
     }
 }

@@ -80,11 +80,12 @@ fn standard(
     .map(|(path, mount)| (path.into(), mount))
     .into();
     let options = if security.readonly_rootfs { "rbind rprivate ro" } else { "rbind rprivate" };
-    mounts.extend(
-        files::ETC.map(|name| {
-            (Path::new("/etc").join(name), mount("bind", &pod.dir.join(name), options))
-        }),
-    );
+    mounts.extend(files::ETC.map(|name| {
+        (
+            Path::new("/etc").join(name),
+            mount("bind", &request.node.layout.etc_dir(&pod.id).join(name), options),
+        )
+    }));
     mounts
 }
 

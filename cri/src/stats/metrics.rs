@@ -77,7 +77,6 @@ const SERIES: &[(&str, &str, Source)] = &[
     ("spec_cpu_shares", "CPU shares.", Computed(|r| r.container?.status().resources?.linux?.cpu_shares.try_into().ok())),
     ("start_time_seconds", "When it started.", Computed(|r| seconds(r.container?.record().status.as_ref()?.started_at))),
     ("last_seen", "When it was last seen running.", Computed(|r| r.sample.and(seconds(davit_linux::clock::now())))),
-    ("log_dropped_bytes_total", "Output that could not be logged.", Computed(|r| Some(r.container?.record().status.as_ref()?.dropped_log_bytes))),
     ("network_receive_bytes_total", "Bytes received.", Network(network::RX_BYTES)),
     ("network_receive_packets_total", "Packets received.", Network(network::RX_PACKETS)),
     ("network_receive_errors_total", "Errors in receiving.", Network(network::RX_ERRORS)),

@@ -20,7 +20,7 @@ pub const SERVICE: &str = "davit.shim.v1.Shim";
 pub const CONTROL_FD: i32 = 3;
 /// The shim starts with the listening socket for sessions on this descriptor.
 pub const SESSIONS_FD: i32 = 4;
-/// The shim starts with a sealed copy of `davit-runtime` on this descriptor.
+/// The shim starts with a protected view of `davit-runtime` on this descriptor.
 pub const RUNTIME_FD: i32 = 5;
 
 const STATUS_FILE: &str = "status";

@@ -18,8 +18,13 @@ const SELF: &str = "/proc/self/exe";
 const SEALS: SealFlags =
     SealFlags::SEAL.union(SealFlags::SHRINK).union(SealFlags::GROW).union(SealFlags::WRITE);
 
-/// Copies a program into sealed memory.
-pub fn sealed_copy(program: &Path) -> io::Result<OwnedFd> {
+/// A way to run a program through which it cannot be changed. The view is preferred: seals guard
+/// a copy's content but not its mode, and a copy that many share could be made unrunnable.
+pub fn protected(program: &Path) -> io::Result<OwnedFd> {
+    read_only_view(program).or_else(|_| sealed_copy(program))
+}
+
+fn sealed_copy(program: &Path) -> io::Result<OwnedFd> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     // Linux 6.3 may default to no-exec; earlier kernels reject the flag that overrides it.
     let memory = match rustix::fs::memfd_create("davit-runtime", flags | MemfdFlags::EXEC) {
@@ -32,9 +37,8 @@ pub fn sealed_copy(program: &Path) -> io::Result<OwnedFd> {
     Ok(copy.into())
 }
 
-/// Reaches a program through a read-only mount of its own. Cheaper than a copy, but it needs
-/// `CAP_SYS_ADMIN`.
-pub fn read_only_view(program: &Path) -> io::Result<OwnedFd> {
+/// It needs `CAP_SYS_ADMIN`.
+fn read_only_view(program: &Path) -> io::Result<OwnedFd> {
     let tree = mount::clone_tree(File::open(program)?.as_fd(), false)?;
     Attributes::READ_ONLY.apply(&tree, false)?;
     // Closing `tree` dissolves its namespace, after which the mount's flags are beyond reach.
@@ -52,5 +56,5 @@ pub fn protect_self() -> io::Result<Option<OwnedFd>> {
     if sealed || (detached() && read_only()?) {
         return Ok(None);
     }
-    read_only_view(SELF.as_ref()).or_else(|_| sealed_copy(SELF.as_ref())).map(Some)
+    protected(SELF.as_ref()).map(Some)
 }

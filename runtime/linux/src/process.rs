@@ -25,9 +25,23 @@ impl Process {
     }
 
     /// Finds a process by its pid and [`Self::start_time`], unless it has exited.
-    pub fn find(pid: i32, start_time: u64) -> Option<Self> {
-        let process = Self::open(pid).ok()?;
-        (process.start_time().ok()? == start_time && !process.has_exited()).then_some(process)
+    pub fn find(pid: i32, start_time: u64) -> io::Result<Option<Self>> {
+        let open = Self::open(pid).and_then(|process| Ok((process.start_time()?, process)));
+        match open {
+            Ok((time, process)) => {
+                Ok((time == start_time && !process.has_exited()).then_some(process))
+            }
+            // The last is for a pid that has gone to a thread.
+            Err(error)
+                if matches!(
+                    Errno::from_io_error(&error),
+                    Some(Errno::SRCH | Errno::NOENT | Errno::INVAL)
+                ) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// Its pid in our namespace.
@@ -102,12 +116,12 @@ mod tests {
         let mut child = std::process::Command::new("sleep").arg("100").spawn().unwrap();
         let process = Process::open(child.id().try_into().unwrap()).unwrap();
         let (pid, start) = (process.pid(), process.start_time().unwrap());
-        assert!(Process::find(pid, start).is_some());
-        assert!(Process::find(pid, start + 1).is_none());
+        assert!(Process::find(pid, start).unwrap().is_some());
+        assert!(Process::find(pid, start + 1).unwrap().is_none());
 
         process.signal("RTMIN+1".parse().unwrap()).unwrap();
         assert!(process.exits_within(Duration::from_secs(60)));
-        assert!(Process::find(pid, start).is_none(), "a zombie counts as gone");
+        assert!(Process::find(pid, start).unwrap().is_none(), "a zombie counts as gone");
         assert_eq!(process.reap().unwrap(), 128 + 35);
         child.wait().unwrap_err();
     }

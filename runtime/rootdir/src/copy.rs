@@ -1,13 +1,19 @@
 //! Copying one untrusted tree into an empty directory.
 
-use std::ffi::CStr;
+use std::collections::HashMap;
+use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use rustix::fs::{
     self, AtFlags, Dir, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid,
 };
+
+use rustix::fs::SeekFrom;
+use rustix::io::Errno;
 
 use crate::RootDir;
 
@@ -15,9 +21,19 @@ use crate::RootDir;
 const MAX_DEPTH: u32 = 256;
 
 /// Copies the content of `from` into `to` with owners, modes, times and file capabilities,
-/// following no link. Nothing else may be writing to `to`.
+/// following no link. Holes and hard links stay what they are, so the copy takes no more room than
+/// the original. Nothing else may be writing to `to`.
 pub fn copy_tree(from: &RootDir, to: &RootDir) -> io::Result<()> {
-    copy_entries(from.as_fd(), to.as_fd(), MAX_DEPTH)
+    let mut copy = Copy { top: to.as_fd(), path: PathBuf::new(), linked: HashMap::new() };
+    copy.entries(from.as_fd(), to.as_fd(), MAX_DEPTH)
+}
+
+struct Copy<'a> {
+    top: BorrowedFd<'a>,
+    /// The directory that is being filled, from the top.
+    path: PathBuf,
+    /// The first copy of each file that has several names.
+    linked: HashMap<(u64, u64), PathBuf>,
 }
 
 fn open(dir: BorrowedFd<'_>, name: &CStr, flags: OFlags) -> io::Result<OwnedFd> {
@@ -26,49 +42,77 @@ fn open(dir: BorrowedFd<'_>, name: &CStr, flags: OFlags) -> io::Result<OwnedFd> 
     Ok(fs::openat(dir, name, flags, mode)?)
 }
 
-fn copy_entries(from: BorrowedFd<'_>, to: BorrowedFd<'_>, depth: u32) -> io::Result<()> {
-    let too_deep = || io::Error::other(format!("directories nest deeper than {MAX_DEPTH}"));
-    let depth = depth.checked_sub(1).ok_or_else(too_deep)?;
-    for entry in Dir::new(open(from, c".", OFlags::DIRECTORY)?)? {
-        let entry = entry?;
-        let name = entry.file_name();
-        if name == c"." || name == c".." {
-            continue;
-        }
-        let stat = fs::statat(from, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        let mut file = None;
-        match FileType::from_raw_mode(stat.st_mode) {
-            FileType::Directory => {
-                fs::mkdirat(to, name, Mode::from(0o700))?;
-                let (from, to) =
-                    (open(from, name, OFlags::DIRECTORY)?, open(to, name, OFlags::DIRECTORY)?);
-                copy_entries(from.as_fd(), to.as_fd(), depth)?;
+impl Copy<'_> {
+    fn entries(&mut self, from: BorrowedFd<'_>, to: BorrowedFd<'_>, depth: u32) -> io::Result<()> {
+        let too_deep = || io::Error::other(format!("directories nest deeper than {MAX_DEPTH}"));
+        let depth = depth.checked_sub(1).ok_or_else(too_deep)?;
+        for entry in Dir::new(open(from, c".", OFlags::DIRECTORY)?)? {
+            let entry = entry?;
+            let name = entry.file_name();
+            if name == c"." || name == c".." {
+                continue;
             }
-            FileType::RegularFile => {
-                let mut source = File::from(open(from, name, OFlags::RDONLY)?);
-                let mut copy =
-                    File::from(open(to, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
-                io::copy(&mut source, &mut copy)?;
-                file = Some((source, copy));
+            let stat = fs::statat(from, name, AtFlags::SYMLINK_NOFOLLOW)?;
+            let own_name = OsStr::from_bytes(name.to_bytes());
+            if stat.st_nlink > 1 && !FileType::from_raw_mode(stat.st_mode).is_dir() {
+                if let Some(first) = self.linked.get(&(stat.st_dev, stat.st_ino)) {
+                    fs::linkat(self.top, first, to, name, AtFlags::empty())?;
+                    continue;
+                }
+                self.linked.insert((stat.st_dev, stat.st_ino), self.path.join(own_name));
             }
-            FileType::Symlink => fs::symlinkat(fs::readlinkat(from, name, Vec::new())?, to, name)?,
-            kind => fs::mknodat(to, name, kind, Mode::from(0o600), stat.st_rdev)?,
+            let mut file = None;
+            match FileType::from_raw_mode(stat.st_mode) {
+                FileType::Directory => {
+                    fs::mkdirat(to, name, Mode::from(0o700))?;
+                    let (from, to) =
+                        (open(from, name, OFlags::DIRECTORY)?, open(to, name, OFlags::DIRECTORY)?);
+                    self.path.push(own_name);
+                    self.entries(from.as_fd(), to.as_fd(), depth)?;
+                    self.path.pop();
+                }
+                FileType::RegularFile => {
+                    let source = File::from(open(from, name, OFlags::RDONLY)?);
+                    let copy =
+                        File::from(open(to, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
+                    copy_data(&source, &copy)?;
+                    file = Some((source, copy));
+                }
+                FileType::Symlink => {
+                    fs::symlinkat(fs::readlinkat(from, name, Vec::new())?, to, name)?
+                }
+                kind => fs::mknodat(to, name, kind, Mode::from(0o600), stat.st_rdev)?,
+            }
+            copy_metadata(&stat, to, name)?;
+            // After the chown, which would clear it.
+            let mut capability = [0; 64];
+            if let Some((source, copy)) = file
+                && let Ok(length) = fs::fgetxattr(source, c"security.capability", &mut capability)
+            {
+                fs::fsetxattr(
+                    copy,
+                    c"security.capability",
+                    &capability[..length],
+                    fs::XattrFlags::empty(),
+                )?;
+            }
         }
-        copy_metadata(&stat, to, name)?;
-        // After the chown, which would clear it.
-        let mut capability = [0; 64];
-        if let Some((source, copy)) = file
-            && let Ok(length) = fs::fgetxattr(source, c"security.capability", &mut capability)
-        {
-            fs::fsetxattr(
-                copy,
-                c"security.capability",
-                &capability[..length],
-                fs::XattrFlags::empty(),
-            )?;
-        }
+        Ok(())
     }
-    Ok(())
+}
+
+fn copy_data(source: &File, mut copy: &File) -> io::Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match fs::seek(source, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return copy.set_len(source.metadata()?.len()),
+            result => result?,
+        };
+        end = fs::seek(source, SeekFrom::Hole(start))?;
+        fs::seek(source, SeekFrom::Start(start))?;
+        fs::seek(copy, SeekFrom::Start(start))?;
+        io::copy(&mut io::Read::take(source, end - start), &mut copy)?;
+    }
 }
 
 fn copy_metadata(stat: &Stat, dir: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
@@ -96,7 +140,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn links_are_copied_as_links_and_modes_are_kept() {
+    fn links_holes_and_modes_are_kept() {
         let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         std::fs::create_dir(from.path().join("dir")).unwrap();
         std::fs::write(from.path().join("dir/file"), "content").unwrap();
@@ -104,10 +148,17 @@ mod tests {
             .unwrap();
         symlink("/etc", from.path().join("link")).unwrap();
 
+        let sparse = File::create(from.path().join("dir/sparse")).unwrap();
+        std::os::unix::fs::FileExt::write_all_at(&sparse, b"middle", 1 << 30).unwrap();
+        sparse.set_len(1 << 31).unwrap();
+        std::fs::hard_link(from.path().join("dir/sparse"), from.path().join("twin")).unwrap();
+
         let open = |dir: &tempfile::TempDir| RootDir::open(dir.path()).unwrap();
         copy_tree(&open(&from), &open(&to)).unwrap();
         assert_eq!(std::fs::read(to.path().join("dir/file")).unwrap(), b"content");
         assert_eq!(to.path().join("dir/file").metadata().unwrap().mode() & 0o7777, 0o4750);
         assert_eq!(to.path().join("link").read_link().unwrap().to_str(), Some("/etc"));
+        let twin = to.path().join("twin").metadata().unwrap();
+        assert!(twin.len() == 1 << 31 && twin.nlink() == 2 && (1..1000).contains(&twin.blocks()));
     }
 }

@@ -73,10 +73,15 @@ pub fn pod(options: &Options) -> Result<()> {
     anyhow::ensure!(ready, "killed while making the namespaces");
 
     let keeper = start_keeper(options, cgroup.as_ref(), &held_end)?;
-    [keeper].into_iter().chain(reaps.then_some(holder)).try_for_each(|child| {
-        let process = child.release()?;
-        super::print(format_args!("{} {}", process.pid(), process.start_time()?))
-    })
+    let children: Vec<Child> = [keeper].into_iter().chain(reaps.then_some(holder)).collect();
+    // They live on only if our caller can learn of them.
+    for Child { pid, .. } in &children {
+        super::print(format_args!(
+            "{pid} {}",
+            davit_linux::process::Process::open(*pid)?.start_time()?
+        ))?;
+    }
+    children.into_iter().try_for_each(|child| child.release().map(drop))
 }
 
 /// The first process in the new namespaces.

@@ -1,6 +1,5 @@
 //! The container's `/dev`.
 
-use std::io;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, ensure};
@@ -109,22 +108,22 @@ pub fn host_null() -> Result<OwnedFd> {
 }
 
 /// Swaps the host's `/dev/null` for the container's, or root could chmod it through `/dev/stdin`.
-pub fn reopen_null_stdio(root: &RootDir) -> io::Result<()> {
+pub fn reopen_null_stdio(root: &RootDir) -> Result<()> {
     use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr, stdin, stdout};
-    let wanted =
-        [stdin(), stdout(), stderr()].map(|fd| fs::fstat(fd).is_ok_and(|stat| is_null(&stat)));
-    let real = |fd: &OwnedFd| fs::fstat(fd).is_ok_and(|stat| is_null(&stat));
-    if !wanted.contains(&true) || !root.resolve("/dev/null").is_ok_and(|fd| real(&fd)) {
-        return Ok(());
-    }
-    let Some(null) = root.open_with("/dev/null", OFlags::RDWR | OFlags::NOCTTY).ok().filter(real)
-    else {
-        return Ok(());
+    let checked = |fd: OwnedFd| {
+        ensure!(is_null(&fs::fstat(&fd)?), "it is not the null device");
+        Ok(fd)
     };
-    let replace = [dup2_stdin, dup2_stdout, dup2_stderr];
-    Ok(wanted
-        .iter()
-        .zip(replace)
-        .filter(|(wanted, _)| **wanted)
-        .try_for_each(|(_, replace)| replace(&null))?)
+    let open = || {
+        checked(root.resolve("/dev/null")?)?;
+        checked(root.open_with("/dev/null", OFlags::RDWR | OFlags::NOCTTY)?)
+    };
+    for (stream, replace) in
+        [stdin(), stdout(), stderr()].into_iter().zip([dup2_stdin, dup2_stdout, dup2_stderr])
+    {
+        if is_null(&fs::fstat(stream)?) {
+            replace(open().context("open the container's /dev/null")?)?;
+        }
+    }
+    Ok(())
 }

@@ -85,7 +85,7 @@ impl Init<'_> {
         };
         let unfinished = mounter.mount_all(&plan.root.mounts)?;
         devices::create(&root.dir, &plan.root.devices, self.user_namespace)?;
-        self.run_create_hooks(channel, host_pid)?;
+        self.run_create_hooks(channel, &root.dir, host_pid)?;
         if self.process.terminal {
             console::bind(&root.dir, &console::create(&root.dir, self.process, channel)?)?;
         }
@@ -194,14 +194,14 @@ impl Init<'_> {
         Ok(())
     }
 
-    fn run_create_hooks(&self, channel: &Channel, pid: i32) -> Result<()> {
+    fn run_create_hooks(&self, channel: &Channel, root: &RootDir, pid: i32) -> Result<()> {
         let hooks = &self.container.record.hooks;
         if [Stage::Prestart, Stage::CreateRuntime].iter().any(|stage| !stage.of(hooks).is_empty()) {
             channel.ask(&Request::Hooks, None)?;
         }
         if !Stage::CreateContainer.of(hooks).is_empty() {
             // These hooks expect to start in the container's root, as they do with runc.
-            std::env::set_current_dir(&self.container.record.rootfs)?;
+            rustix::process::fchdir(root)?;
             self.run_hooks(
                 Stage::CreateContainer,
                 Status::Creating,

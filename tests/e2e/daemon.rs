@@ -1,0 +1,151 @@
+use crate::prelude::*;
+
+fn refusal(command: &mut std::process::Command) -> String {
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+#[test]
+fn the_daemon_answers_what_a_kubelet_asks_at_start() {
+    story(async |node| {
+        let mut runtime = node.runtime();
+        let version = runtime.version(cri::VersionRequest::default()).await.unwrap().into_inner();
+        assert_eq!(
+            (&*version.version, &*version.runtime_name, &*version.runtime_api_version),
+            ("0.1.0", "davit", "v1")
+        );
+        let config =
+            runtime.runtime_config(cri::RuntimeConfigRequest {}).await.unwrap().into_inner();
+        assert_eq!(config.linux.unwrap().cgroup_driver(), cri::CgroupDriver::Cgroupfs);
+        runtime.update_runtime_config(cri::UpdateRuntimeConfigRequest::default()).await.unwrap();
+
+        let status =
+            runtime.status(cri::StatusRequest { verbose: true }).await.unwrap().into_inner();
+        let conditions: Vec<_> = status
+            .status
+            .unwrap()
+            .conditions
+            .into_iter()
+            .map(|condition| (condition.r#type, condition.status))
+            .collect();
+        assert_eq!(conditions, [("RuntimeReady".into(), true), ("NetworkReady".into(), true)]);
+        let default = &status.runtime_handlers[0];
+        assert!(default.name.is_empty() && default.features.unwrap().recursive_read_only_mounts);
+        assert!(status.runtime_handlers.is_sorted_by_key(|handler| &handler.name));
+        assert_eq!(
+            status.info["config"].parse::<serde_json::Value>().unwrap()["listen"],
+            node::SOCKET
+        );
+        assert_refused(
+            runtime.checkpoint_container(cri::CheckpointContainerRequest::default()).await,
+            Code::Unimplemented,
+            "checkpoint",
+        );
+    });
+}
+
+#[test]
+fn sockets_and_state_are_closed_to_other_users() {
+    story(async |node| {
+        node.launch(&node.run_pod(pod("web")).await, sleeper("a")).await;
+        let open = shell(&format!(
+            "find {0} {1} -maxdepth 1 -perm /077; find {1} -type s -perm /077 || true",
+            node.root.display(),
+            node::STATE
+        ));
+        assert_eq!(open, "");
+        assert!(!shell("cat /proc/net/unix").contains('@'), "an abstract socket");
+    });
+}
+
+#[test]
+fn a_second_daemon_needs_directories_and_a_socket_of_its_own() {
+    story(async |node| {
+        let other = scratch().join("other");
+        assert!(refusal(&mut node::daemon_command(&node.root, "")).contains("already using"));
+        assert!(
+            refusal(node::daemon_command(&other, "").args(["--state", "/run/other"]))
+                .contains("another daemon is listening")
+        );
+        let mut second = node::daemon_command(&other, "");
+        let _second = process::Service::start(second.args([
+            "--state",
+            "/run/other",
+            "--listen",
+            "unix:///run/other.sock",
+        ]));
+        let client = eventually("the second daemon", async || {
+            davit_tests::client::Client::connect("/run/other.sock".as_ref()).await
+        })
+        .await;
+        node.run_pod(pod("web")).await;
+        client.delete_pod(&client.run_pod(pod("web")).await).await;
+    });
+}
+
+#[test]
+fn a_bad_configuration_stops_the_daemon_with_its_cause() {
+    story(async |node| {
+        node.crash();
+        for (settings, words) in [
+            ("volatile_root = true", "volatile_roots"),
+            ("[handlers]\nkata = \"/absent\"", "/absent"),
+            ("stream_address = \"0.0.0.0:0\"", "loopback"),
+        ] {
+            let message = refusal(&mut node::daemon_command(&node.root, settings));
+            assert!(message.contains(words), "{message}");
+        }
+        node.restart().await;
+    });
+}
+
+#[test]
+fn large_requests_are_taken_and_long_lists_are_streamed() {
+    story(async |node| {
+        for name in ["a", "b", "c", "d"] {
+            node.run_pod(
+                host_pod(name).with(|config| {
+                    config.annotations = [("big".into(), "x".repeat(5 << 20))].into()
+                }),
+            )
+            .await;
+        }
+        let mut batches = node
+            .runtime()
+            .stream_pod_sandboxes(cri::StreamPodSandboxesRequest::default())
+            .await
+            .unwrap()
+            .into_inner();
+        let mut ids = Vec::new();
+        while let Some(batch) = batches.message().await.unwrap() {
+            ids.extend(batch.pod_sandboxes.into_iter().map(|pod| pod.id));
+        }
+        assert_eq!(ids.len(), 4);
+        for id in ids {
+            node.delete_pod(&id).await;
+        }
+    });
+}
+
+#[test]
+fn text_from_a_pod_stays_on_one_line_of_the_daemons_log() {
+    story(async |node| {
+        let name = "a\n\u{1b}[31mforged";
+        let pod = node
+            .run_pod(
+                host_pod("web").with(|config| config.metadata.as_mut().unwrap().name = name.into()),
+            )
+            .await;
+        node.try_create(&pod, sleeper("a").with(|config| config.mounts = vec![volume(name, "/a")]))
+            .await
+            .unwrap_err();
+        let log = node::daemon_log();
+        assert!(
+            log.matches("forged").count() == 2
+                && !log.contains('\u{1b}')
+                && log.lines().all(|line| line.starts_with("20")),
+            "{log}"
+        );
+    });
+}

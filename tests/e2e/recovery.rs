@@ -1,0 +1,198 @@
+use crate::prelude::*;
+
+async fn everything(node: &Node) -> (Vec<cri::PodSandboxStatus>, Vec<cri::ContainerStatus>) {
+    let (mut pods, mut containers) = (Vec::new(), Vec::new());
+    for pod in node.pods(Default::default()).await {
+        pods.push(node.pod_status(&pod.id).await);
+    }
+    for container in node.containers(Default::default()).await {
+        containers.push(node.status(&container.id).await);
+    }
+    (pods, containers)
+}
+
+async fn shim_of(node: &Node, container: &str) -> i32 {
+    process::find(node.pid(container).await).unwrap().parent
+}
+
+#[test]
+fn every_status_is_the_same_after_a_crash_and_every_container_still_obeys() {
+    story(async |node| {
+        let (web, stopped) = (node.run_pod(pod("web")).await, node.run_pod(pod("stopped")).await);
+        node.launch(&stopped, sleeper("a")).await;
+        node.try_stop_pod(&stopped).await.unwrap();
+        let running = node.launch(&web, sleeper("running")).await;
+        let created = node.try_create(&web, container("created", "echo late")).await.unwrap();
+        node.exit_of(&node.launch(&web, container("exited", "exit 3")).await).await;
+
+        let before = everything(node).await;
+        node.restart().await;
+        assert_eq!(everything(node).await, before);
+        assert_refused(node.try_run_pod(pod("web")).await, Code::AlreadyExists, &web);
+        assert_refused(
+            node.try_create(&web, sleeper("running")).await,
+            Code::AlreadyExists,
+            &running,
+        );
+        assert_eq!(node.sh(&running, "hostname").await, "web\n");
+        node.try_start(&created).await.unwrap();
+        node.wait_for_log(&created, "late").await;
+        node.try_stop(&running, 0).await.unwrap();
+        assert_eq!(node.status(&running).await.exit_code, 137);
+    });
+}
+
+#[test]
+fn output_and_an_exit_are_kept_while_the_daemon_is_down() {
+    story(async |node| {
+        let pod = node.run_pod(host_pod("web")).await;
+        let id = node
+            .launch(
+                &pod,
+                container("app", "trap 'seq 100000; exit 6' USR1; echo ready; sleep 1000 & wait"),
+            )
+            .await;
+        node.wait_for_log(&id, "ready").await;
+        let pid = node.pid(&id).await;
+        node.crash();
+        process::signal(pid, Signal::USR1);
+        until("the exit", async || process::find(pid).is_none()).await;
+        let gone_by = davit_linux::clock::now();
+
+        node.restart().await;
+        let status = node.exit_of(&id).await;
+        assert!(
+            status.exit_code == 6 && status.finished_at < gone_by + 1_000_000_000,
+            "{status:?}"
+        );
+        assert_eq!(node.log(&id).await.lines().count(), 100_001);
+    });
+}
+
+#[test]
+fn a_killed_shim_takes_its_own_pod_with_it_and_no_other() {
+    story(async |node| {
+        let bystander = node.launch(&node.run_pod(pod("other")).await, sleeper("a")).await;
+        for (name, daemon_watches) in [("watched", true), ("unwatched", false)] {
+            let pod = node.run_pod(pod(name)).await;
+            let id = node.launch(&pod, sleeper("a")).await;
+            let (pid, shim) = (node.pid(&id).await, shim_of(node, &id).await);
+            if !daemon_watches {
+                node.crash();
+            }
+            process::signal(shim, Signal::KILL);
+            if !daemon_watches {
+                node.restart().await;
+            }
+            let status = node.exit_of(&id).await;
+            assert!(
+                status.exit_code == 255
+                    && status.reason == "Unknown"
+                    && status.message.contains("shim"),
+                "{status:?}"
+            );
+            until("the workload to go", async || process::find(pid).is_none()).await;
+            until("the pod to be not ready", async || {
+                node.pod_status(&pod).await.state() == PodSandboxState::SandboxNotready
+            })
+            .await;
+        }
+        node.sh(&bystander, "true").await;
+    });
+}
+
+#[test]
+fn a_frozen_shim_delays_no_restart_list_or_stats_and_its_pod_can_be_removed() {
+    story(async |node| {
+        let pod = node.run_pod(host_pod("web")).await;
+        let id = node.launch(&pod, sleeper("a")).await;
+        process::signal(shim_of(node, &id).await, Signal::STOP);
+        node.restart().await;
+        assert_eq!(node.status(&id).await.state(), ContainerState::ContainerRunning);
+        let stats = node
+            .runtime()
+            .list_container_stats(cri::ListContainerStatsRequest::default())
+            .await
+            .unwrap();
+        assert!(stats.get_ref().stats[0].cpu.is_some());
+        assert_refused(node.try_exec(&id, &["true"], 1).await, Code::DeadlineExceeded, "timed out");
+    });
+}
+
+#[test]
+fn a_torn_record_costs_one_pod_and_leaks_nothing() {
+    story(async |node| {
+        let (torn, sound) = (node.run_pod(pod("torn")).await, node.run_pod(pod("sound")).await);
+        node.launch(&torn, sleeper("a")).await;
+        let (lost, kept) =
+            (node.launch(&sound, sleeper("a")).await, node.launch(&sound, sleeper("b")).await);
+        node.crash();
+        std::fs::write(node.root.join("pods").join(&torn), "davit\x01").unwrap();
+        std::fs::write(node.root.join("containers").join(&lost).join("record"), "").unwrap();
+        node.restart().await;
+        let (pods, containers) = everything(node).await;
+        assert_eq!(
+            (pods.len(), &pods[0].id, containers.len(), &containers[0].id),
+            (1, &sound, 1, &kept)
+        );
+        let remains = |path: &std::path::PathBuf| path.ends_with(&torn) || path.ends_with(&lost);
+        until("the sweep", async || !node.pod_files().iter().any(remains)).await;
+    });
+}
+
+#[test]
+fn after_a_reboot_pods_are_not_ready_and_their_addresses_can_be_freed() {
+    story(async |node| {
+        let pod = node.run_pod(pod("web")).await;
+        let running = node.launch(&pod, sleeper("running")).await;
+        let exited = node.launch(&pod, container("exited", "exit 3")).await;
+        node.exit_of(&exited).await;
+        let cgroup = format!("/sys/fs/cgroup/davit-pod-{}", &pod[..32]);
+        let record = node.root.join("containers").join(&exited).join("record");
+        let finished_at = node.status(&exited).await.finished_at;
+        let mut stored = Vec::new();
+        prost::encoding::encode_varint(finished_at.unsigned_abs(), &mut stored);
+        until("the exit to be stored", async || {
+            std::fs::read(&record).unwrap().windows(stored.len()).any(|bytes| bytes == stored)
+        })
+        .await;
+        node.crash();
+        shell(&format!(
+            "echo 1 >{cgroup}/cgroup.kill; until find {cgroup} -depth -type d -exec rmdir {{}} + 2>/dev/null; do sleep 0.01; done
+             grep -o ' /run/[^ ]*' /proc/self/mounts | sort -ru | xargs umount; rm -rf --one-file-system /run/davit /run/netns
+             echo another >/run/boot_id; mount --bind /run/boot_id /proc/sys/kernel/random/boot_id"
+        ));
+        node.restart().await;
+        assert_eq!(node.pod_status(&pod).await.state(), PodSandboxState::SandboxNotready);
+        let status = node.status(&running).await;
+        assert_eq!(
+            (status.state(), status.exit_code, &*status.message),
+            (ContainerState::ContainerExited, 255, "the node rebooted")
+        );
+        assert_eq!(node.status(&exited).await.exit_code, 3);
+        until("the writable layer to go", async || {
+            !node.root.join("containers").join(&running).join("upper").exists()
+        })
+        .await;
+        shell("umount /proc/sys/kernel/random/boot_id");
+    });
+}
+
+#[test]
+fn a_pod_whose_reaper_died_unwatched_is_not_ready() {
+    story(async |node| {
+        let pod = node
+            .run_pod(pod("web").with(|config| config.namespaces().set_pid(NamespaceMode::Pod)))
+            .await;
+        node.crash();
+        let reaper =
+            process::all().into_iter().find(|process| process.name == "davit-reaper").unwrap().pid;
+        process::signal(reaper, Signal::KILL);
+        until("the reaper to go", async || process::find(reaper).is_none()).await;
+        node.restart().await;
+        until("the pod to be not ready", async || {
+            node.pod_status(&pod).await.state() == PodSandboxState::SandboxNotready
+        })
+        .await;
+    });
+}

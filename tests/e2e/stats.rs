@@ -1,0 +1,122 @@
+use crate::prelude::*;
+
+pub async fn stats_of(node: &Node, id: &str) -> cri::ContainerStats {
+    node.runtime()
+        .container_stats(cri::ContainerStatsRequest { container_id: id.into() })
+        .await
+        .unwrap()
+        .into_inner()
+        .stats
+        .unwrap()
+}
+
+#[test]
+fn cpu_time_and_the_writable_layer_grow() {
+    story(async |node| {
+        let id = node.launch(&node.run_pod(host_pod("web")).await, sleeper("app")).await;
+        let before = stats_of(node, &id).await.cpu.unwrap();
+        node.sh(&id, "head -c 3000000 /dev/urandom >/file").await;
+        let after = stats_of(node, &id).await;
+        let cpu = after.cpu.unwrap();
+        assert!(
+            cpu.timestamp > before.timestamp
+                && cpu.usage_core_nano_seconds.unwrap().value
+                    > before.usage_core_nano_seconds.unwrap().value
+        );
+        assert_eq!(
+            (cpu.usage_nano_cores, &*after.attributes.unwrap().metadata.unwrap().name),
+            (None, "app")
+        );
+        let written =
+            async || stats_of(node, &id).await.writable_layer.unwrap().used_bytes.unwrap().value;
+        until("the walk", async || (3_000_000..3_500_000).contains(&written().await)).await;
+    });
+}
+
+#[test]
+fn a_pod_with_an_exited_container_has_whole_stats_and_metrics() {
+    story(async |node| {
+        let pod = node.run_pod(pod("web")).await;
+        node.exit_of(&node.launch(&pod, container("init", "ping -c1 -s5000 10.88.0.1")).await)
+            .await;
+        node.launch(&pod, sleeper("app")).await;
+        let mut runtime = node.runtime();
+        let stats = runtime
+            .list_pod_sandbox_stats(cri::ListPodSandboxStatsRequest::default())
+            .await
+            .unwrap()
+            .into_inner()
+            .stats
+            .remove(0);
+        let linux = stats.linux.unwrap();
+        let eth0 = linux.network.unwrap().default_interface.unwrap();
+        assert!(
+            eth0.name == "eth0"
+                && eth0.tx_bytes.unwrap().value > 5000
+                && eth0.rx_bytes.unwrap().value > 5000
+        );
+        assert_eq!(
+            (linux.containers.len(), linux.process.unwrap().process_count.unwrap().value),
+            (2, 1)
+        );
+        assert!(linux.cpu.unwrap().usage_core_nano_seconds.unwrap().value > 0);
+
+        let descriptors = runtime
+            .list_metric_descriptors(cri::ListMetricDescriptorsRequest {})
+            .await
+            .unwrap()
+            .into_inner()
+            .descriptors;
+        let all = runtime
+            .list_pod_sandbox_metrics(cri::ListPodSandboxMetricsRequest {})
+            .await
+            .unwrap()
+            .into_inner()
+            .pod_metrics
+            .remove(0);
+        let metrics: Vec<_> = all
+            .metrics
+            .iter()
+            .chain(all.container_metrics.iter().flat_map(|container| &container.metrics))
+            .collect();
+        for metric in &metrics {
+            let descriptor =
+                descriptors.iter().find(|descriptor| descriptor.name == metric.name).unwrap();
+            assert!(
+                descriptor.label_keys.len() == metric.label_values.len() && metric.value.is_some(),
+                "{metric:?}"
+            );
+        }
+        let has = |name, label: &str| {
+            metrics
+                .iter()
+                .any(|metric| metric.name == name && metric.label_values.contains(&label.into()))
+        };
+        assert!(
+            has("container_network_transmit_bytes_total", "eth0")
+                && has("container_cpu_usage_seconds_total", "app")
+                && has("container_fs_usage_bytes", "init")
+        );
+    });
+}
+
+#[test]
+fn stats_are_listed_while_containers_come_and_go() {
+    story(async |node| {
+        let pod = node.run_pod(host_pod("web")).await;
+        let churn = async {
+            for _ in 0..10 {
+                node.try_remove(&node.launch(&pod, sleeper("app")).await).await.unwrap();
+            }
+        };
+        let list = async {
+            loop {
+                node.runtime()
+                    .list_container_stats(cri::ListContainerStatsRequest::default())
+                    .await
+                    .unwrap();
+            }
+        };
+        tokio::select! { () = churn => {}, () = list => {} }
+    });
+}

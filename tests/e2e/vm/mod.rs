@@ -1,0 +1,5 @@
+//! Tests that need every cgroup v2 controller, systemd or AppArmor. `make test-vm` runs them.
+
+mod apparmor;
+mod limits;
+mod systemd;

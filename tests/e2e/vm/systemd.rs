@@ -1,0 +1,49 @@
+use davit_tests::isolation::Host;
+use davit_tests::node::story_on;
+
+use crate::prelude::*;
+
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn a_pod_is_one_delegated_scope_whose_limits_outlast_a_reload() {
+    story_on(Host::Systemd, async |node| {
+        let config =
+            node.runtime().runtime_config(cri::RuntimeConfigRequest {}).await.unwrap().into_inner();
+        assert_eq!(config.linux.unwrap().cgroup_driver(), cri::CgroupDriver::Systemd);
+        let limited = super::limits::hungry(node).await;
+        let config = pod("web").with(|config| {
+            config.linux.as_mut().unwrap().cgroup_parent = "/test.slice/test-web.slice".into();
+            config.namespaces().set_pid(NamespaceMode::Pod);
+        });
+        let pod = node.run_pod(config).await;
+        let id = node.launch(&pod, limited("a", "exec sleep 1000")).await;
+        let scope = format!("davit-pod-{}.scope", &pod[..32]);
+        let cgroup = |pid: i32| shell(&format!("cat /proc/{pid}/cgroup"));
+        let pid = node.pid(&id).await;
+        assert_eq!(
+            cgroup(pid),
+            format!("0::/test.slice/test-web.slice/{scope}/davit-{id}.scope\n")
+        );
+        assert_eq!(
+            cgroup(process::find(pid).unwrap().parent),
+            format!("0::/test.slice/test-web.slice/{scope}/davit-{pod}.scope\n")
+        );
+        assert_eq!(
+            shell(&format!("systemctl daemon-reload; systemctl show -P Delegate {scope}")),
+            "yes\n"
+        );
+        assert_eq!(
+            node.sh(&id, "cat /sys/fs/cgroup/memory.max; echo >/dev/null").await,
+            "15728640\n"
+        );
+
+        node.restart().await;
+        assert_eq!(
+            node.exit_of(&node.launch(&pod, limited("b", "exec probe eat 64")).await).await.reason,
+            "OOMKilled"
+        );
+        node.delete_pod(&pod).await;
+        until("the scope to go", async || !shell("systemctl list-units --all").contains(&scope))
+            .await;
+    });
+}
