@@ -17,7 +17,7 @@ export CARGO_TARGET_$(shell uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_RUNNER := $
 
 SCRIPTS = $(shell git grep -lE '^\#! ?/(usr/bin/env |bin/)(ba)?sh' -- . ':!*.rs' ':!*.md')
 
-.PHONY: help build tools demo test test-native test-vm lint bench clean
+.PHONY: help build tools demo test test-native test-vm conformance lint bench clean
 
 help: ## List the targets
 	@sed -nE 's/^([a-z0-9-]+):.*## /\1\t/p' Makefile | expand -t 14
@@ -47,13 +47,18 @@ test-vm: tools ## Run the tests that need limits, systemd or AppArmor in a VM
 	@packaging/prerequisites vm
 	vagrant/vm run tests/in-vm $(or $(FILTER),--ignored vm::)
 
+conformance: tools ## Run Kubernetes' critest, from PATH, in the VM
+	@command -v critest >/dev/null || { echo "critest is not on PATH; it comes with kubernetes-sigs/cri-tools" >&2; exit 1; }
+	@packaging/prerequisites vm
+	vagrant/vm run tests/conformance
+
 lint: ## Check formatting, clippy and shellcheck
 	@packaging/prerequisites build lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	shellcheck -xa $(SCRIPTS)
 
-bench: tools ## Measure davit beside the peers that are on PATH
+bench: tools ## Measure davit beside the peers on PATH; ROWS=runtime or pods picks a part
 	cargo build --locked --profile measure -p davit-tests --bin davit-bench
 	@$(AS_ROOT) target/measure/davit-bench $(ROWS)
 

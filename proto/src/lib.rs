@@ -1,5 +1,8 @@
-//! The protocols that davit speaks: CRI v1 to the kubelet, and its own to each pod's shim.
+//! The protocols that davit speaks: CRI v1 to the kubelet, and its own to each pod's shim and to
+//! the operator's commands.
 
+#[cfg(feature = "cri")]
+pub mod admin;
 #[cfg(feature = "cri")]
 pub mod cri;
 #[cfg(feature = "shim")]

@@ -149,3 +149,57 @@ fn text_from_a_pod_stays_on_one_line_of_the_daemons_log() {
         );
     });
 }
+
+#[test]
+fn a_client_may_give_the_sockets_path_as_its_authority() {
+    story(async |_| {
+        use std::io::{Read, Write};
+        let frame = |kind: u8, flags: u8, stream: u8, payload: &[u8]| {
+            [&[0, 0, payload.len() as u8, kind, flags, 0, 0, 0, stream], payload].concat()
+        };
+        let fields = [
+            (":method", "POST"),
+            (":scheme", "http"),
+            (":path", "/runtime.v1.RuntimeService/Version"),
+            (":authority", node::SOCKET),
+            ("content-type", "application/grpc"),
+        ];
+        let literal = |text: &str| [&[text.len() as u8], text.as_bytes()].concat();
+        let block: Vec<u8> = fields
+            .iter()
+            .flat_map(|(name, value)| [vec![0x40], literal(name), literal(value)].concat())
+            .collect();
+        let mut socket = std::os::unix::net::UnixStream::connect(node::SOCKET).unwrap();
+        socket.set_read_timeout(Some(davit_tests::PATIENCE)).unwrap();
+        socket
+            .write_all(&[&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], &frame(4, 0, 0, b"")].concat())
+            .unwrap();
+        // The first call's headers come in two frames; the second's refer to the first's by index.
+        socket
+            .write_all(
+                &[
+                    frame(1, 0, 1, &block[..20]),
+                    frame(9, 4, 1, &block[20..]),
+                    frame(0, 1, 1, &[0; 5]),
+                ]
+                .concat(),
+            )
+            .unwrap();
+        socket
+            .write_all(
+                &[frame(1, 4, 3, &[0xc2, 0xc1, 0xc0, 0xbf, 0xbe]), frame(0, 1, 3, &[0; 5])]
+                    .concat(),
+            )
+            .unwrap();
+        let mut answers = Vec::new();
+        while answers.windows(5).filter(|bytes| bytes == b"davit").count() < 2 {
+            let mut header = [0; 9];
+            socket.read_exact(&mut header).unwrap();
+            assert!(!matches!(header[3], 3 | 7), "the call was reset");
+            (&socket)
+                .take(u64::from(header[1]) << 8 | u64::from(header[2]))
+                .read_to_end(&mut answers)
+                .unwrap();
+        }
+    });
+}

@@ -4,6 +4,7 @@
 mod containers;
 mod daemon;
 mod exec;
+mod image_commands;
 mod images;
 mod logs;
 mod network;

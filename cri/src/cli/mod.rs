@@ -1,5 +1,9 @@
 //! The command line.
 
+mod daemon;
+mod image;
+mod progress;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -21,6 +25,14 @@ enum Command {
     /// Serve the CRI to a kubelet or crictl
     #[command(after_help = "Example:\n  davit serve --cgroup-driver cgroupfs")]
     Serve(Settings),
+    /// Pull, load, list, tag, remove and verify images
+    #[command(after_help = "Example:\n  davit image load app.tar")]
+    Image {
+        #[command(flatten)]
+        endpoint: daemon::Endpoint,
+        #[command(subcommand)]
+        command: image::Command,
+    },
 }
 
 /// Flags that override the configuration file.
@@ -73,6 +85,15 @@ impl Settings {
 pub fn run() -> Result<ExitCode> {
     match Cli::parse().command {
         Command::Serve(settings) => crate::serve::serve(settings.resolve()?)?,
+        Command::Image { endpoint, command } => {
+            ask(async { command.run(endpoint.connect().await?).await })?
+        }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Runs a command that talks to the daemon.
+fn ask<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
+    let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    executor.block_on(command).map_err(daemon::unwrap_status)
 }

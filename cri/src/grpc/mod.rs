@@ -1,5 +1,7 @@
-//! The CRI's two gRPC services. Handlers only translate; the lifecycles live behind them.
+//! The gRPC services. Handlers only translate; the lifecycles live behind them.
 
+mod admin;
+mod authority;
 mod images;
 mod lists;
 mod runtime;
@@ -11,6 +13,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use davit_proto::admin::admin_server::AdminServer;
 use davit_proto::cri::MAX_MESSAGE;
 use davit_proto::cri::image_service_server::ImageServiceServer;
 use davit_proto::cri::runtime_service_server::RuntimeServiceServer;
@@ -43,12 +46,11 @@ pub async fn serve(listener: UnixListener, node: &Arc<Node>) {
     let images = ImageServiceServer::new(Cri(node.clone()))
         .max_decoding_message_size(MAX_MESSAGE)
         .max_encoding_message_size(MAX_MESSAGE);
-    accept(listener, move |request| {
-        if request.uri().path().starts_with("/runtime.v1.ImageService/") {
-            images.clone().call(request)
-        } else {
-            runtime.clone().call(request)
-        }
+    let admin = AdminServer::new(Cri(node.clone()));
+    accept(listener, move |request| match request.uri().path().split('/').nth(1) {
+        Some("runtime.v1.ImageService") => images.clone().call(request),
+        Some("davit.admin.v1.Admin") => admin.clone().call(request),
+        _ => runtime.clone().call(request),
     })
     .await;
 }
@@ -77,7 +79,9 @@ async fn accept(
         });
         let mut server = http2::Builder::new(TokioExecutor::new());
         tokio::spawn(
-            server.max_concurrent_streams(MAX_CALLS).serve_connection(TokioIo::new(stream), logged),
+            server
+                .max_concurrent_streams(MAX_CALLS)
+                .serve_connection(TokioIo::new(authority::tolerant(stream)), logged),
         );
     }
 }
@@ -96,10 +100,12 @@ fn log(path: &str, headers: &hyper::HeaderMap) {
 }
 
 async fn reply<T>(work: impl Future<Output = anyhow::Result<T>>) -> Reply<T> {
+    work.await.map(Response::new).map_err(|error| status_of(&error))
+}
+
+fn status_of(error: &anyhow::Error) -> Status {
     /// The message travels in a header, which clients limit, and may quote the request.
     const MAX_CHARS: usize = 2000;
-    work.await.map(Response::new).map_err(|error| {
-        let Fault { code, message } = Fault::from(&error);
-        Status::new(code, message.chars().take(MAX_CHARS).collect::<String>())
-    })
+    let Fault { code, message } = Fault::from(error);
+    Status::new(code, message.chars().take(MAX_CHARS).collect::<String>())
 }

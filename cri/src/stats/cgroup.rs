@@ -30,7 +30,7 @@ impl Sample {
     }
 
     pub fn memory(&self) -> Option<cri::MemoryUsage> {
-        let usage = self.cgroup.number("memory.current")?;
+        let Some(usage) = self.cgroup.number("memory.current") else { return self.resident_memory() };
         let details = self.cgroup.read("memory.stat").ok()?;
         let detail = |key| field(&details, key).unwrap_or(0);
         let working_set = usage.saturating_sub(detail("inactive_file"));
@@ -47,6 +47,21 @@ impl Sample {
             major_page_faults: value(detail("pgmajfault")),
             psi: self.pressure("memory.pressure"),
         })
+    }
+
+    /// Without the memory controller: what its processes have mapped, and no page cache besides.
+    fn resident_memory(&self) -> Option<cri::MemoryUsage> {
+        let (mut resident, mut anonymous) = (0, 0);
+        for pid in self.cgroup.pids().ok()? {
+            let pages = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
+            let pages: Vec<u64> = pages.split(' ').filter_map(|count| count.parse().ok()).collect();
+            if let [_, all, of_files, ..] = pages[..] {
+                resident += all;
+                anonymous += all.saturating_sub(of_files);
+            }
+        }
+        let bytes = |pages: u64| value(pages * rustix::param::page_size() as u64);
+        Some(cri::MemoryUsage { timestamp: self.timestamp, usage_bytes: bytes(resident), working_set_bytes: bytes(resident), rss_bytes: bytes(anonymous), ..Default::default() })
     }
 
     pub fn swap(&self) -> Option<cri::SwapUsage> {

@@ -1,0 +1,34 @@
+//! The OCI runtimes alone: `run` of /bin/true from one bundle, as a user would type it.
+
+use std::time::{Duration, Instant};
+
+use davit_tests::bundle::Bundle;
+use davit_tests::image::Layer;
+use davit_tests::process::on_path;
+
+use crate::report::{CONTENDERS, Report};
+
+pub fn measure(report: &mut Report) {
+    let own = davit_tests::program("davit-runtime");
+    let mut bundle = Bundle::new(on_path("runc").unwrap_or(own.clone()), Layer::busybox());
+    bundle.config["process"]["args"] = serde_json::json!(["/bin/true"]);
+    let path_of = |name| if name == "davit" { Some(own.clone()) } else { on_path(name) };
+    let runtimes: Vec<_> =
+        CONTENDERS.iter().filter_map(|name| Some((name, path_of(*name)?))).collect();
+    let mut run = |path: &std::path::Path| {
+        bundle.runtime = path.into();
+        let mut command = bundle.command(&["run", "box"]);
+        let began = Instant::now();
+        assert!(command.status().unwrap().success(), "{} failed", path.display());
+        began.elapsed()
+    };
+    for (name, path) in &runtimes {
+        run(path);
+        (0..200).for_each(|_| report.add_time("`run` of /bin/true, back to back", name, run(path)));
+    }
+    // The kernel takes other paths, and waits for other grace periods, once it has been idle.
+    for (name, path) in runtimes.iter().cycle().take(runtimes.len() * 30) {
+        std::thread::sleep(Duration::from_millis(100));
+        report.add_time("`run` of /bin/true, after 100 ms idle", name, run(path));
+    }
+}
