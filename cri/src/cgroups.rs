@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use davit_linux::cgroup::{Cgroup, Tree};
-use davit_linux::systemd::{self, Manager, Value};
+use davit_linux::systemd::{self, Manager};
 
 use crate::config::CgroupDriver;
 use crate::fault::{Code, WithCode};
@@ -59,16 +59,7 @@ impl PodCgroups {
     /// leaf: a cgroup that hands controllers down can hold no process itself.
     pub fn start_scope(&self, tree: &Tree, pod: &Id, pids: &[i32]) -> Result<()> {
         let name = self.parent.rsplit('/').next().unwrap_or_default();
-        let properties = [
-            ("Description", Value::Text("davit pod".into())),
-            ("Slice", Value::Text(self.slice.clone())),
-            ("PIDs", Value::Pids(pids.iter().map(|pid| pid.unsigned_abs()).collect())),
-            ("Delegate", Value::Bool(true)),
-            ("DefaultDependencies", Value::Bool(false)),
-            ("CollectMode", Value::Text("inactive-or-failed".into())),
-            // The kubelet limits the slice. systemd's default would cap the pod beneath that.
-            ("TasksMax", Value::Number(u64::MAX)),
-        ];
+        let properties = systemd::delegated_scope("davit pod", &self.slice, pids);
         Manager::system()?.start_scope(name, &properties)?;
         let path = tree.path(&self.child(pod))?;
         std::fs::create_dir(&path)?;

@@ -15,7 +15,7 @@ const MAX_MESSAGE: usize = 16 << 10;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Write my id mappings, and move my network devices in.
+    /// Give me my scope, my id mappings and my network devices.
     Begin,
     /// Open the source of the mount with this index, which I may have no right to reach.
     Source(usize),

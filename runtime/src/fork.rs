@@ -163,6 +163,6 @@ pub fn user_namespace(proc: &Proc, maps: &IdMaps) -> Result<OwnedFd> {
         rustix::io::read(channel.as_fd(), &mut [0])?;
         sys::exit(0)
     })?;
-    proc.map_ids(holder.pid, maps)?;
+    crate::rootless::map_ids(proc, holder.pid, maps)?;
     Ok(File::open(format!("/proc/{}/ns/user", holder.pid))?.into())
 }

@@ -38,7 +38,12 @@ pub fn protect_runtime() -> Result<()> {
         return Err(std::io::Error::from(error)).context("run the runtime's protected copy");
     }
     rustix::thread::set_name(c"davit-runtime")?;
-    // Children inherit this. It closes their /proc entries to the container until they exec.
+    // A user could then no longer write a child's id mappings. That child hides once it has them.
+    if rustix::process::geteuid().is_root() { hide() } else { Ok(()) }
+}
+
+/// Closes the `/proc` entries of this process, and of its children until they exec.
+pub fn hide() -> Result<()> {
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
@@ -77,8 +82,12 @@ impl<'a> Launch<'a> {
                 raised.with_context(|| format!("raise the hard rlimit {resource:?}"))?;
             }
         }
+        let proc = Proc::open()?;
+        if let Some(score) = process.oom_score_adj {
+            proc.write("self/oom_score_adj", &score.to_string())?;
+        }
         let foreground = (!options.detach).then(Foreground::new).transpose()?;
-        Ok(Self { options, process, filter, proc: Proc::open()?, foreground })
+        Ok(Self { options, process, filter, proc, foreground })
     }
 
     /// Serves the child, and returns whether it waits for `start`. `other` answers the requests
@@ -106,7 +115,11 @@ impl<'a> Launch<'a> {
             child.channel.answer(answer?)?;
         }
         if !ready {
-            let events = container.cgroup()?.read("memory.events").unwrap_or_default();
+            let events = container
+                .cgroup()
+                .ok()
+                .and_then(|cgroup| cgroup.read("memory.events").ok())
+                .unwrap_or_default();
             let starved =
                 davit_linux::cgroup::field(&events, "oom_kill").is_some_and(|kills| kills > 0);
             ensure!(!starved, "container init was OOM-killed (memory limit too low?)");
@@ -126,9 +139,6 @@ impl<'a> Launch<'a> {
     }
 
     fn finish_from_outside(&self, pid: i32) -> Result<()> {
-        if let Some(score) = self.process.oom_score_adj {
-            self.proc.write(&format!("{pid}/oom_score_adj"), &score.to_string())?;
-        }
         if let Some(scheduler) = self.process.scheduler {
             sys::set_scheduler(pid, scheduler).context("set process.scheduler")?;
         }

@@ -11,7 +11,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
-use crate::plan::namespaces::IdMaps;
 use crate::plan::sysctl::Sysctl;
 
 pub struct Proc(OwnedFd);
@@ -53,12 +52,6 @@ impl Proc {
             }
             _ => self.write(&format!("sys/{path}"), value),
         })
-    }
-
-    /// Gives a process's new user namespace its mappings.
-    pub fn map_ids(&self, pid: i32, maps: &IdMaps) -> Result<()> {
-        self.write(&format!("{pid}/uid_map"), &maps.uids)?;
-        self.write(&format!("{pid}/gid_map"), &maps.gids)
     }
 }
 

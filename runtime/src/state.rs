@@ -19,6 +19,7 @@ use rustix::fs::{FileType, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::hooks::{self, Stage};
+use crate::placement::Placement;
 use crate::plan::Inherited;
 
 /// The version of the OCI runtime specification that is implemented.
@@ -80,8 +81,7 @@ pub struct Record {
     pub id: Id,
     pub bundle: PathBuf,
     pub rootfs: PathBuf,
-    /// The cgroup's directory. It is recorded before it is made, so that `delete` always finds it.
-    pub cgroup: PathBuf,
+    pub cgroup: Placement,
     pub created: i64,
     /// The first process's pid and start time, once it exists.
     pub init: Option<(i32, u64)>,
@@ -167,8 +167,7 @@ impl Container {
     }
 
     pub fn cgroup(&self) -> Result<Cgroup> {
-        let path = &self.record.cgroup;
-        Cgroup::open(path).with_context(|| format!("open the cgroup {}", path.display()))
+        self.record.cgroup.open()
     }
 
     pub fn status(&self) -> Status {
@@ -224,7 +223,15 @@ impl Container {
 
     /// Kills whatever still runs and removes every trace. It can be repeated after a failure.
     pub fn destroy(&self) -> Result<()> {
-        Cgroup::destroy(&self.record.cgroup)?;
+        // Without a cgroup, the end of the first process is the end of its PID namespace.
+        if let Some(init) = self.init().filter(|_| self.record.cgroup.dir.is_none()) {
+            init.signal(davit_linux::signal::Signal::KILL)?;
+            ensure!(
+                init.exits_within(std::time::Duration::from_secs(10)),
+                "the container's process does not die"
+            );
+        }
+        self.record.cgroup.destroy()?;
         found(std::fs::remove_dir_all(&self.dir))
             .with_context(|| format!("remove {}", self.dir.display()))?;
         self.run_hooks(Stage::Poststop, Status::Stopped)

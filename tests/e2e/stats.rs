@@ -18,7 +18,7 @@ fn cpu_time_and_the_writable_layer_grow() {
         node.sh(&id, "head -c 3000000 /dev/urandom >/file").await;
         let after = stats_of(node, &id).await;
         assert!(after.memory.unwrap().working_set_bytes.unwrap().value > 0);
-let cpu = after.cpu.unwrap();
+        let cpu = after.cpu.unwrap();
         assert!(
             cpu.timestamp > before.timestamp
                 && cpu.usage_core_nano_seconds.unwrap().value

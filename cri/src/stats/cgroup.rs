@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use davit_linux::cgroup::{Cgroup, field};
+use davit_linux::cgroup::{Cgroup, field, pair};
 use davit_proto::cri;
 
 use super::value;
@@ -30,7 +30,9 @@ impl Sample {
     }
 
     pub fn memory(&self) -> Option<cri::MemoryUsage> {
-        let Some(usage) = self.cgroup.number("memory.current") else { return self.resident_memory() };
+        let Some(usage) = self.cgroup.number("memory.current") else {
+            return self.resident_memory();
+        };
         let details = self.cgroup.read("memory.stat").ok()?;
         let detail = |key| field(&details, key).unwrap_or(0);
         let working_set = usage.saturating_sub(detail("inactive_file"));
@@ -61,7 +63,13 @@ impl Sample {
             }
         }
         let bytes = |pages: u64| value(pages * rustix::param::page_size() as u64);
-        Some(cri::MemoryUsage { timestamp: self.timestamp, usage_bytes: bytes(resident), working_set_bytes: bytes(resident), rss_bytes: bytes(anonymous), ..Default::default() })
+        Some(cri::MemoryUsage {
+            timestamp: self.timestamp,
+            usage_bytes: bytes(resident),
+            working_set_bytes: bytes(resident),
+            rss_bytes: bytes(anonymous),
+            ..Default::default()
+        })
     }
 
     pub fn swap(&self) -> Option<cri::SwapUsage> {
@@ -95,11 +103,6 @@ impl Sample {
             full: pressure_line(&text, "full"),
         })
     }
-}
-
-/// The value of `key=value` in a line of such pairs.
-pub fn pair<T: std::str::FromStr>(line: &str, key: &str) -> Option<T> {
-    line.split(' ').find_map(|word| word.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
 }
 
 /// The kernel counts microseconds, and the CRI nanoseconds.

@@ -4,10 +4,10 @@
 
 use std::collections::HashMap;
 
-use davit_linux::cgroup::field;
+use davit_linux::cgroup::{field, pair};
 use davit_proto::cri::{self, MetricType};
 
-use super::cgroup::{Sample, pair};
+use super::cgroup::Sample;
 use super::{network, value};
 use crate::container::Container;
 use crate::layout::text;

@@ -56,10 +56,14 @@ impl Tree {
 
     /// Makes a cgroup and its parents, with every controller that can be handed down to it.
     pub fn create(&self, name: &Path) -> Result<Cgroup> {
-        let path = self.path(name)?;
+        self.create_at(&self.path(name)?)
+    }
+
+    /// As [`Self::create`], given a [`Self::path`].
+    pub fn create_at(&self, path: &Path) -> Result<Cgroup> {
         let context = || format!("create the cgroup {}", path.display());
-        std::fs::create_dir_all(&path).with_context(context)?;
-        let cgroup = Cgroup::open(&path).with_context(context)?;
+        std::fs::create_dir_all(path).with_context(context)?;
+        let cgroup = Cgroup::open(path).with_context(context)?;
         let (offered, present) = (self.root()?.controllers()?, cgroup.controllers()?);
         let parents: Vec<&Path> =
             path.ancestors().skip(1).take_while(|dir| dir.starts_with(&self.0)).collect();
@@ -209,6 +213,11 @@ impl AsFd for Cgroup {
 /// The value in a file of `key value` lines, such as `memory.events`.
 pub fn field(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+/// The value of `key=value` in a line of such pairs, as in `io.stat`.
+pub fn pair<T: std::str::FromStr>(line: &str, key: &str) -> Option<T> {
+    line.split(' ').find_map(|word| word.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
 }
 
 /// Reads a cgroup file from its start, which also re-arms `poll` on it.

@@ -53,12 +53,24 @@ pub enum Value {
     Pids(Vec<u32>),
     /// `ay`
     Bytes(Vec<u8>),
-    /// `a(ss)`
-    Pairs(Vec<(String, String)>),
 }
 
 /// A property's name and value.
 pub type Property = (&'static str, Value);
+
+/// The properties of a scope around these processes, whose subtree systemd leaves to us.
+pub fn delegated_scope(description: &str, slice: &str, pids: &[i32]) -> Vec<Property> {
+    vec![
+        ("Description", Value::Text(description.into())),
+        ("Slice", Value::Text(slice.into())),
+        ("PIDs", Value::Pids(pids.iter().map(|pid| pid.unsigned_abs()).collect())),
+        ("Delegate", Value::Bool(true)),
+        ("DefaultDependencies", Value::Bool(false)),
+        ("CollectMode", Value::Text("inactive-or-failed".into())),
+        // Otherwise systemd sets a limit that nobody asked for.
+        ("TasksMax", Value::Number(u64::MAX)),
+    ]
+}
 
 /// A connection to systemd's manager.
 pub struct Manager {
@@ -103,6 +115,15 @@ impl Manager {
         self.call("SetUnitProperties", "sba(sv)", &body)
             .map(drop)
             .with_context(|| format!("update {name}"))
+    }
+
+    /// Moves a process into a delegated unit's cgroup, or into the one at `below` beneath it.
+    pub fn attach(&mut self, name: &str, below: &str, pid: i32) -> Result<()> {
+        let mut body = Writer::default();
+        body.text(name).text(below).word(4).word(pid.unsigned_abs());
+        self.call("AttachProcessesToUnit", "ssau", &body)
+            .map(drop)
+            .with_context(|| format!("join {name}"))
     }
 
     /// Stops a unit, and waits until it has gone. It fails if there is none.
@@ -273,11 +294,6 @@ impl Writer {
             Value::Pids(pids) => self.signature("au").array(4, |writer| {
                 for pid in pids {
                     writer.word(*pid);
-                }
-            }),
-            Value::Pairs(pairs) => self.signature("a(ss)").array(8, |writer| {
-                for (first, second) in pairs {
-                    writer.align(8).text(first).text(second);
                 }
             }),
         }

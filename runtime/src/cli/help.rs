@@ -11,7 +11,8 @@ struct Page {
 }
 
 const GLOBAL: &str = "
-   --root DIR            where state is kept (default /run/davit-runtime)
+   --root DIR            where state is kept (default: davit-runtime in /run, or for a user in $XDG_RUNTIME_DIR)
+   --systemd-cgroup      have systemd make the cgroup; cgroupsPath is then slice:prefix:name
    --log FILE            write messages there instead of standard error
    --log-format FORMAT   text or json
    --debug               log more
@@ -84,8 +85,11 @@ const PAGES: &[Page] = &[
         options: &[], example: "resume web" },
     Page { name: "update", usage: "[OPTIONS] ID", summary: "change a container's limits",
         options: &[UPDATE], example: "update --memory 64M web" },
+    Page { name: "events", usage: "[OPTIONS] ID", summary: "print usage and OOM kills as lines of JSON",
+        options: &["\n   --interval DURATION      between reports (default 5s)\n   --stats                  report once and exit"],
+        example: "events --stats web" },
     Page { name: "spec", usage: "[OPTIONS]", summary: "write a config.json to start from",
-        options: &[BUNDLE], example: "spec --bundle /srv/web" },
+        options: &[BUNDLE, "\n   --rootless               for a user who is not root"], example: "spec --bundle /srv/web" },
     Page { name: "features", usage: "", summary: "print what this runtime supports, as JSON",
         options: &[], example: "features" },
 ];

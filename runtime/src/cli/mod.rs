@@ -1,148 +1,42 @@
 //! runc's command line.
 
+mod args;
 mod help;
 
-use std::ffi::OsString;
 use std::path::PathBuf;
-use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use davit_linux::signal::Signal;
-use lexopt::Arg::{Long, Short, Value};
 
 use crate::commands::inspect::{self, Format};
-use crate::commands::{create, exec, features, lifecycle, pod, print, reaper, spec, update};
+use crate::commands::{
+    create, events, exec, features, lifecycle, pod, print, reaper, spec, update,
+};
 use crate::plan::namespaces::KINDS;
-use crate::state::{Container, Id, OCI_VERSION};
-use crate::{launch, log};
+use crate::state::{Container, OCI_VERSION};
+use crate::{launch, log, rootless};
+use args::{Args, HelpWanted};
 
 /// The flags before the command.
 pub struct Global {
     pub root: PathBuf,
-}
-
-/// The arguments that are still to be read.
-struct Args {
-    parser: lexopt::Parser,
-    /// The flag that was read last, as it was written.
-    flag: String,
-    words: Vec<OsString>,
-    /// Everything after this many words is a word too, even if it looks like a flag.
-    verbatim_after: usize,
-}
-
-impl Args {
-    /// The next flag, as `-x` or `--name`. Words in between are collected.
-    fn next_flag(&mut self) -> Result<Option<String>> {
-        loop {
-            self.flag = match self.parser.next()? {
-                None => return Ok(None),
-                Some(Short(letter)) => format!("-{letter}"),
-                Some(Long(name)) => format!("--{name}"),
-                Some(Value(word)) => {
-                    self.words.push(word);
-                    if self.words.len() == self.verbatim_after {
-                        return Ok(None);
-                    }
-                    continue;
-                }
-            };
-            return Ok(Some(self.flag.clone()));
-        }
-    }
-
-    /// Hands each flag to `known`, which says whether it knew it.
-    fn flags(&mut self, mut known: impl FnMut(&str, &mut Self) -> Result<bool>) -> Result<()> {
-        while let Some(flag) = self.next_flag()? {
-            if flag == "--help" || flag == "-h" {
-                return Err(anyhow!(HelpWanted));
-            }
-            ensure!(known(&flag, self)?, "flag provided but not defined: {flag}");
-        }
-        if self.words.len() == self.verbatim_after {
-            let rest = self
-                .parser
-                .raw_args()?
-                .enumerate()
-                .filter(|(index, word)| *index > 0 || word != "--");
-            self.words.extend(rest.map(|(_, word)| word));
-        }
-        Ok(())
-    }
-
-    fn path(&mut self) -> Result<PathBuf> {
-        Ok(self.parser.value()?.into())
-    }
-
-    fn value<T: FromStr<Err: std::fmt::Display>>(&mut self) -> Result<T> {
-        let text = self.parser.value()?.to_string_lossy().into_owned();
-        text.parse().map_err(|error| anyhow!("invalid value {text:?} for {}: {error}", self.flag))
-    }
-
-    /// Go's flags allow `--detach=false`.
-    fn switch(&mut self) -> Result<bool> {
-        let value = if self.flag.starts_with("--") { self.parser.optional_value() } else { None };
-        match value.as_ref().map(|value| value.to_string_lossy()).as_deref() {
-            None | Some("true" | "1") => Ok(true),
-            Some("false" | "0") => Ok(false),
-            Some(other) => bail!("invalid value {other:?} for {}", self.flag),
-        }
-    }
-
-    fn pair(&mut self) -> Result<(String, String)> {
-        let text: String = self.value()?;
-        let (key, value) =
-            text.split_once('=').with_context(|| format!("{} takes KEY=VALUE", self.flag))?;
-        Ok((key.into(), value.into()))
-    }
-
-    fn format(&mut self) -> Result<Format> {
-        match self.value::<String>()?.as_str() {
-            "table" => Ok(Format::Table),
-            "json" => Ok(Format::Json),
-            other => bail!("invalid format {other:?}: use table or json"),
-        }
-    }
-
-    /// The container's id, which up to `more` further words may follow.
-    fn id(&self, more: usize) -> Result<Id> {
-        let id = self.words.first().context("container id cannot be empty")?;
-        ensure!(self.words.len() - 1 <= more, "too many arguments after the container id");
-        id.to_string_lossy().parse()
-    }
-
-    fn rest(&self) -> Vec<String> {
-        self.words.iter().skip(1).map(|word| word.to_string_lossy().into_owned()).collect()
-    }
-}
-
-#[derive(Debug)]
-struct HelpWanted;
-
-impl std::fmt::Display for HelpWanted {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("help was asked for")
-    }
+    pub systemd: bool,
 }
 
 /// Runs the command and returns the exit code.
 pub fn run() -> Result<u8> {
-    let mut args = Args {
-        parser: lexopt::Parser::from_env(),
-        flag: String::new(),
-        words: Vec::new(),
-        verbatim_after: 1,
-    };
-    let mut global = Global { root: "/run/davit-runtime".into() };
-    let (mut log_path, mut log_format, mut debug, mut systemd) =
-        (None, "text".to_owned(), false, false);
+    let mut args = Args::from_env();
+    let run = rootless::runtime_dir().filter(|_| rootless::is_rootless()).unwrap_or("/run".into());
+    let mut global = Global { root: run.join("davit-runtime"), systemd: false };
+    let (mut log_path, mut log_format, mut debug) = (None, "text".to_owned(), false);
     while let Some(flag) = args.next_flag()? {
         match flag.as_str() {
             "--root" => global.root = std::path::absolute(args.path()?).context("--root")?,
             "--log" => log_path = Some(args.path()?),
             "--log-format" => log_format = args.value()?,
             "--debug" => debug = args.switch()?,
-            "--systemd-cgroup" => systemd = args.switch()?,
+            "--systemd-cgroup" => global.systemd = args.switch()?,
+            // Whether it is rootless shows by itself, and checkpoints are refused later.
             "--rootless" | "--criu" => drop(args.path()?),
             "--help" | "-h" => return print(help::overview()).map(|()| 0),
             "--version" | "-v" => return print(version()).map(|()| 0),
@@ -154,7 +48,6 @@ pub fn run() -> Result<u8> {
         "invalid log-format {log_format:?}: use text or json"
     );
     log::init(log_path.as_deref(), log_format == "json", debug)?;
-    ensure!(!systemd, "--systemd-cgroup is not supported");
 
     let command =
         args.words.pop().map_or("help".into(), |word| word.to_string_lossy().into_owned());
@@ -210,14 +103,9 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
         "update" => {
             resources(args).and_then(|resources| update::update(&container(args, 0)?, resources))
         }
-        "spec" => {
-            let mut bundle = PathBuf::new();
-            args.flags(|flag, args| {
-                Ok(matches!(flag, "--bundle" | "-b")
-                    && args.path().map(|path| bundle = path).map(|()| true)?)
-            })?;
-            spec::spec(&bundle)
-        }
+        "events" => events_interval(args)
+            .and_then(|interval| events::events(&container(args, 0)?, interval)),
+        "spec" => spec_options(args).and_then(|(bundle, rootless)| spec::spec(&bundle, rootless)),
         "features" => plain(args).and_then(|()| features::features()),
         "pod" => pod::pod(&pod_options(args)?),
         "reaper" => reaper::reaper(),
@@ -300,6 +188,32 @@ fn listing_format(args: &mut Args) -> Result<Format> {
         Ok(true)
     })?;
     Ok(if quiet { Format::Quiet } else { format })
+}
+
+fn events_interval(args: &mut Args) -> Result<Option<std::time::Duration>> {
+    let (mut interval, mut once) = (std::time::Duration::from_secs(5), false);
+    args.flags(|flag, args| {
+        match flag {
+            "--interval" => interval = events::interval(&args.value::<String>()?)?,
+            "--stats" => once = args.switch()?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    })?;
+    Ok((!once).then_some(interval))
+}
+
+fn spec_options(args: &mut Args) -> Result<(PathBuf, bool)> {
+    let (mut bundle, mut rootless) = (PathBuf::new(), false);
+    args.flags(|flag, args| {
+        match flag {
+            "--bundle" | "-b" => bundle = args.path()?,
+            "--rootless" => rootless = args.switch()?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    })?;
+    Ok((bundle, rootless))
 }
 
 fn resources(args: &mut Args) -> Result<serde_json::Value> {

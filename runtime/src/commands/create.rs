@@ -5,7 +5,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use davit_linux::cgroup::{self, Cgroup, Tree};
 use davit_linux::process::Process;
 use davit_linux::{clock, file, mount};
 use davit_rootdir::RootDir;
@@ -19,12 +18,13 @@ use crate::hooks::Stage;
 use crate::init::{Init, labels};
 use crate::launch::{self, Launch};
 use crate::netlink::Netlink;
+use crate::placement::Placement;
+use crate::plan::Plan;
 use crate::plan::mounts::{Mount, Source};
-use crate::plan::{Plan, limits};
 use crate::procfs::Proc;
 use crate::seccomp::Filter;
 use crate::state::{Container, Id, Record, Status};
-use crate::{device_filter, log};
+use crate::{log, rootless};
 
 #[derive(Default)]
 pub struct Options {
@@ -53,13 +53,11 @@ pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
         .map(|profile| Filter::for_profile(profile, &global.root))
         .transpose()?;
 
-    let tree = Tree::find()?;
-    let cgroup_name = cgroup_name(&plan, &id)?;
     let record = Record {
+        cgroup: Placement::choose(&plan, &id, global.systemd)?,
         id,
         bundle,
         rootfs: plan.root.path.clone(),
-        cgroup: tree.path(&cgroup_name)?,
         created: clock::now(),
         init: None,
         annotations: plan.annotations.clone(),
@@ -67,26 +65,12 @@ pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
         inherited: plan.inherited.clone(),
         new_keyring: !options.no_new_keyring,
     };
-    // Deleting a container kills all that is in its cgroup, so that must be the container's alone.
-    if let (Ok(cgroup), false) =
-        (Cgroup::open(&record.cgroup), global.root.join(&*record.id).exists())
-    {
-        ensure!(
-            !cgroup.is_populated(),
-            "container's cgroup is not empty: {}",
-            cgroup.path().display()
-        );
-        ensure!(
-            !cgroup.is_frozen(),
-            "container's cgroup unexpectedly frozen: {}",
-            cgroup.path().display()
-        );
+    if !global.root.join(&*record.id).exists() {
+        record.cgroup.check_vacant()?;
     }
 
     let mut container = Container::create(&global.root, record)?;
-    let result = tree
-        .create(&cgroup_name)
-        .and_then(|cgroup| start(&mut container, &plan, &joins, filter.as_ref(), &cgroup, options));
+    let result = start(&mut container, &plan, &joins, filter.as_ref(), options);
     if (result.is_err() || !(options.launch.detach || options.keep))
         && let Err(error) = container.destroy()
     {
@@ -100,10 +84,9 @@ fn start(
     plan: &Plan,
     joins: &Joins,
     filter: Option<&Filter>,
-    cgroup: &Cgroup,
     options: &Options,
 ) -> Result<u8> {
-    limits::apply(&plan.limits, cgroup)?;
+    let cgroup = container.record.cgroup.create(&plan.limits)?;
     let mut launch = Launch::prepare(&options.launch, &plan.process, filter)?;
     let fifo = options.park.then(|| container.create_start_fifo()).transpose()?;
     let init = Init {
@@ -112,15 +95,25 @@ fn start(
         filter,
         preserve_fds: options.launch.preserve_fds,
         proc: &launch.proc,
+        privileged_parent: rustix::process::geteuid().is_root(),
         user_namespace: (plan.namespaces.new | joins.kinds()).contains(CloneFlags::CLONE_NEWUSER),
     };
-    let child = Child::start(joins, plan.namespaces.new, Some(cgroup.as_fd()), |channel| {
-        init.first(channel, plan, options.no_pivot, fifo.as_ref())
-    })?;
+    // A cgroup namespace is rooted where it is made, so in a scope the child makes it later.
+    let later = if container.record.cgroup.scope.is_some() {
+        CloneFlags::CLONE_NEWCGROUP
+    } else {
+        CloneFlags::empty()
+    };
+    let child = Child::start(
+        joins,
+        plan.namespaces.new - later,
+        cgroup.as_ref().map(AsFd::as_fd),
+        |channel| init.first(channel, plan, options.no_pivot, fifo.as_ref()),
+    )?;
     drop(fifo);
 
     // This runs while the child builds its root. It cannot get past `Ready` until we serve it.
-    device_filter::attach(&plan.device_rules, cgroup)?;
+    container.record.cgroup.confine(child.pid, plan)?;
     filter.map(|filter| filter.save(&container.dir)).transpose()?;
     container.record.init = Some((child.pid, Process::open(child.pid)?.start_time()?));
     container.save()?;
@@ -152,6 +145,11 @@ fn start(
 /// The checks that the plan alone cannot make.
 fn check_against_host(plan: &Plan, joins: &Joins) -> Result<()> {
     labels::check(&plan.process)?;
+    let mapped = plan.namespaces.has(CloneFlags::CLONE_NEWUSER);
+    ensure!(
+        mapped || rustix::process::geteuid().is_root(),
+        "rootless container requires user namespaces"
+    );
     ensure!(
         plan.root.path.is_dir(),
         "the root {} does not exist or is not a directory",
@@ -174,19 +172,8 @@ fn check_against_host(plan: &Plan, joins: &Joins) -> Result<()> {
     Ok(())
 }
 
-/// As with runc, a relative or absent path lies beside the caller's own cgroup.
-fn cgroup_name(plan: &Plan, id: &Id) -> Result<PathBuf> {
-    let path = plan.cgroup.as_deref().unwrap_or(Path::new(&**id));
-    ensure!(path.file_name().is_some(), "linux.cgroupsPath {path:?} names no cgroup of its own");
-    if path.is_absolute() {
-        return Ok(path.into());
-    }
-    let own = cgroup::name_of("self")?;
-    Ok(own.parent().unwrap_or(&own).join(path))
-}
-
 fn begin(proc: &Proc, plan: &Plan, pid: i32, inside: Option<Netlink>) -> Result<()> {
-    plan.namespaces.ids.iter().try_for_each(|maps| proc.map_ids(pid, maps))?;
+    plan.namespaces.ids.iter().try_for_each(|maps| rootless::map_ids(proc, pid, maps))?;
     let Some(inside) = inside else { return Ok(()) };
     let outside = Netlink::open()?;
     plan.net_devices.iter().try_for_each(|(name, new_name)| {

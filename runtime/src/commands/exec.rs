@@ -67,9 +67,16 @@ pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
     labels::check(&process)?;
     let filter = Filter::saved(&container.dir)?;
     let joins = Joins::of(&init)?;
-    let cgroup = cgroup_to_join(&container, init.pid(), options.cgroup.as_deref())?;
+    let placement = &container.record.cgroup;
+    let cgroup = placement
+        .dir
+        .as_ref()
+        .map(|_| cgroup_to_join(&container, init.pid(), options.cgroup.as_deref()))
+        .transpose()?;
+    let users_scope = placement.scope.as_ref().filter(|scope| scope.of_user);
 
     let mut launch = Launch::prepare(&options.launch, &process, filter.as_ref())?;
+    launch::hide()?;
     set_affinity(None, &process.initial_cpus)?;
     let init = Init {
         container: &container,
@@ -77,11 +84,15 @@ pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
         filter: filter.as_ref(),
         preserve_fds: options.launch.preserve_fds,
         proc: &launch.proc,
+        privileged_parent: rustix::process::geteuid().is_root(),
         user_namespace: joins.kinds().contains(CloneFlags::CLONE_NEWUSER),
     };
-    let child = Child::start(&joins, CloneFlags::empty(), Some(cgroup.as_fd()), |channel| {
-        init.additional(channel)
-    })?;
+    let birthplace = cgroup.as_ref().filter(|_| users_scope.is_none()).map(AsFd::as_fd);
+    let child =
+        Child::start(&joins, CloneFlags::empty(), birthplace, |channel| init.additional(channel))?;
+    if let (Some(scope), Some(cgroup), Some(top)) = (users_scope, &cgroup, &placement.dir) {
+        scope.attach(child.pid, cgroup.path().strip_prefix(top)?)?;
+    }
     set_affinity(Pid::from_raw(child.pid), &process.final_cpus)?;
     let served =
         launch.serve(&child, &container, |_, request, _| bail!("unexpected request {request:?}"));

@@ -1,6 +1,7 @@
 //! One module per subcommand, or per family of small ones.
 
 pub mod create;
+pub mod events;
 pub mod exec;
 pub mod features;
 pub mod inspect;

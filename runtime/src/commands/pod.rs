@@ -58,7 +58,7 @@ pub fn pod(options: &Options) -> Result<()> {
     let mut ready = false;
     while let Some((request, _)) = holder.channel.next()? {
         match request {
-            Request::Begin => proc.map_ids(holder.pid, &options.ids)?,
+            Request::Begin => crate::rootless::map_ids(&proc, holder.pid, &options.ids)?,
             Request::Ready => {
                 pin(holder.pid, options)?;
                 ready = true;

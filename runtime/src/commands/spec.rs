@@ -8,11 +8,37 @@ use serde_json::{Value, json};
 
 use crate::state::OCI_VERSION;
 
-pub fn spec(bundle: &Path) -> Result<()> {
+pub fn spec(bundle: &Path, rootless: bool) -> Result<()> {
     let path = bundle.join("config.json");
     let file = std::fs::File::create_new(&path);
     let mut file = file.with_context(|| format!("create {}", path.display()))?;
-    Ok(writeln!(file, "{:#}", example())?)
+    let mut config = example();
+    if rootless {
+        make_rootless(&mut config);
+    }
+    Ok(writeln!(file, "{config:#}")?)
+}
+
+/// Maps root to the user, and leaves out what needs more: a network, other groups, a cgroup.
+fn make_rootless(config: &mut Value) {
+    let linux = &mut config["linux"];
+    linux["namespaces"] =
+        json!(["pid", "ipc", "uts", "mount", "cgroup", "user"].map(|kind| json!({"type": kind})));
+    linux["resources"] = json!({});
+    linux["uidMappings"] =
+        json!([{"containerID": 0, "hostID": rustix::process::geteuid().as_raw(), "size": 1}]);
+    linux["gidMappings"] =
+        json!([{"containerID": 0, "hostID": rustix::process::getegid().as_raw(), "size": 1}]);
+    for mount in config["mounts"].as_array_mut().into_iter().flatten() {
+        if mount["type"] == "sysfs" {
+            *mount = json!({"destination": "/sys", "type": "none", "source": "/sys", "options": ["rbind", "nosuid", "noexec", "nodev", "ro"]});
+        }
+        mount
+            .get_mut("options")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .for_each(|options| options.retain(|option| option != "gid=5"));
+    }
 }
 
 fn example() -> Value {

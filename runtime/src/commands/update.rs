@@ -89,7 +89,7 @@ pub fn update(container: &Container, resources: Value) -> Result<()> {
             ensure!(limit > used, "rejecting memory limit {limit} <= usage {used}");
         }
     }
-    limits::apply(&limits::settings(&resources)?, &cgroup)
+    container.record.cgroup.update(&limits::settings(&resources)?)
 }
 
 #[cfg(test)]

@@ -43,6 +43,8 @@ pub struct Init<'a> {
     pub proc: &'a Proc,
     /// Whether it is in a user namespace other than the runtime's.
     pub user_namespace: bool,
+    /// Whether the runtime can reach sources that the child cannot.
+    pub privileged_parent: bool,
 }
 
 impl Init<'_> {
@@ -60,9 +62,14 @@ impl Init<'_> {
         rustix::process::umask(Mode::empty());
 
         let root = root::Root::isolate(&plan.root, plan.namespaces.has(CloneFlags::CLONE_NEWNS))?;
-        if plan.namespaces.ids.is_some() || !plan.net_devices.is_empty() {
+        let scoped = self.container.record.cgroup.scope.is_some();
+        if scoped || plan.namespaces.ids.is_some() || !plan.net_devices.is_empty() {
             let netlink = (!plan.net_devices.is_empty()).then(Netlink::open).transpose()?;
             channel.ask(&Request::Begin, netlink.as_ref().map(AsFd::as_fd))?;
+        }
+        if scoped && new.contains(CloneFlags::CLONE_NEWCGROUP) {
+            nix::sched::unshare(CloneFlags::CLONE_NEWCGROUP)
+                .context("create a cgroup namespace")?;
         }
         if new.contains(CLONE_NEWTIME) {
             enter_time_namespace(self.proc, &plan.namespaces.time_offsets)?;
@@ -77,9 +84,9 @@ impl Init<'_> {
         self.proc.set_sysctls(&plan.sysctls)?;
 
         let mounter = mounts::Mounter {
+            privileged_parent: self.privileged_parent,
             root: &root.dir,
             channel,
-            cgroup: &self.container.record.cgroup,
             namespaces: &plan.namespaces,
             user_namespace: self.user_namespace,
         };

@@ -39,8 +39,7 @@ const VIRTUAL: [&str; 5] = ["proc", "sysfs", "mqueue", "devpts", "tmpfs"];
 pub struct Mounter<'a> {
     pub root: &'a RootDir,
     pub channel: &'a Channel,
-    /// The container's cgroup on the host.
-    pub cgroup: &'a Path,
+    pub privileged_parent: bool,
     pub namespaces: &'a Namespaces,
     pub user_namespace: bool,
 }
@@ -103,7 +102,7 @@ impl Mounter<'_> {
     }
 
     fn bind(&self, index: usize, mount: &Mount, path: &Path, recursive: bool) -> Result<OwnedFd> {
-        let source = if self.user_namespace || mount.id_map.is_some() {
+        let source = if (self.user_namespace && self.privileged_parent) || mount.id_map.is_some() {
             self.channel
                 .ask(&Request::Source(index), None)?
                 .context("the runtime sent no source")?
@@ -146,11 +145,9 @@ impl Mounter<'_> {
         if self.namespaces.has(CloneFlags::CLONE_NEWCGROUP) {
             return mount::new_filesystem("cgroup2", "cgroup", &[""; 0]);
         }
-        let top = if self.user_namespace {
-            self.cgroup.into()
-        } else {
-            Tree::find()?.path("/".as_ref())?
-        };
+        let name =
+            if self.user_namespace { davit_linux::cgroup::name_of("self")? } else { "/".into() };
+        let top = Tree::find()?.path(&name)?;
         Ok(mount::clone_tree(File::open(top)?, false)?)
     }
 

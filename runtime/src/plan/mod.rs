@@ -202,7 +202,7 @@ fn net_devices(
 }
 
 /// Expands a list of CPUs or memory nodes such as `0-2,7`.
-fn number_list(list: &str) -> Result<Vec<usize>> {
+pub fn number_list(list: &str) -> Result<Vec<usize>> {
     const LIMIT: usize = 1024;
     let mut numbers = Vec::new();
     for range in list.split(',').map(str::trim).filter(|range| !range.is_empty()) {

@@ -188,3 +188,48 @@ fn hooks_run_in_order_with_the_state_and_a_failure_undoes_create() {
         bundle.run("true").fails_with("createContainer hook #0");
     });
 }
+
+#[test]
+fn events_report_usage_until_the_container_exits() {
+    bundle_story(async |bundle| {
+        use std::io::BufRead;
+        bundle.run_sleeper();
+        let once: serde_json::Value =
+            bundle.call(&["events", "--stats", "box"]).ok().parse().unwrap();
+        assert!(
+            once["type"] == "stats"
+                && once["id"] == "box"
+                && once["data"]["cpu"]["usage"]["total"].as_u64() > Some(0),
+            "{once}"
+        );
+        let mut events = process::Service::start(
+            bundle
+                .command(&["events", "--interval", "10ms", "box"])
+                .stdout(std::process::Stdio::piped()),
+        );
+        let mut lines = std::io::BufReader::new(events.0.stdout.take().unwrap()).lines();
+        assert!(lines.nth(1).unwrap().unwrap().contains("\"stats\""));
+        bundle.call(&["delete", "-f", "box"]).ok();
+        lines.for_each(drop);
+        assert!(events.0.wait().unwrap().success());
+    });
+}
+
+#[test]
+fn a_create_that_is_killed_leaves_nothing_that_delete_does_not_remove() {
+    bundle_story(async |bundle| {
+        let script = format!("touch {}/reached; exec sleep 1000", bundle.dir.display());
+        bundle.config["hooks"] =
+            json!({"createContainer": [{"path": "/bin/sh", "args": ["sh", "-c", script]}]});
+        let create = process::Service::start(
+            bundle
+                .command(&["create", "box"])
+                .stdout(std::process::Stdio::null())
+                .stderr(std::process::Stdio::null()),
+        );
+        until("the hook", async || bundle.dir.join("reached").exists()).await;
+        drop(create);
+        bundle.call(&["delete", "--force", "box"]).ok();
+        assert_eq!(shell("ls /run/oci"), "");
+    });
+}

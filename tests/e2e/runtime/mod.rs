@@ -5,3 +5,4 @@ mod guarantees;
 mod lifecycle;
 mod namespaces;
 mod process;
+mod rootless;

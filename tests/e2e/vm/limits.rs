@@ -194,3 +194,13 @@ fn exec_follows_a_first_process_into_a_cgroup_of_its_own() {
         assert_eq!(bundle.exec("cat /proc/self/cgroup").ok(), "0::/init\n");
     });
 }
+
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn a_container_starts_within_half_a_mebibyte() {
+    bundle_story(async |bundle| {
+        bundle.config["linux"]["resources"]["memory"] = json!({"limit": 512 << 10});
+        bundle.config["process"]["args"] = json!(["echo", "it fits"]);
+        assert_eq!(bundle.call(&["run", "box"]).ok(), "it fits\n");
+    });
+}

@@ -47,3 +47,29 @@ fn a_pod_is_one_delegated_scope_whose_limits_outlast_a_reload() {
             .await;
     });
 }
+
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn the_runtimes_own_scope_keeps_limits_updates_and_device_rules_across_a_reload() {
+    davit_tests::bundle::bundle_story_on(Host::Systemd, async |bundle| {
+        bundle.config["linux"]["cgroupsPath"] = json!("test.slice:oci:box");
+        bundle.config["linux"]["resources"] = json!({"memory": {"limit": 32 << 20}, "pids": {"limit": 20}, "cpu": {"quota": 50_000, "shares": 2000, "cpus": "0"}});
+        bundle.push(
+            "/linux/devices",
+            json!({"path": "/dev/kmsg", "type": "c", "major": 1, "minor": 11}),
+        );
+        bundle.set_script("exec sleep 1000");
+        bundle.call(&["--systemd-cgroup", "run", "-d", "box"]).ok();
+        bundle.call(&["--systemd-cgroup", "run", "-d", "twin"]).fails_with("oci-box.scope");
+        bundle.call(&["update", "--memory", "64M", "box"]).ok();
+        assert_eq!(
+            shell("systemctl daemon-reload; systemctl show -P ControlGroup oci-box.scope"),
+            "/test.slice/oci-box.scope\n"
+        );
+        let limits = bundle.exec("cat /proc/1/cgroup; cd /sys/fs/cgroup; cat memory.max pids.max cpu.max cpu.weight cpuset.cpus").ok();
+        assert_eq!(limits, "0::/\n67108864\n20\n50000 100000\n170\n0\n");
+        bundle.exec(": >/dev/kmsg").fails_with("operation not permitted");
+        bundle.call(&["delete", "-f", "box"]).ok();
+        assert!(!shell("systemctl list-units --all").contains("oci-box"));
+    });
+}

@@ -53,8 +53,12 @@ async fn judge(flags: &[String]) -> std::process::ExitStatus {
 }
 
 fn stand_ins() -> Vec<(String, Image)> {
-    let add = |layer: Layer, name| layer.program(&process::on_path(name).unwrap(), &format!("bin/{name}"), 0o755);
-    let busybox = Image::default().layer(["pgrep", "ipcs"].into_iter().fold(Layer::busybox(), add)).with("Cmd", json!(["sh"]));
+    let add = |layer: Layer, name| {
+        layer.program(&process::on_path(name).unwrap(), &format!("bin/{name}"), 0o755)
+    };
+    let busybox = Image::default()
+        .layer(["pgrep", "ipcs"].into_iter().fold(Layer::busybox(), add))
+        .with("Cmd", json!(["sh"]));
     // Images with equal configurations would share an id, and so their tags.
     let distinct = |label: &str| busybox.clone().with("Labels", json!({"stands-in-for": label}));
     let server = |name: &str, port: u16| {

@@ -1,0 +1,121 @@
+//! `events`: a container's usage at intervals, and its OOM kills as they happen, in runc's JSON.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use davit_linux::cgroup::{Cgroup, field, pair, read_all};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use serde_json::{Value, json};
+
+use super::print;
+use crate::state::Container;
+
+/// With no interval, it prints the usage once.
+pub fn events(container: &Container, interval: Option<Duration>) -> Result<()> {
+    let init = container.init().context("container not running")?;
+    let (id, cgroup) = (&*container.record.id, container.cgroup()?);
+    let report = || print(json!({"type": "stats", "id": id, "data": usage(&cgroup)}));
+    let Some(interval) = interval else { return report() };
+
+    let memory_events = cgroup.file("memory.events").ok();
+    let kills = || {
+        memory_events
+            .as_ref()
+            .and_then(|file| field(&read_all(file).ok()?, "oom_kill"))
+            .unwrap_or(0)
+    };
+    let (mut seen, mut next) = (kills(), Instant::now() + interval);
+    loop {
+        let mut watched = vec![PollFd::new(&init, PollFlags::IN)];
+        watched.extend(memory_events.iter().map(|file| PollFd::new(file, PollFlags::PRI)));
+        let wait = Timespec::try_from(next.saturating_duration_since(Instant::now()))?;
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, Some(&wait)))?;
+        let (exited, now) = (init.has_exited(), kills());
+        if now > std::mem::replace(&mut seen, now) {
+            print(json!({"type": "oom", "id": id}))?;
+        }
+        if exited {
+            return Ok(());
+        }
+        if Instant::now() >= next {
+            report()?;
+            next = Instant::now() + interval;
+        }
+    }
+}
+
+/// A duration as Go writes one with a single unit, such as `5s` or `0.5m`.
+pub fn interval(text: &str) -> Result<Duration> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let scale = [("ns", 1e-9), ("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0)]
+        .into_iter()
+        .find(|(name, _)| *name == unit);
+    let seconds = number
+        .parse::<f64>()
+        .ok()
+        .zip(scale)
+        .map(|(number, (_, scale))| number * scale)
+        .with_context(|| format!("invalid interval {text:?}"))?;
+    ensure!(seconds > 0.0 && seconds < 1e9, "duration interval must be greater than 0");
+    Ok(Duration::from_secs_f64(seconds))
+}
+
+fn usage(cgroup: &Cgroup) -> Value {
+    let read = |file: &str| cgroup.read(file).unwrap_or_default();
+    let (cpu, memory) = (read("cpu.stat"), read("memory.stat"));
+    let nanos = |key| field(&cpu, key).unwrap_or(0) * 1000;
+    let counter = |prefix: &str| {
+        let number = |name| cgroup.number(&format!("{prefix}.{name}"));
+        let failures = field(&read(&format!("{prefix}.events")), "max").unwrap_or(0);
+        json!({"usage": number("current").unwrap_or(0), "max": number("peak").unwrap_or(0), "limit": number("max").unwrap_or(u64::MAX), "failcnt": failures})
+    };
+    let pressure = |file| {
+        let line = |line: &str| {
+            let averages = ["avg10", "avg60", "avg300"].map(|key| pair::<f64>(line, key));
+            Some((
+                line.split(' ').next()?.to_owned(),
+                json!({"avg10": averages[0], "avg60": averages[1], "avg300": averages[2], "total": pair::<u64>(line, "total")}),
+            ))
+        };
+        Value::Object(read(file).lines().filter_map(line).collect())
+    };
+    let io = |keys: [&str; 2]| {
+        let entry = |line: &str, key, op| {
+            let (major, minor) = line.split(' ').next()?.split_once(':')?;
+            Some(
+                json!({"major": major.parse::<u64>().ok()?, "minor": minor.parse::<u64>().ok()?, "op": op, "value": pair::<u64>(line, key)?}),
+            )
+        };
+        read("io.stat")
+            .lines()
+            .flat_map(|line| [entry(line, keys[0], "Read"), entry(line, keys[1], "Write")])
+            .flatten()
+            .collect::<Vec<_>>()
+    };
+    let raw = memory
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+        .map(|(key, value)| (key.to_owned(), json!(value.parse::<u64>().ok())));
+    let files = std::fs::read_dir(cgroup.path())
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
+    let sizes = files.filter_map(|name| {
+        Some(name.strip_prefix("hugetlb.")?.strip_suffix(".events")?.to_owned())
+    });
+    json!({
+        "cpu": {
+            "usage": {"total": nanos("usage_usec"), "kernel": nanos("system_usec"), "user": nanos("user_usec")},
+            "throttling": {"periods": field(&cpu, "nr_periods"), "throttledPeriods": field(&cpu, "nr_throttled"), "throttledTime": nanos("throttled_usec")},
+            "psi": pressure("cpu.pressure"),
+        },
+        "memory": {
+            "cache": field(&memory, "file"), "usage": counter("memory"), "swap": counter("memory.swap"),
+            "raw": Value::Object(raw.collect()), "psi": pressure("memory.pressure"),
+        },
+        "pids": {"current": cgroup.number("pids.current"), "limit": cgroup.number("pids.max")},
+        "blkio": {"ioServiceBytesRecursive": io(["rbytes", "wbytes"]), "ioServicedRecursive": io(["rios", "wios"]), "psi": pressure("io.pressure")},
+        "hugetlb": Value::Object(sizes.map(|size| (size.clone(), counter(&format!("hugetlb.{size}")))).collect()),
+    })
+}
