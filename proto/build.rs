@@ -2,6 +2,7 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=admin.proto");
+    println!("cargo::rerun-if-changed=containerd.proto");
     println!("cargo::rerun-if-changed=cri.proto");
     println!("cargo::rerun-if-changed=shim.proto");
     // Ordered maps encode the same way each time, which keeps records and replies stable.
@@ -12,7 +13,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             ".runtime.v1.KeyValue",
             ".davit.admin.v1.PullRequest",
         ])
-        .compile_fds(protox::compile(["cri.proto", "admin.proto"], ["."])?)?;
+        .compile_fds(protox::compile(["cri.proto", "admin.proto", "containerd.proto"], ["."])?)?;
     tonic_prost_build::configure()
         .build_client(false)
         .build_server(false)

@@ -16,6 +16,8 @@ pub const DEFAULT_SOCKET: &str = "/run/davit/davit.sock";
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub listen: PathBuf,
+    /// Where cAdvisor is answered, if not at `containerd.sock` in the state directory.
+    pub containerd_socket: Option<PathBuf>,
     pub root: PathBuf,
     pub state: PathBuf,
     pub cni_conf_dir: PathBuf,
@@ -54,6 +56,7 @@ impl Default for Config {
         let paths = |paths: [&str; 2]| paths.map(PathBuf::from).into();
         Self {
             listen: DEFAULT_SOCKET.into(),
+            containerd_socket: None,
             root: "/var/lib/davit".into(),
             state: "/run/davit".into(),
             cni_conf_dir: "/etc/cni/net.d".into(),

@@ -3,6 +3,7 @@
 //! To follow a pod: `grpc` translates a call, `pod` and `container` hold the lifecycles, `spec`
 //! turns a request into an OCI bundle, and `shim` talks to the process that runs it.
 
+mod cadvisor;
 mod cgroups;
 mod cli;
 mod config;
@@ -16,6 +17,7 @@ mod id;
 mod layout;
 mod names;
 mod node;
+mod notify;
 mod pod;
 mod record;
 mod recovery;

@@ -29,6 +29,9 @@ pub fn serve(config: Config) -> Result<()> {
         let node = Node::open(config).await?;
         let path = &node.config.listen;
         let listener = listen(path).with_context(|| format!("listen on {}", path.display()))?;
+        // Before the first CRI call is answered, since cAdvisor looks for its socket only once.
+        crate::cadvisor::start(&node);
+        crate::fault::report("systemd", "report readiness", crate::notify::ready());
         tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
         tokio::select! {
             () = crate::grpc::serve(tokio::net::UnixListener::from_std(listener)?, &node) => {}

@@ -95,6 +95,11 @@ impl Container {
             .map(|status| status.pid)
     }
 
+    /// Resolves once a start has ended, well or badly.
+    pub async fn started(&self) {
+        let _ = self.record.subscribe().wait_for(|record| record.status.is_some()).await;
+    }
+
     pub fn state(&self) -> ContainerState {
         state_of(&self.record())
     }

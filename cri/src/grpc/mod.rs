@@ -55,9 +55,9 @@ pub async fn serve(listener: UnixListener, node: &Arc<Node>) {
     .await;
 }
 
-type Answer = tonic::codegen::BoxFuture<hyper::Response<tonic::body::Body>, Infallible>;
+pub type Answer = tonic::codegen::BoxFuture<hyper::Response<tonic::body::Body>, Infallible>;
 
-async fn accept(
+pub async fn accept(
     listener: UnixListener,
     route: impl Fn(hyper::Request<Incoming>) -> Answer + Clone + Send + 'static,
 ) {
@@ -99,7 +99,7 @@ fn log(path: &str, headers: &hyper::HeaderMap) {
     }
 }
 
-async fn reply<T>(work: impl Future<Output = anyhow::Result<T>>) -> Reply<T> {
+pub async fn reply<T>(work: impl Future<Output = anyhow::Result<T>>) -> Reply<T> {
     work.await.map(Response::new).map_err(|error| status_of(&error))
 }
 
