@@ -84,6 +84,14 @@ impl Pod {
         });
     }
 
+    /// Resolves once every container's exit has been recorded.
+    pub async fn all_exited(&self) {
+        let bundles: Vec<_> = lock(&self.containers).keys().cloned().collect();
+        for bundle in bundles {
+            self.status(&bundle, |status| status.exit.is_some()).await;
+        }
+    }
+
     /// The container's status once it satisfies `wanted`, or `None` if it was never started.
     pub async fn status(&self, bundle: &str, wanted: fn(&Status) -> bool) -> Option<Status> {
         let Some(container) = self.find(bundle) else { return Status::load(bundle.as_ref()) };

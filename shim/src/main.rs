@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result};
 use davit_linux::spawn::inherit;
 use davit_proto::shim::{CONTROL_FD, RUNTIME_FD, SESSIONS_FD};
+use tokio::signal::unix::{SignalKind, signal};
 
 const ABOUT: &str =
     "davit-shim holds one pod's containers. `davit serve` starts it; it is not run by hand.";
@@ -29,15 +30,16 @@ fn main() -> ExitCode {
         Some("--version") => println!("davit-shim {}", env!("CARGO_PKG_VERSION")),
         Some("--help" | "-h") => println!("{ABOUT}"),
         _ => {
-            let Err(error) = serve();
-            eprintln!("davit-shim: {}", davit_linux::error::describe(&error));
-            return ExitCode::FAILURE;
+            if let Err(error) = serve() {
+                eprintln!("davit-shim: {}", davit_linux::error::describe(&error));
+                return ExitCode::FAILURE;
+            }
         }
     }
     ExitCode::SUCCESS
 }
 
-fn serve() -> Result<std::convert::Infallible> {
+fn serve() -> Result<()> {
     let (control, sessions) = (inherit(CONTROL_FD).context(ABOUT)?, inherit(SESSIONS_FD)?);
     let own_runtime = inherit(RUNTIME_FD)?;
     // Out of the daemon's process group, so that what ends the daemon does not end pods.
@@ -51,7 +53,17 @@ fn serve() -> Result<std::convert::Infallible> {
         let runtime = runtime::Runtime::new(own_runtime, reaper::Reaper::start()?);
         let pod = Arc::new(container::Pod::new(runtime));
         let _server = service::serve(UnixListener::from(control), &pod).await?;
-        session::serve(UnixListener::from(sessions), &pod).await
+        // At shutdown systemd sends SIGTERM to the whole pod. Ending at once would have the
+        // containers killed in the middle of their own shutdown.
+        let mut terminate = signal(SignalKind::terminate())?;
+        let ending = async {
+            terminate.recv().await;
+            pod.all_exited().await;
+        };
+        tokio::select! {
+            Err(error) = session::serve(UnixListener::from(sessions), &pod) => Err(error),
+            () = ending => Ok(()),
+        }
     })
 }
 
