@@ -6,6 +6,7 @@ mod daemon;
 mod exec;
 mod image_commands;
 mod images;
+mod kubelet;
 mod logs;
 mod network;
 mod pods;

@@ -1,0 +1,153 @@
+//! What a kubelet needs of the daemon beside the CRI: answers for its cAdvisor, and a node
+//! that starts and shuts down in order.
+
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+
+use davit_proto::containerd::{self as api, Codec};
+use davit_tests::PATIENCE;
+use davit_tests::process::Service;
+use tonic::transport::Endpoint;
+use tonic::{Request, Status};
+
+use crate::prelude::*;
+
+const SOCKET: &str = "/run/davit/containerd.sock";
+
+async fn call<Asked, Told>(path: &'static str, asked: Asked) -> Result<Told, Status>
+where
+    Asked: prost::Message + 'static,
+    Told: prost::Message + Default + 'static,
+{
+    let channel = Endpoint::from_shared(format!("unix://{SOCKET}")).unwrap().connect().await;
+    let mut client = tonic::client::Grpc::new(channel.unwrap());
+    client.ready().await.unwrap();
+    let reply = client.unary(Request::new(asked), path.parse().unwrap(), Codec::default()).await;
+    reply.map(tonic::Response::into_inner)
+}
+
+async fn describe(id: &str) -> Result<api::Container, Status> {
+    let reply = call(api::GET_CONTAINER, api::GetContainerRequest { id: id.into() }).await;
+    reply.map(|reply: api::GetContainerResponse| reply.container.unwrap())
+}
+
+async fn pid_of(id: &str) -> u32 {
+    let asked = api::GetTaskRequest { container_id: id.into() };
+    let reply: api::GetTaskResponse = call(api::GET_TASK, asked).await.unwrap();
+    reply.process.unwrap().pid
+}
+
+fn network_of(pid: u32) -> std::path::PathBuf {
+    std::fs::read_link(format!("/proc/{pid}/ns/net")).unwrap()
+}
+
+#[test]
+fn cadvisor_learns_labels_and_a_lasting_pid_in_the_pods_network() {
+    story(async |node| {
+        let pod = node.run_pod(pod("web")).await;
+        let config = sleeper("app").with(|config| _ = config.labels.insert("a".into(), "b".into()));
+        let id = node.launch(&pod, config).await;
+        let version: api::VersionResponse = call(api::VERSION, ()).await.unwrap();
+        assert!(version.version.starts_with("davit "));
+
+        let container = describe(&id).await.unwrap();
+        assert_eq!(
+            json!(container.labels),
+            json!({"a": "b", "io.cri-containerd.kind": "container"})
+        );
+        assert_eq!(container.image, BUSYBOX);
+        let spec: serde_json::Value =
+            serde_json::from_slice(&container.spec.unwrap().value).unwrap();
+        assert_eq!(spec["process"]["args"][0], "sh");
+        assert_eq!(pid_of(&id).await, node.pid(&id).await.unsigned_abs());
+
+        let shim = pid_of(&pod).await;
+        assert_eq!(network_of(shim), network_of(pid_of(&id).await));
+        assert!(std::fs::read_to_string(format!("/proc/{shim}/cgroup")).unwrap().contains(&pod));
+        node.try_remove(&id).await.unwrap();
+        node.restart().await;
+        assert_eq!(pid_of(&pod).await, shim);
+        assert_eq!(describe(&id).await.unwrap_err().code(), Code::NotFound);
+    });
+}
+
+#[test]
+fn cadvisor_is_answered_about_a_pod_that_is_still_starting() {
+    story(async |node| {
+        let wait =
+            "echo $CNI_CONTAINERID >id.new; mv id.new id; until [ -e go ]; do sleep 0.01; done";
+        node::set_network(&json!([node::script_plugin("slow", wait)]));
+        let ask = async {
+            let read = async || std::fs::read_to_string(scratch().join("id")).ok();
+            let id = eventually("the plugin", read).await;
+            let answers = (describe(id.trim()).await.unwrap(), pid_of(id.trim()).await);
+            std::fs::write(scratch().join("go"), "").unwrap();
+            answers
+        };
+        let (pod, (sandbox, pid)) = tokio::join!(node.run_pod(pod("web")), ask);
+        assert_eq!(sandbox.labels["io.cri-containerd.kind"], "sandbox");
+        assert_eq!(pid, pid_of(&pod).await);
+    });
+}
+
+#[test]
+fn cadvisors_socket_is_roots_alone_and_changes_nothing() {
+    story(async |node| {
+        assert_eq!(std::fs::metadata(SOCKET).unwrap().permissions().mode() & 0o777, 0o600);
+        let id = node.run_pod(host_pod("web")).await;
+        let delete = "/containerd.services.containers.v1.Containers/Delete";
+        let refusal = call::<_, ()>(delete, api::GetContainerRequest { id }).await.unwrap_err();
+        assert_eq!(refusal.code(), Code::Unimplemented);
+        for unknown in ["", "../pods", &"0".repeat(64)] {
+            assert_eq!(describe(unknown).await.unwrap_err().code(), Code::NotFound);
+        }
+    });
+}
+
+#[test]
+fn a_running_containerd_keeps_its_socket() {
+    story(async |node| {
+        let path = "/run/other.sock";
+        let other = UnixListener::bind(path).unwrap();
+        node.settings = format!("containerd_socket = {path:?}");
+        node.restart().await;
+        node.run_pod(host_pod("web")).await;
+        assert!(node::daemon_log().contains("another daemon is listening there"));
+        drop(other);
+        assert!(UnixStream::connect(path).is_err(), "the socket has been replaced");
+    });
+}
+
+#[test]
+fn systemd_hears_of_readiness_once_both_sockets_listen() {
+    story(async |node| {
+        node.crash();
+        let systemd = UnixDatagram::bind("/run/notify").unwrap();
+        systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut command = node::daemon_command(&node.root, "");
+        let daemon = Service::start(command.env("NOTIFY_SOCKET", "/run/notify"));
+        let mut message = [0; 16];
+        let length = systemd.recv(&mut message).unwrap();
+        assert_eq!(&message[..length], b"READY=1");
+        assert!([SOCKET, node::SOCKET].iter().all(|path| UnixStream::connect(path).is_ok()));
+        drop(daemon);
+        node.restart().await;
+    });
+}
+
+#[test]
+fn a_container_finishes_its_shutdown_when_the_whole_pod_gets_sigterm() {
+    story(async |node| {
+        let pod = node.run_pod(pod("web")).await;
+        let script = "trap 'sleep 1; echo saved; exit 3' TERM; echo up; sleep 9999 & wait";
+        let id = node.launch(&pod, container("app", script)).await;
+        node.wait_for_log(&id, "up").await;
+        let shim = pid_of(&pod).await.cast_signed();
+        for pid in [shim, node.pid(&id).await] {
+            process::signal(pid, Signal::TERM);
+        }
+        assert_eq!(node.exit_of(&id).await.exit_code, 3);
+        assert_eq!(node.log(&id).await, "up\nsaved\n");
+        until("the shim to end", async || process::find(shim).is_none()).await;
+    });
+}
