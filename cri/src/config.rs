@@ -110,7 +110,7 @@ impl Config {
                 "the path {path:?} is not UTF-8, which OCI bundles need"
             );
         }
-        ensure!(self.root != self.state, "root and state must be different directories");
+
         Ok(self)
     }
 }

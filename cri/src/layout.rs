@@ -1,10 +1,13 @@
 //! Where everything lives on disk. `docs/architecture.md` has the picture.
 
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use davit_linux::{file, mount};
+use rustix::fs::FlockOperation;
+use rustix::io::Errno;
 
 use crate::id::Id;
 
@@ -24,9 +27,12 @@ impl Layout {
         };
         let claim = |dir: &Path| {
             create(dir)?;
-            let lock = File::open(dir)?;
-            match lock.try_lock() {
-                Err(std::fs::TryLockError::WouldBlock) => {
+            // A POSIX lock ends with its process. A flock would live on in a child that a killed
+            // daemon was just starting, and turn the next daemon away.
+            let open = File::options().create(true).append(true).mode(0o600).open(dir.join("lock"));
+            let lock = open.with_context(|| format!("lock {}", dir.display()))?;
+            match rustix::fs::fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
+                Err(Errno::AGAIN | Errno::ACCESS) => {
                     bail!("another davit is already using {}", dir.display())
                 }
                 result => result.with_context(|| format!("lock {}", dir.display()))?,
@@ -34,6 +40,7 @@ impl Layout {
             Ok((std::fs::canonicalize(dir)?, lock))
         };
         let ((root, root_lock), (state, state_lock)) = (claim(root)?, claim(state)?);
+        anyhow::ensure!(root != state, "root and state must be different directories");
         ["pods", "networks", "etc", "containers", "images"]
             .iter()
             .try_for_each(|name| create(&root.join(name)))?;

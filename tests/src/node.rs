@@ -160,7 +160,13 @@ pub async fn serve(root: &Path, settings: &str) -> (Service, Client) {
     let mut daemon = Service::start(daemon_command(root, settings).stderr(output));
     let client = crate::eventually("the daemon", async || {
         daemon.assert_running(&log);
-        Client::connect(SOCKET.as_ref()).await
+        let client = Client::connect(SOCKET.as_ref()).await?;
+        client
+            .runtime()
+            .version(davit_proto::cri::VersionRequest::default())
+            .await
+            .ok()
+            .map(|_| client)
     })
     .await;
     (daemon, client)
