@@ -50,8 +50,16 @@ base_command() {
     )
     case $accel in
         kvm) qemu_command+=(-accel kvm -cpu host) ;;
-        tcg) qemu_command+=(-accel 'tcg,thread=multi' -cpu "$tcg_cpu") ;;
+        tcg) qemu_command+=(-accel "tcg,thread=$(tcg_threads)" -cpu "$tcg_cpu") ;;
     esac
+}
+
+# Before 8.1, one emulated CPU can run stale code that another has just patched. The kernel patches
+# itself whenever a cgroup feature comes into use, and so dies with "Oops: int3" now and then.
+tcg_threads() {
+    local version
+    version=$("${qemu_command[0]}" --version | awk 'NR == 1 { print $4 }')
+    if printf '8.1\n%s\n' "$version" | sort --version-sort --check=quiet; then echo multi; else echo single; fi
 }
 
 # Prints kvm or tcg. Nested hosts can have a /dev/kvm that boots nothing, so it takes a trial. The
