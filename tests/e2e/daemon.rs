@@ -203,3 +203,94 @@ fn a_client_may_give_the_sockets_path_as_its_authority() {
         }
     });
 }
+
+#[test]
+fn where_selinux_enforces_the_daemon_starts_only_if_allowed_and_refuses_labels() {
+    story(async |node| {
+        node.crash();
+        let fake = scratch().join("fs");
+        shell(&format!(
+            "mkdir -p {0}/selinux {0}/cgroup; echo 1 >{0}/selinux/enforce; mount --make-private /sys; mount --bind {0} /sys/fs; mount -t cgroup2 cgroup2 /sys/fs/cgroup",
+            fake.display()
+        ));
+        assert!(
+            refusal(&mut node::daemon_command(&node.root, ""))
+                .contains("allow_unlabelled_containers")
+        );
+        node.settings = "allow_unlabelled_containers = true".into();
+        node.restart().await;
+        let options = Some(cri::SeLinuxOption { level: "s0:c1".into(), ..Default::default() });
+        assert_refused(
+            node.try_run_pod(
+                host_pod("web").with(|config| config.security().selinux_options = options),
+            )
+            .await,
+            Code::Unimplemented,
+            "selinux_options",
+        );
+        node.crash();
+        shell("umount /sys/fs/cgroup; umount /sys/fs");
+        node.restart().await;
+    });
+}
+
+#[test]
+fn each_streamed_list_holds_what_its_plain_form_does() {
+    story(async |node| {
+        let pod = node.run_pod(host_pod("web")).await;
+        let id = node.launch(&pod, sleeper("a")).await;
+        macro_rules! only_batch {
+            ($client:ident . $call:ident, $request:ident) => {{
+                let mut batches =
+                    node.$client().$call(cri::$request::default()).await.unwrap().into_inner();
+                let batch = batches.message().await.unwrap().unwrap();
+                assert!(batches.message().await.unwrap().is_none());
+                batch
+            }};
+        }
+        assert_eq!(
+            only_batch!(runtime.stream_containers, StreamContainersRequest).containers,
+            node.containers(Default::default()).await
+        );
+        assert_eq!(
+            only_batch!(images.stream_images, StreamImagesRequest).images,
+            [node.image(BUSYBOX).await.unwrap()]
+        );
+        assert_eq!(
+            only_batch!(runtime.stream_container_stats, StreamContainerStatsRequest)
+                .container_stats
+                .remove(0)
+                .attributes
+                .unwrap()
+                .id,
+            id
+        );
+        assert_eq!(
+            only_batch!(runtime.stream_pod_sandbox_stats, StreamPodSandboxStatsRequest)
+                .pod_sandbox_stats
+                .remove(0)
+                .attributes
+                .unwrap()
+                .id,
+            pod
+        );
+        assert_eq!(
+            only_batch!(runtime.stream_pod_sandbox_metrics, StreamPodSandboxMetricsRequest)
+                .pod_sandbox_metrics[0]
+                .container_metrics[0]
+                .container_id,
+            id
+        );
+
+        let resize = async |id: &str| {
+            node.runtime()
+                .update_pod_sandbox_resources(cri::UpdatePodSandboxResourcesRequest {
+                    pod_sandbox_id: id.into(),
+                    ..Default::default()
+                })
+                .await
+        };
+        resize(&pod).await.unwrap();
+        assert_refused(resize(&id).await, Code::NotFound, &id);
+    });
+}

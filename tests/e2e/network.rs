@@ -153,3 +153,31 @@ fn a_start_cut_short_by_a_crash_is_undone() {
         assert_eq!(calls(), "ADD\ndone\nDEL\ndone\n");
     });
 }
+
+#[test]
+fn a_cni_1_1_plugin_is_asked_for_status_given_its_capabilities_and_told_what_to_keep() {
+    story(async |node| {
+        let script = r#"cat >$CNI_COMMAND.new; mv $CNI_COMMAND.new $CNI_COMMAND; [ ! -e down ] || { echo '{"code":50,"msg":"agent is down"}'; exit 1; }"#;
+        let mut plugin = script_plugin("recorder", script);
+        plugin["capabilities"] = json!({"bandwidth": true});
+        let list = json!({"cniVersion": "1.1.0", "name": "test", "plugins": [plugin]});
+        std::fs::write(scratch().join("net.d/10-test.conflist"), list.to_string()).unwrap();
+        let input = |verb| {
+            std::fs::read_to_string(scratch().join(verb)).ok()?.parse::<serde_json::Value>().ok()
+        };
+
+        std::fs::write(scratch().join("down"), "").unwrap();
+        assert!(network_ready(node).await.message.contains("agent is down"));
+        std::fs::remove_file(scratch().join("down")).unwrap();
+        let limited = pod("web").with(|config| {
+            config.annotations = [("kubernetes.io/ingress-bandwidth".into(), "2M".into())].into()
+        });
+        let id = node.run_pod(limited).await;
+        assert_eq!(input("ADD").unwrap()["runtimeConfig"]["bandwidth"]["ingressRate"], 2_000_000);
+        node.restart().await;
+        assert_eq!(
+            eventually("GC", async || input("GC")).await["cni.dev/valid-attachments"][0]["containerID"],
+            id
+        );
+    });
+}

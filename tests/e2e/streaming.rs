@@ -46,6 +46,16 @@ async fn running(node: &Node) -> String {
     node.launch(&node.run_pod(host_pod("web")).await, sleeper("app")).await
 }
 
+/// A pod and its container, in which every connection to `address` is echoed.
+async fn echo_server(node: &Node, address: &str) -> (String, String) {
+    let name = node.provide("probe", &Image::busybox().layer(Layer::default().probe())).await;
+    let pod = node.run_pod(pod("web")).await;
+    let config = container("app", &format!("probe echo {address}"));
+    let id = node.launch(&pod, config.with(|config| config.image = Some(image(&name)))).await;
+    node.wait_for_log(&id, "listening").await;
+    (pod, id)
+}
+
 async fn say(process: &mut Process, text: &str) {
     process.stdin.as_mut().unwrap().write_all(text.as_bytes()).await.unwrap();
 }
@@ -167,16 +177,7 @@ fn a_terminal_is_sized_resized_and_hung_up() {
 #[test]
 fn a_gibibyte_crosses_exec_and_port_forward_in_bounded_memory() {
     story(async |node| {
-        let name = node.provide("probe", &Image::busybox().layer(Layer::default().probe())).await;
-        let pod = node.run_pod(pod("web")).await;
-        let id = node
-            .launch(
-                &pod,
-                container("app", "probe echo 127.0.0.1:7")
-                    .with(|config| config.image = Some(image(&name))),
-            )
-            .await;
-        node.wait_for_log(&id, "listening").await;
+        let (pod, id) = echo_server(node, "127.0.0.1:7").await;
         let before = peak_memory_mib(node.daemon_pid());
 
         let process = exec(node, &id, "cat", PIPES).await;
@@ -199,16 +200,7 @@ async fn forward(node: &Node, pod: &str) -> PortForward {
 #[test]
 fn port_forward_finds_a_server_on_ipv6_and_never_one_of_the_host() {
     story(async |node| {
-        let name = node.provide("probe", &Image::busybox().layer(Layer::default().probe())).await;
-        let pod = node.run_pod(pod("web")).await;
-        let id = node
-            .launch(
-                &pod,
-                container("app", "probe echo [::1]:7")
-                    .with(|config| config.image = Some(image(&name))),
-            )
-            .await;
-        node.wait_for_log(&id, "listening").await;
+        let (pod, _) = echo_server(node, "[::1]:7").await;
         let session = forward(node, &pod).await;
         let (output, input) = tokio::io::split(session.open(7).await.unwrap().stream);
         echo_through(input, output, 1).await;
