@@ -27,7 +27,10 @@ pub async fn measure(report: &mut Report) {
     let registry = Registry::start().await;
     registry.push("library/busybox:latest", &Image::busybox()).await;
     registry
-        .push("library/pause:latest", &Image::busybox().with("Cmd", json!(["sleep", "2000000"])))
+        .push(
+            "library/pause:latest",
+            &Image::busybox().with("Cmd", json!(["/bin/sleep", "2000000"])),
+        )
         .await;
 
     for name in CONTENDERS {
