@@ -53,13 +53,7 @@ impl Registry {
 
     /// `name` is `repository:tag`. Returns the manifest's digest.
     pub async fn push(&self, name: &str, image: &Image) -> String {
-        let (repository, tag) = name.split_once(':').unwrap();
-        for blob in image.layers.iter().chain([&image.config_blob()]) {
-            let location = send("POST", &format!("/v2/{repository}/blobs/uploads/"), None).await;
-            send("PUT", &format!("{location}&digest={}", digest(&blob.bytes)), Some(blob)).await;
-        }
-        send("PUT", &format!("/v2/{repository}/manifests/{tag}"), Some(&image.manifest())).await;
-        digest(&image.manifest().bytes)
+        push(ADDRESS, name, image).await
     }
 
     /// The file in which the registry keeps a blob.
@@ -69,9 +63,21 @@ impl Registry {
     }
 }
 
+/// As [`Registry::push`], to the registry at any address.
+pub async fn push(address: &str, name: &str, image: &Image) -> String {
+    let (repository, tag) = name.split_once(':').unwrap();
+    for blob in image.layers.iter().chain([&image.config_blob()]) {
+        let upload = send(address, "POST", &format!("/v2/{repository}/blobs/uploads/"), None).await;
+        send(address, "PUT", &format!("{upload}&digest={}", digest(&blob.bytes)), Some(blob)).await;
+    }
+    let manifest = image.manifest();
+    send(address, "PUT", &format!("/v2/{repository}/manifests/{tag}"), Some(&manifest)).await;
+    digest(&manifest.bytes)
+}
+
 /// Returns the path in the answer's `Location`.
-async fn send(method: &str, path: &str, body: Option<&Blob>) -> String {
-    let stream = TokioIo::new(TcpStream::connect(ADDRESS).await.unwrap());
+async fn send(address: &str, method: &str, path: &str, body: Option<&Blob>) -> String {
+    let stream = TokioIo::new(TcpStream::connect(address).await.unwrap());
     let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.unwrap();
     tokio::spawn(connection);
     let kind = body
@@ -80,7 +86,7 @@ async fn send(method: &str, path: &str, body: Option<&Blob>) -> String {
     let request = hyper::Request::builder()
         .method(method)
         .uri(path)
-        .header("host", ADDRESS)
+        .header("host", address)
         .header("content-type", kind);
     let body = Full::new(Bytes::from(body.map(|blob| blob.bytes.clone()).unwrap_or_default()));
     let (head, body) = sender.send_request(request.body(body).unwrap()).await.unwrap().into_parts();
@@ -92,6 +98,6 @@ async fn send(method: &str, path: &str, body: Option<&Blob>) -> String {
     head.headers["location"]
         .to_str()
         .unwrap()
-        .trim_start_matches(&format!("http://{ADDRESS}"))
+        .trim_start_matches(&format!("http://{address}"))
         .into()
 }

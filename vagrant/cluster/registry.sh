@@ -1,0 +1,35 @@
+# shellcheck shell=bash
+# The cluster's images. One store is served twice: openly, as the mirror of every registry's name,
+# and as private.test, to the user "davit" with the password "secret".
+
+start_registries() {
+    htpasswd -Bbn davit secret >"$dir/htpasswd"
+    start_registry registry ''
+    start_registry private "auth: {htpasswd: {realm: private, path: '$dir/htpasswd'}}"
+}
+
+start_registry() {
+    cat >"$dir/$1.yml" <<END
+version: 0.1
+log: {level: error, accesslog: {disabled: true}}
+storage: {filesystem: {rootdirectory: '$dir/registry'}}
+http: {addr: '127.0.0.1:$(port "$1")', secret: none}
+$2
+END
+    start_service "$1" docker-registry serve "$1.yml"
+}
+
+# nginx is the guest's, so the host needs none.
+push_images() {
+    # shellcheck disable=SC2016 # The guest expands it.
+    vm ssh 'cd / && tar --create --dereference usr/sbin/nginx $(ldd usr/sbin/nginx | grep -oP " /\K\S+|^\t/\K\S+")' \
+        >"$dir/nginx.tar"
+    await "the registry" is_listening "$(port registry)"
+    "$project/target/debug/davit-cluster-images" "127.0.0.1:$(port registry)" "$dir/nginx.tar" \
+        >"$dir/images"
+}
+
+connect_registries() {
+    vm tunnel -R "5000:127.0.0.1:$(port registry)"
+    vm tunnel -R "5001:127.0.0.1:$(port private)"
+}
