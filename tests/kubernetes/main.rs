@@ -1,0 +1,15 @@
+//! What users of a cluster do, through kubectl, with upstream Kubernetes on davit.
+//!
+//! These need the cluster of `vagrant/cluster/cluster` that `$VM_NAME` names, so they are ignored
+//! by default. `make e2e` brings one up and runs them.
+
+mod cluster;
+mod deployment;
+mod disruption;
+mod failures;
+mod lifecycle;
+mod monitoring;
+mod namespace;
+mod pods;
+mod service;
+mod streams;
