@@ -20,7 +20,7 @@ SCRIPTS = $(shell git grep -lE '^\#! ?/(usr/bin/env |bin/)(ba)?sh' -- . ':!*.rs'
 .PHONY: help build tools demo test test-native test-vm conformance lint bench clean
 
 help: ## List the targets
-	@sed -nE 's/^([a-z0-9-]+):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -nE 's/^([a-z0-9-]+):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
 
 build: ## Put davit, davit-shim and davit-runtime in target/bin
 	@packaging/prerequisites build
@@ -37,7 +37,7 @@ tools: build
 demo: tools ## Run a pod on a throwaway node; IMAGE=NAME runs your own
 	@$(AS_ROOT) target/debug/davit-demo $(IMAGE)
 
-test: test-native test-vm ## Run every test
+test: test-native test-vm test-kubernetes ## Run the native, VM and Kubernetes tests
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test
@@ -64,3 +64,5 @@ bench: tools ## Measure davit beside the peers on PATH; ROWS=runtime or pods pic
 
 clean: ## Delete all that was built
 	cargo clean
+
+include vagrant/cluster/targets.mk

@@ -22,9 +22,10 @@ pub fn measure(report: &mut Report) {
         assert!(command.status().unwrap().success(), "{} failed", path.display());
         began.elapsed()
     };
-    for (name, path) in &runtimes {
+    // In short turns, so that a busy moment of the machine falls on all alike.
+    for (name, path) in runtimes.iter().cycle().take(runtimes.len() * 10) {
         run(path);
-        (0..200).for_each(|_| report.add_time("`run` of /bin/true, back to back", name, run(path)));
+        (0..20).for_each(|_| report.add_time("`run` of /bin/true, back to back", name, run(path)));
     }
     // The kernel takes other paths, and waits for other grace periods, once it has been idle.
     for (name, path) in runtimes.iter().cycle().take(runtimes.len() * 30) {
