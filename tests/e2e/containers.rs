@@ -81,12 +81,10 @@ fn a_secret_that_is_not_text_arrives_whole_and_stays_off_the_disk() {
             node.try_exec(&id, &["sh", "-c", "printf %s \"$KEY\""], 0).await.unwrap().stdout,
             b"hunter2\xff\n"
         );
-        assert!(
-            std::fs::read(format!("/proc/{}/environ", node.pid(&id).await))
-                .unwrap()
-                .windows(9)
-                .any(|part| part == b"hunter2\xff\n")
-        );
+        let path = format!("/proc/{}/environ", node.pid(&id).await);
+        let holds_it = |environ: Vec<u8>| environ.windows(9).any(|part| part == b"hunter2\xff\n");
+        // It reads as empty while the shell turns into `sleep`.
+        until("the secret", async || holds_it(std::fs::read(&path).unwrap())).await;
         assert_eq!(
             shell(&format!("grep -rl hunter2 {}/containers || true", node.root.display())),
             ""
@@ -268,8 +266,6 @@ fn events_tell_a_pods_whole_life() {
             .into_inner();
         let pod = node.run_pod(host_pod("web")).await;
         let id = node.launch(&pod, container("app", "exit 4")).await;
-        node.exit_of(&id).await;
-        node.delete_pod(&pod).await;
         for expected in [
             (&pod, ContainerCreatedEvent),
             (&pod, ContainerStartedEvent),
@@ -280,6 +276,9 @@ fn events_tell_a_pods_whole_life() {
             (&id, ContainerDeletedEvent),
             (&pod, ContainerDeletedEvent),
         ] {
+            if expected == (&pod, ContainerStoppedEvent) {
+                node.delete_pod(&pod).await;
+            }
             let event = events.message().await.unwrap().unwrap();
             assert_eq!((&event.container_id, event.container_event_type()), expected);
             assert_eq!(event.pod_sandbox_status.unwrap().id, pod);

@@ -62,7 +62,8 @@ fn all_output_is_in_the_log_when_the_exit_shows_even_across_rotations() {
             }
             assert!(path.exists());
             if files.len() == 1 {
-                node.sh(&id, "touch /go").await;
+                // The container may end before this does, and kill it.
+                node.try_exec(&id, &["touch", "/go"], 0).await.unwrap();
             }
         }
         node.exit_of(&id).await;
@@ -99,7 +100,8 @@ fn a_full_log_disk_loses_whole_records_and_stops_nothing() {
             )
             .await;
         node.sh(&id, "until [ -e /full ]; do sleep 0.01; done").await;
-        assert!(node.details(&id).await["droppedLogBytes"].as_u64() > Some(0));
+        until("the count", async || node.details(&id).await["droppedLogBytes"].as_u64() > Some(0))
+            .await;
         shell(&format!("mount -o remount,size=16m {}", dir.display()));
         node.try_exec(&id, &["touch", "/go"], 0).await.unwrap();
         assert_eq!(node.exit_of(&id).await.exit_code, 0);

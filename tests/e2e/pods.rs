@@ -184,6 +184,7 @@ fn a_shared_pid_namespace_has_a_reaper_that_shows_nothing_of_the_host() {
                 vec!["SYS_PTRACE".into()]
         });
         let a = node.launch(&id, prying).await;
+        node.sh(&a, "until pidof sleep; do :; done").await;
         assert_eq!(
             node.output(&id, sharing(container("b", "pidof sleep | wc -w; (sleep 999 &)"))).await,
             "1\n"
