@@ -179,11 +179,7 @@ fn a_shared_pid_namespace_has_a_reaper_that_shows_nothing_of_the_host() {
         let sharing = |config: cri::ContainerConfig| {
             config.with(|config| config.namespaces().set_pid(NamespaceMode::Pod))
         };
-        let prying = sharing(sleeper("a")).with(|config| {
-            config.security().capabilities.get_or_insert_default().add_capabilities =
-                vec!["SYS_PTRACE".into()]
-        });
-        let a = node.launch(&id, prying).await;
+        let a = node.launch(&id, debugger("a")).await;
         node.sh(&a, "until pidof sleep; do :; done").await;
         assert_eq!(
             node.output(&id, sharing(container("b", "pidof sleep | wc -w; (sleep 999 &)"))).await,

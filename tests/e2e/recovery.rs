@@ -159,7 +159,7 @@ fn after_a_reboot_pods_are_not_ready_and_their_addresses_can_be_freed() {
         node.crash();
         shell(&format!(
             "echo 1 >{cgroup}/cgroup.kill; until find {cgroup} -depth -type d -exec rmdir {{}} + 2>/dev/null; do sleep 0.01; done
-             grep -o ' /run/[^ ]*' /proc/self/mounts | sort -ru | xargs umount; rm -rf --one-file-system /run/davit /run/netns
+             grep -oE ' /run/(davit|netns)[^ ]*' /proc/self/mounts | sort -ru | xargs umount; rm -rf --one-file-system /run/davit /run/netns
              echo another >/run/boot_id; mount --bind /run/boot_id /proc/sys/kernel/random/boot_id"
         ));
         node.restart().await;

@@ -320,15 +320,7 @@ fn root_in_a_container_cannot_change_the_hosts_null_device_or_the_runtime() {
         let pod = node
             .run_pod(pod("web").with(|config| config.namespaces().set_pid(NamespaceMode::Pod)))
             .await;
-        let id = node
-            .launch(
-                &pod,
-                sleeper("a").with(|config| {
-                    config.namespaces().set_pid(NamespaceMode::Pod);
-                    config.security().capabilities = capabilities(&["SYS_PTRACE"], &[]);
-                }),
-            )
-            .await;
+        let id = node.launch(&pod, debugger("a")).await;
         assert!(node.sh(&id, "! chmod 0 /proc/1/exe 2>&1").await.contains("Read-only"));
         let identity = "stat -Lc %d:%i";
         assert_eq!(

@@ -50,6 +50,19 @@ pub fn sleeper(name: &str) -> ContainerConfig {
     container(name, "exec sleep 1000000")
 }
 
+/// A sleeper that shares the pod's PID namespace, and may inspect every process in it.
+pub fn debugger(name: &str) -> ContainerConfig {
+    sleeper(name).with(|config| {
+        config.namespaces().set_pid(NamespaceMode::Pod);
+        let security = config.security();
+        security.capabilities.get_or_insert_default().add_capabilities = vec!["SYS_PTRACE".into()];
+        security
+            .apparmor
+            .get_or_insert_default()
+            .set_profile_type(security_profile::ProfileType::Unconfined);
+    })
+}
+
 pub fn image(name: &str) -> ImageSpec {
     ImageSpec { image: name.into(), ..Default::default() }
 }
