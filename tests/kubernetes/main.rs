@@ -1,12 +1,14 @@
 //! What users of a cluster do, through kubectl, with upstream Kubernetes on davit.
 //!
 //! These need the cluster of `vagrant/cluster/cluster` that `$VM_NAME` names, so they are ignored
-//! by default. `make e2e` brings one up and runs them.
+//! by default. `make e2e` brings one up and runs them, and `make e2e-kubeadm` those of `kubeadm`.
 
 mod cluster;
 mod deployment;
 mod disruption;
 mod failures;
+mod garbage;
+mod kubeadm;
 mod lifecycle;
 mod monitoring;
 mod namespace;

@@ -19,13 +19,17 @@ END
     start_service "$1" docker-registry serve "$1.yml"
 }
 
-# nginx is the guest's, so the host needs none.
+# Prints a tar archive of the guest's programs that match the patterns, with their libraries.
+guest_programs() {
+    vm ssh "{ ls $*; ldd $* | grep -oP '\s\K/\S+(?= \()'; } | sort --unique | cut -c2- |
+        tar --create --dereference --directory / --files-from -"
+}
+
+# Takes further images as davit-cluster-images does. nginx is the guest's, so the host needs none.
 push_images() {
-    # shellcheck disable=SC2016 # The guest expands it.
-    vm ssh 'cd / && tar --create --dereference usr/sbin/nginx $(ldd usr/sbin/nginx | grep -oP " /\K\S+|^\t/\K\S+")' \
-        >"$dir/nginx.tar"
+    guest_programs /usr/sbin/nginx >"$dir/nginx.tar"
     await "the registry" is_listening "$(port registry)"
-    "$project/target/debug/davit-cluster-images" "127.0.0.1:$(port registry)" "$dir/nginx.tar" \
+    "$project/target/debug/davit-cluster-images" "127.0.0.1:$(port registry)" "$dir/nginx.tar" "$@" \
         >"$dir/images"
 }
 

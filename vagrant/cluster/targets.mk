@@ -3,7 +3,7 @@
 CLUSTER := vagrant/cluster/cluster
 STORIES := cargo test --locked --workspace --test kubernetes
 
-.PHONY: cluster cluster-down cluster-tools stories e2e test-kubernetes
+.PHONY: cluster cluster-down cluster-tools stories e2e e2e-kubeadm test-kubernetes
 
 cluster-tools: tools
 	@packaging/prerequisites test vm
@@ -26,4 +26,7 @@ test-kubernetes: stories ## Run a Service and a Deployment's life on a real kube
 	$(call run-stories,up,service:: deployment::)
 
 e2e: stories ## Run every one-node Kubernetes story
-	$(call run-stories,up,$(FILTER))
+	$(call run-stories,up,--skip kubeadm:: $(FILTER))
+
+e2e-kubeadm: stories ## Set up two nodes with kubeadm, and run a Service across them
+	$(call run-stories,kubeadm,kubeadm::)

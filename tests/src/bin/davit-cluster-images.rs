@@ -1,12 +1,10 @@
 //! Fills a test cluster's registry, and prints each image's name and digest.
 //!
-//! Usage: davit-cluster-images ADDRESS NGINX_TAR [NAME=PROGRAM]...
+//! Usage: davit-cluster-images ADDRESS NGINX_TAR [NAME=TAR,...]...
 //! NGINX_TAR holds `/usr/sbin/nginx` and its libraries. Each further argument makes an image of
-//! one static program, as those of the control plane are.
+//! busybox with those archives on top.
 
-use std::path::Path;
-
-use davit_tests::image::{Blob, Compression, Image, Layer, digest};
+use davit_tests::image::{Blob, Image, Layer, digest};
 use davit_tests::registry::push;
 use serde_json::json;
 
@@ -22,8 +20,8 @@ http { access_log off; server { listen 80; return 200 "$hostname\n"; } }
 
 fn main() {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    let [address, nginx_tar, programs @ ..] = &args[..] else {
-        panic!("usage: davit-cluster-images ADDRESS NGINX_TAR [NAME=PROGRAM]...")
+    let [address, nginx_tar, others @ ..] = &args[..] else {
+        panic!("usage: davit-cluster-images ADDRESS NGINX_TAR [NAME=TAR,...]...")
     };
     let busybox = Image::busybox().layer(Layer::default().probe());
     let marked = |text| busybox.clone().layer(Layer::default().file("mark", text));
@@ -33,9 +31,12 @@ fn main() {
         ("library/garbage:v1", marked("garbage")),
         ("library/busybox:latest", busybox),
     ];
-    let programs = programs.iter().map(|pair| pair.split_once('=').expect("NAME=PROGRAM"));
-    let programs = programs.map(|(name, path)| (name, program(path.as_ref())));
-    for (name, image) in fixtures.into_iter().chain(programs) {
+    // On busybox for its loader, which conda-forge's programs name although they need no library.
+    let others = others.iter().map(|pair| {
+        let (name, tars) = pair.split_once('=').expect("NAME=TAR,...");
+        (name, tars.split_terminator(',').fold(Image::busybox(), with_archive))
+    });
+    for (name, image) in fixtures.into_iter().chain(others) {
         println!("{name} {}", davit_tests::block_on(push(address, name, &image)));
     }
 }
@@ -47,20 +48,17 @@ fn nginx(tar: &str) -> Image {
         .file("etc/group", "root:x:0:\nwww-data:x:33:\n")
         .dir("var/lib/nginx", 0o755)
         .dir("tmp", 0o1777);
-    let mut image = Image::default()
+    let image = Image::default()
         .layer(files)
         .with("Cmd", json!(["/usr/sbin/nginx"]))
         .with("StopSignal", json!("SIGQUIT"));
+    with_archive(image, tar)
+}
+
+/// Not compressed, since an emulated node inflates more slowly than it copies.
+fn with_archive(mut image: Image, tar: &str) -> Image {
     let bytes = std::fs::read(tar).unwrap();
     image.config["rootfs"]["diff_ids"].as_array_mut().unwrap().push(digest(&bytes).into());
     image.layers.push(Blob { media_type: "application/vnd.oci.image.layer.v1.tar".into(), bytes });
     image
-}
-
-/// On busybox for its loader, which conda-forge's programs name although they need no library.
-/// Not compressed, since an emulated node inflates more slowly than it copies.
-fn program(host: &Path) -> Image {
-    let path = format!("usr/local/bin/{}", host.file_name().unwrap().display());
-    let layer = Layer::default().program(host, &path, 0o755);
-    Image::busybox().compressed_layer(layer, Compression::None)
 }
