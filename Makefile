@@ -17,7 +17,7 @@ export CARGO_TARGET_$(shell uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_RUNNER := $
 
 SCRIPTS = $(shell git grep -lE '^\#! ?/(usr/bin/env |bin/)(ba)?sh' -- . ':!*.rs' ':!*.md')
 
-.PHONY: help build tools demo test test-native test-vm conformance lint bench clean
+.PHONY: help build tools demo test test-native test-vm conformance lint clean
 
 help: ## List the targets
 	@sed -nE 's/^([a-z0-9-]+):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -58,11 +58,7 @@ lint: ## Check formatting, clippy and shellcheck
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	shellcheck -xa $(SCRIPTS)
 
-bench: tools ## Measure davit beside the peers on PATH; ROWS=runtime or pods picks a part
-	cargo build --locked --profile measure -p davit-tests --bin davit-bench
-	@$(AS_ROOT) target/measure/davit-bench $(ROWS)
-
 clean: ## Delete all that was built
 	cargo clean
 
-include vagrant/cluster/targets.mk
+include tests/targets.mk vagrant/cluster/targets.mk

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -20,7 +21,7 @@ use crate::config::Config;
 use crate::fault::fault;
 use crate::host::find_program;
 use crate::layout::Layout;
-use crate::task;
+use crate::task::{self, lock};
 
 /// The name of the built-in handler, which is also the default.
 const OWN: &str = "davit";
@@ -29,15 +30,23 @@ const OWN: &str = "davit";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Handlers {
-    pub shim: PathBuf,
-    /// Made once, so that no start has to pay for protecting the runtime's binary.
-    pub runtime: OwnedFd,
     all: BTreeMap<String, Handler>,
+    own_runtime: Arc<OwnRuntime>,
+}
+
+/// A protected view of `davit-runtime`. It is made once, so that no start has to pay for it, and
+/// at first need, so that a daemon without the program can still list and stop pods.
+#[derive(Default)]
+struct OwnRuntime(Mutex<Option<OwnedFd>>);
+
+enum Program {
+    Own(Arc<OwnRuntime>),
+    Other(PathBuf),
 }
 
 /// A runtime with runc's command line.
 pub struct Handler {
-    program: PathBuf,
+    program: Program,
     /// Whether it is `davit-runtime`.
     pub own: bool,
     /// Its `--root`.
@@ -47,12 +56,6 @@ pub struct Handler {
 
 impl Handlers {
     pub fn find(config: &Config, layout: &Layout) -> Result<Self> {
-        let runtime = companion("davit-runtime")?;
-        let copy = davit_linux::executable::protected(&runtime)
-            .with_context(|| format!("open {}", runtime.display()))?;
-        // Above the descriptors that children are given, which would otherwise replace it.
-        let runtime = rustix::io::fcntl_dupfd_cloexec(copy, 16)?;
-
         let mut programs: BTreeMap<String, PathBuf> = ["runc", "crun"]
             .iter()
             .filter_map(|name| Some(((*name).into(), find_program(name)?)))
@@ -77,21 +80,34 @@ impl Handlers {
                 })?,
             );
         }
-        programs.insert(OWN.into(), path_of(&runtime));
-        let all = programs.into_iter().map(|(name, program)| {
-            let root = layout.state.join("runtimes").join(&name);
-            let own = name == OWN;
-            (
-                name,
-                Handler {
-                    program,
-                    own,
-                    root,
-                    recursive_read_only: OnceCell::new_with(own.then_some(true)),
-                },
-            )
-        });
-        Ok(Self { shim: companion("davit-shim")?, all: all.collect(), runtime })
+        let own_runtime = Arc::<OwnRuntime>::default();
+        let others = programs.into_iter().map(|(name, path)| (name, Program::Other(path)));
+        let all = others.chain([(OWN.into(), Program::Own(own_runtime.clone()))]).map(
+            |(name, program)| {
+                let (root, own) = (layout.state.join("runtimes").join(&name), name == OWN);
+                let recursive_read_only = OnceCell::new_with(own.then_some(true));
+                (name, Handler { program, own, root, recursive_read_only })
+            },
+        );
+        Ok(Self { all: all.collect(), own_runtime })
+    }
+
+    pub fn shim_path() -> Result<PathBuf> {
+        companion("davit-shim")
+    }
+
+    pub fn runtime_path() -> Result<PathBuf> {
+        companion("davit-runtime")
+    }
+
+    /// The path of a descriptor, which a child can run.
+    pub fn own_runtime(&self) -> Result<PathBuf> {
+        self.own_runtime.path(false)
+    }
+
+    /// Otherwise the daemon keeps the runtime that it began with, whatever is installed since.
+    pub fn reopen_own_runtime(&self) -> Result<()> {
+        self.own_runtime.path(true).map(drop)
     }
 
     /// The empty name is the default.
@@ -112,10 +128,40 @@ impl Handlers {
     }
 }
 
+impl OwnRuntime {
+    fn path(&self, reopen: bool) -> Result<PathBuf> {
+        let open = || {
+            let path = Handlers::runtime_path()?;
+            davit_linux::executable::protected(&path)
+                .with_context(|| format!("open {}", path.display()))
+        };
+        Ok(path_of(match &mut *lock(&self.0) {
+            Some(view) if reopen => {
+                // Under the same number, since a path to it may be in use.
+                rustix::io::dup3(open()?, view, rustix::io::DupFlags::CLOEXEC)?;
+                view
+            }
+            Some(view) => view,
+            // Above the descriptors that children are given, which would otherwise replace it.
+            none => none.insert(rustix::io::fcntl_dupfd_cloexec(open()?, 16)?),
+        }))
+    }
+}
+
 impl Handler {
+    fn program(&self) -> Result<PathBuf> {
+        match &self.program {
+            Program::Own(runtime) => runtime.path(false),
+            Program::Other(path) => Ok(path.clone()),
+        }
+    }
+
     /// The program as the shim is told it.
     pub fn program_for_shim(&self) -> String {
-        if self.own { String::new() } else { crate::layout::text(&self.program) }
+        match &self.program {
+            Program::Own(_) => String::new(),
+            Program::Other(path) => crate::layout::text(path),
+        }
     }
 
     pub async fn supports_recursive_read_only(&self) -> bool {
@@ -136,12 +182,13 @@ impl Handler {
     }
 
     pub async fn call(&self, args: &[&str], input: &[u8]) -> Result<Vec<u8>> {
-        let name = if self.own { "davit-runtime".into() } else { self.program.clone().into() };
+        let program = self.program()?;
+        let name = if self.own { "davit-runtime".into() } else { program.clone().into() };
         let all: Vec<OsString> = [name, "--root".into(), self.root.clone().into()]
             .into_iter()
             .chain(args.iter().map(Into::into))
             .collect();
-        run(&self.program, &all, input).await
+        run(&program, &all, input).await
     }
 }
 

@@ -12,6 +12,7 @@ mod events;
 mod fault;
 mod grpc;
 mod handlers;
+mod health;
 mod host;
 mod id;
 mod layout;
@@ -27,6 +28,7 @@ mod spec;
 mod stats;
 mod table;
 mod task;
+mod trace;
 
 use std::process::ExitCode;
 

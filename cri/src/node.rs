@@ -1,6 +1,7 @@
 //! Everything that one daemon holds. The lifecycles in `pod` and `container` are its methods.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result};
 use davit_cni::Cni;
@@ -11,11 +12,14 @@ use crate::config::Config;
 use crate::container::Container;
 use crate::events::Events;
 use crate::handlers::Handlers;
+use crate::health::Health;
 use crate::host::Host;
 use crate::layout::Layout;
 use crate::names::Names;
 use crate::pod::Pod;
+use crate::recovery::Stored;
 use crate::table::Table;
+use crate::trace::Traces;
 
 /// Far above any kubelet's settings. Exited containers count until they are removed.
 const MAX_PODS: usize = 10_000;
@@ -34,6 +38,10 @@ pub struct Node {
     pub pod_names: Names,
     pub container_names: Names,
     pub events: Events,
+    pub traces: Traces,
+    pub health: Health,
+    /// What containers that have been removed could not write to their logs, in bytes.
+    pub dropped_by_removed: AtomicU64,
     /// Set once the default AppArmor profile is in the kernel.
     pub apparmor_loaded: OnceCell<()>,
     /// Shared by CNI's ADD and DEL, and held alone by its GC.
@@ -44,6 +52,7 @@ impl Node {
     /// Opens the directories and finds again what an earlier daemon left in them.
     pub async fn open(config: Config) -> Result<Arc<Self>> {
         let layout = Layout::open(&config.root, &config.state)?;
+        let stored = Stored::read(&layout)?;
         let pinned = config.pinned_images.iter().map(|name| name.parse()).collect::<Result<_, _>>();
         let image_options = davit_image::Options {
             registry_config_dirs: config.registry_config_dirs.clone(),
@@ -63,6 +72,9 @@ impl Node {
             pod_names: Names::new("pod", MAX_PODS),
             container_names: Names::new("container", MAX_CONTAINERS),
             events: Events::default(),
+            traces: Traces::default(),
+            health: Health::default(),
+            dropped_by_removed: AtomicU64::new(0),
             apparmor_loaded: OnceCell::new(),
             network_calls: Default::default(),
             layout,
@@ -70,7 +82,9 @@ impl Node {
         });
         // Containers outlive this process, so their leases on layers must never be dropped with it.
         std::mem::forget(node.clone());
-        node.recover()?;
+        node.recover(stored)?;
+        let own = node.clone();
+        tokio::spawn(async move { own.problem().await });
         Ok(node)
     }
 }

@@ -33,6 +33,9 @@ pub struct PodRecord {
     /// The CNI attachment with ADD's result, as JSON.
     #[prost(bytes, tag = 8)]
     pub attachment: Vec<u8>,
+    /// The version of the protocol that its shim speaks. Absent means 1.
+    #[prost(uint32, tag = 9)]
+    pub shim_version: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
@@ -112,6 +115,22 @@ pub fn save_synced(path: &Path, record: &impl Message) -> Result<()> {
 /// Reads a record. A torn one is renamed aside, and reads as absent. One from a newer release is
 /// an error, and is left as it is.
 pub fn load<R: Message + Default>(path: &Path) -> Result<Option<R>> {
+    let record = read(path)?;
+    if record.is_none() {
+        set_aside(path);
+    }
+    Ok(record)
+}
+
+/// Renames a record that could not be read, if it is there at all.
+pub fn set_aside(path: &Path) {
+    if std::fs::rename(path, path.with_extension("torn")).is_ok() {
+        tracing::warn!(?path, "set a torn record aside");
+    }
+}
+
+/// As [`load`], but changes nothing.
+pub fn read<R: Message + Default>(path: &Path) -> Result<Option<R>> {
     let Some(bytes) =
         found(std::fs::read(path)).with_context(|| format!("read {}", path.display()))?
     else {
@@ -129,8 +148,6 @@ pub fn load<R: Message + Default>(path: &Path) -> Result<Option<R>> {
             return Ok(Some(record));
         }
     }
-    tracing::warn!(?path, "setting a torn record aside");
-    let _ = std::fs::rename(path, path.with_extension("torn"));
     Ok(None)
 }
 

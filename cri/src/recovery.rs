@@ -8,10 +8,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use davit_linux::cgroup::{self, Cgroup};
 use davit_proto::cri::ContainerState;
-use davit_proto::shim::Status;
+use davit_proto::shim::{self, Status};
 use futures_util::future::join_all;
 
 use crate::container::Container;
@@ -20,22 +20,43 @@ use crate::id::Id;
 use crate::layout::{self, Layout};
 use crate::node::Node;
 use crate::pod::{self, Pod};
-use crate::record::{self, ContainerRecord, Phase, PodRecord};
+use crate::record::{self, ContainerRecord, NetworkRecord, Phase, PodRecord};
 use crate::shim::Shim;
 use crate::task;
 
-impl Node {
-    pub fn recover(self: &Arc<Self>) -> Result<()> {
-        let (root, state) = (&self.layout.root, &self.layout.state);
-        // All is read before anything is changed, so a newer release's records stay untouched.
-        let pods = load(
-            &[root.join("pods"), root.join("networks"), root.join("etc"), state.join("pods")],
-            |id| self.layout.pod_record(id),
-        )?;
-        let containers = load(&[root.join("containers"), state.join("containers")], |id| {
-            self.layout.container_record(id)
-        })?;
+/// Every id that has left a trace, with its record if it has a sound one.
+pub struct Stored {
+    pods: Vec<(Id, Option<PodRecord>)>,
+    containers: Vec<(Id, Option<ContainerRecord>)>,
+}
 
+impl Stored {
+    /// It changes nothing, so that what a newer release left is refused untouched.
+    pub fn read(layout: &Layout) -> Result<Self> {
+        let (root, state) = (&layout.root, &layout.state);
+        let pods: Vec<(Id, Option<PodRecord>)> = read_all(
+            &[root.join("pods"), root.join("networks"), root.join("etc"), state.join("pods")],
+            |id| layout.pod_record(id),
+        )?;
+        for (id, record) in &pods {
+            let version = record.as_ref().map_or(0, |record| record.shim_version);
+            ensure!(
+                version <= shim::VERSION,
+                "the shim of pod {id} speaks version {version}, from a newer davit; this one speaks up to {}",
+                shim::VERSION
+            );
+        }
+        read_all::<NetworkRecord>(&[root.join("networks")], |id| layout.network_record(id))?;
+        let containers = read_all(&[root.join("containers"), state.join("containers")], |id| {
+            layout.container_record(id)
+        })?;
+        Ok(Self { pods, containers })
+    }
+}
+
+impl Node {
+    pub fn recover(self: &Arc<Self>, Stored { pods, containers }: Stored) -> Result<()> {
+        let root = &self.layout.root;
         ["pods", "networks"].iter().try_for_each(|name| remove_drafts(&root.join(name)))?;
 
         let (mut unfinished, mut stray_pods, mut stray_containers) =
@@ -43,13 +64,14 @@ impl Node {
         for (id, record) in pods {
             match record {
                 Some(record) => unfinished.extend(self.restore_pod(id, record)?),
-                None => stray_pods.push(id),
+                None => {
+                    record::set_aside(&self.layout.pod_record(&id));
+                    stray_pods.push(id);
+                }
             }
         }
         for (id, record) in containers {
-            let pod = record
-                .as_ref()
-                .and_then(|record: &ContainerRecord| self.pods.get(&record.pod_id).ok());
+            let pod = record.as_ref().and_then(|record| self.pods.get(&record.pod_id).ok());
             match record.zip(pod) {
                 Some((record, pod)) => self.restore_container(id, record, pod)?,
                 None => stray_containers.push(id),
@@ -83,7 +105,7 @@ impl Node {
     fn restore_pod(&self, id: Id, record: PodRecord) -> Result<Option<Arc<Pod>>> {
         let (phase, same_boot, name) =
             (record.phase(), record.boot_id == self.host.boot_id, pod::name_of(&record.config));
-        let pod = Pod::new(&self.layout, id, record)?;
+        let pod = Pod::new(self, id, record)?;
         if phase == Phase::Starting {
             return Ok(Some(pod));
         }
@@ -171,8 +193,8 @@ impl Node {
     }
 }
 
-/// Every id that has an entry in one of the directories, with its record if it has a sound one.
-fn load<R: prost::Message + Default>(
+/// Every id that has an entry in one of the directories.
+fn read_all<R: prost::Message + Default>(
     dirs: &[PathBuf],
     path: impl Fn(&Id) -> PathBuf,
 ) -> Result<Vec<(Id, Option<R>)>> {
@@ -180,7 +202,7 @@ fn load<R: prost::Message + Default>(
     for dir in dirs {
         ids.extend(Layout::ids(dir)?);
     }
-    ids.into_iter().map(|id| record::load(&path(&id)).map(|record| (id, record))).collect()
+    ids.into_iter().map(|id| record::read(&path(&id)).map(|record| (id, record))).collect()
 }
 
 /// Removes what a kill between a record's write and its rename left.

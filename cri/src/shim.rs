@@ -11,7 +11,7 @@ use davit_linux::error::found;
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_linux::socket;
-use davit_linux::spawn::{Spawn, path_of};
+use davit_linux::spawn::Spawn;
 use davit_proto::shim::{Done, SERVICE, SignalRequest, StartRequest, Status, Target};
 use futures_util::future::select_all;
 use prost::Message;
@@ -57,16 +57,19 @@ impl Shim {
         pids.lock()?;
         let mut args: Vec<OsString> = vec!["davit-runtime".into(), "pod".into()];
         args.extend(flags);
-        args.extend([handlers.shim.clone().into(), pod.into()]);
-        let runtime = handlers.runtime.as_fd();
-        let fds =
-            [null.as_fd(), pids.as_fd(), log.as_fd(), control.as_fd(), sessions.as_fd(), runtime];
-        let spawn = Spawn {
-            program: &path_of(runtime),
-            args: &args,
-            env: &handlers::environment(),
-            fds: &fds,
-        };
+        args.extend([Handlers::shim_path()?.into(), pod.into()]);
+        let program = handlers.own_runtime()?;
+        let runtime = File::open(&program)?;
+        let fds = [
+            null.as_fd(),
+            pids.as_fd(),
+            log.as_fd(),
+            control.as_fd(),
+            sessions.as_fd(),
+            runtime.as_fd(),
+        ];
+        let spawn =
+            Spawn { program: &program, args: &args, env: &handlers::environment(), fds: &fds };
         let helper = Process::open(spawn.start().context("run davit-runtime")?)?;
 
         task::exited(&helper).await;

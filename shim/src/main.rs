@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use davit_linux::spawn::inherit;
-use davit_proto::shim::{CONTROL_FD, RUNTIME_FD, SESSIONS_FD};
+use davit_proto::shim::{CONTROL_FD, RUNTIME_FD, SERVICE, SESSIONS_FD};
 use tokio::signal::unix::{SignalKind, signal};
 
 const ABOUT: &str =
@@ -27,7 +27,9 @@ const ABOUT: &str =
 fn main() -> ExitCode {
     // Otherwise the argument is the pod's id, which is there only to be seen in `ps`.
     match std::env::args_os().nth(1).unwrap_or("--help".into()).to_str() {
-        Some("--version") => println!("davit-shim {}", env!("CARGO_PKG_VERSION")),
+        Some("--version") => {
+            println!("davit-shim {}\nprotocols: {SERVICE}", env!("CARGO_PKG_VERSION"))
+        }
         Some("--help" | "-h") => println!("{ABOUT}"),
         _ => {
             if let Err(error) = serve() {

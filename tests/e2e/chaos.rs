@@ -1,32 +1,12 @@
 //! Seeded runs of many calls, cut short in the ways that real nodes cut them.
 
-use std::cell::Cell;
 use std::time::Duration;
 
 use davit_tests::client::Client;
+use davit_tests::dice::{Dice, rounds};
 use futures_util::future::join_all;
 
 use crate::prelude::*;
-
-/// A small generator, so that a failing run can be repeated.
-struct Dice(Cell<u64>);
-
-impl Dice {
-    fn roll(&self, sides: u64) -> u64 {
-        self.0.set(
-            self.0
-                .get()
-                .wrapping_mul(6_364_136_223_846_793_005)
-                .wrapping_add(1_442_695_040_888_963_407),
-        );
-        (self.0.get() >> 33) % sides
-    }
-}
-
-/// `DAVIT_TEST_ROUNDS=1000` makes a long run.
-fn rounds() -> u64 {
-    std::env::var("DAVIT_TEST_ROUNDS").map_or(30, |rounds| rounds.parse().unwrap())
-}
 
 /// Pods' whole lives, one after another, for ever. No call may fail.
 async fn churn(client: &Client, dice: &Dice, prefix: String) {
@@ -65,12 +45,12 @@ async fn drain(node: &Node) {
 #[test]
 fn nothing_leaks_and_no_line_is_lost_whenever_the_daemon_is_killed() {
     story(async |node| {
-        let dice = Dice(1.into());
+        let dice = Dice::new(1);
         let counter = container("a", "n=0; while :; do n=$((n + 1)); echo $n; sleep 0.02; done");
         let pod = node.run_pod(pod("witness")).await;
         let witness = node.launch(&pod, counter).await;
         let before = node.status(&witness).await;
-        for round in 0..rounds() {
+        for round in 0..rounds(30, 1_000) {
             churn_briefly(node, &dice, round).await;
             node.restart().await;
             assert_eq!(node.status(&witness).await, before);
@@ -92,12 +72,12 @@ fn nothing_leaks_and_no_line_is_lost_whenever_the_daemon_is_killed() {
 #[test]
 fn nothing_leaks_whenever_callers_give_up() {
     story(async |node| {
-        let dice = Dice(2.into());
+        let dice = Dice::new(2);
         let descriptors =
             || std::fs::read_dir(format!("/proc/{}/fd", node.daemon_pid())).unwrap().count();
         node.delete_pod(&node.run_pod(pod("warm-up")).await).await;
         let before = descriptors();
-        for round in 0..rounds() {
+        for round in 0..rounds(30, 1_000) {
             churn_briefly(node, &dice, round).await;
             node.delete_all_pods().await;
         }
@@ -122,6 +102,7 @@ fn on_a_full_disk_the_daemon_starts_lists_stops_and_removes() {
         node.sh(&id, "! cat /dev/zero >/filler 2>/dev/null").await;
 
         node.restart().await;
+        assert!(node.runtime_ready().await.status, "an unready node's kubelet evicts nothing");
         assert_eq!(node.status(&id).await.state(), ContainerState::ContainerRunning);
         node.registry
             .push(

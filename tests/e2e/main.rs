@@ -12,6 +12,7 @@ mod logs;
 mod network;
 mod pods;
 mod recovery;
+mod reliability;
 mod runtime;
 mod security;
 mod stats;

@@ -1,6 +1,6 @@
 use crate::prelude::*;
 
-async fn everything(node: &Node) -> (Vec<cri::PodSandboxStatus>, Vec<cri::ContainerStatus>) {
+pub async fn everything(node: &Node) -> (Vec<cri::PodSandboxStatus>, Vec<cri::ContainerStatus>) {
     let (mut pods, mut containers) = (Vec::new(), Vec::new());
     for pod in node.pods(Default::default()).await {
         pods.push(node.pod_status(&pod.id).await);

@@ -16,7 +16,8 @@ fn node_of(pod: &Value) -> &str {
 #[ignore = "needs two nodes: make e2e-kubeadm"]
 fn the_control_plane_and_kube_proxy_run_on_davit() {
     let pods = || {
-        let list: Value = serde_json::from_str(&kubectl("get pods -n kube-system -o json")).unwrap();
+        let list: Value =
+            serde_json::from_str(&kubectl("get pods -n kube-system -o json")).unwrap();
         let on_davit = |pod: &&Value| {
             let id = first(&pod["status"])["containerID"].as_str();
             is_ready(&pod["status"]) && id.is_some_and(|id| id.starts_with("davit://"))
@@ -24,7 +25,8 @@ fn the_control_plane_and_kube_proxy_run_on_davit() {
         let pods = list["items"].as_array().unwrap().iter().filter(on_davit);
         pods.map(|pod| pod["spec"]["containers"][0]["name"].to_string()).collect::<Vec<_>>()
     };
-    let expected = "etcd kube-apiserver kube-controller-manager kube-proxy kube-proxy kube-scheduler";
+    let expected =
+        "etcd kube-apiserver kube-controller-manager kube-proxy kube-proxy kube-scheduler";
     until("whole control plane", pods, |names| names.join(" ").replace('"', "") == expected);
 }
 

@@ -27,6 +27,24 @@ fn exec_has_a_terminal_and_an_exit_code() {
 
 #[test]
 #[ignore = "needs a cluster: make e2e"]
+fn an_exec_that_loses_its_daemon_fails() {
+    let namespace = Namespace::alone("cut");
+    namespace.run_pod("app", one_container(IDLE, json!({})));
+    for (signal, websockets) in [("KILL", "true"), ("KILL", "false"), ("TERM", "true")] {
+        let mut exec = namespace.command("exec app -- sh -c");
+        exec.arg("echo begun; sleep 9999").env("KUBECTL_REMOTE_COMMAND_WEBSOCKETS", websockets);
+        let mut session = Service::start(exec.stdout(Stdio::piped()));
+        let mut lines = BufReader::new(session.0.stdout.take().unwrap()).lines();
+        assert_eq!(lines.next().unwrap().unwrap(), "begun");
+        on_node(&format!("systemctl kill --kill-whom main --signal {signal} davit"));
+        assert_eq!(session.0.wait().unwrap().code(), Some(1), "{signal}, WebSocket {websockets}");
+        let works = || namespace.command("exec app -- true").output().unwrap().status.success();
+        until("new daemon", works, |works| *works);
+    }
+}
+
+#[test]
+#[ignore = "needs a cluster: make e2e"]
 fn attach_talks_to_the_main_process() {
     let namespace = Namespace::shared("attach");
     let fields = json!({"stdin": true, "stdinOnce": true});

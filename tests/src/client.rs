@@ -17,6 +17,7 @@ impl Client {
     pub async fn connect(socket: &Path) -> Option<Self> {
         Endpoint::from_shared(format!("unix://{}", socket.display()))
             .unwrap()
+            .timeout(crate::PATIENCE * 2)
             .connect()
             .await
             .ok()
@@ -29,6 +30,12 @@ impl Client {
 
     pub fn images(&self) -> ImageServiceClient<Channel> {
         ImageServiceClient::new(self.0.clone())
+    }
+
+    pub async fn runtime_ready(&self) -> RuntimeCondition {
+        let status = self.runtime().status(StatusRequest::default()).await.unwrap().into_inner();
+        let mut conditions = status.status.unwrap().conditions.into_iter();
+        conditions.find(|condition| condition.r#type == "RuntimeReady").unwrap()
     }
 
     pub async fn try_pull(&self, name: &str) -> Result<String, Status> {

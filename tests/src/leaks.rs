@@ -57,11 +57,20 @@ impl Census {
 
     /// The kernel frees a namespace's interfaces, and init reaps orphans, a moment later.
     pub async fn assert_nothing_added(&self) {
+        self.assert_nothing_added_but(0).await;
+    }
+
+    /// As [`Self::assert_nothing_added`], but for a daemon that has been restarted.
+    pub async fn assert_nothing_added_but(&self, pid: i32) {
+        let daemon = format!("process {pid} ");
+        let added = || -> Vec<_> {
+            self.added().into_iter().filter(|line| !line.starts_with(&daemon)).collect()
+        };
         let deadline = Instant::now() + Duration::from_secs(20);
-        while !self.added().is_empty() && Instant::now() < deadline {
+        while !added().is_empty() {
+            assert!(Instant::now() < deadline, "left behind: {:?}", added());
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        assert_eq!(self.added(), [""; 0], "left behind");
     }
 }
 

@@ -3,6 +3,7 @@
 
 pub mod bundle;
 pub mod client;
+pub mod dice;
 pub mod image;
 pub mod isolation;
 pub mod leaks;
@@ -17,11 +18,22 @@ use std::time::{Duration, Instant};
 /// How long anything may take before a test gives up. It must do for an emulated VM.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// One of davit's programs, from `$DAVIT_BIN` or from where `make build` leaves them.
+/// The directory of the programs under test: `$DAVIT_BIN`, or where `make build` leaves them.
+pub fn build() -> PathBuf {
+    let usual = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/bin");
+    std::path::absolute(std::env::var_os("DAVIT_BIN").unwrap_or(usual.into())).unwrap()
+}
+
+/// The directory of a debug build, which has failure points. The probe is built there too.
+pub fn debug_build() -> PathBuf {
+    let dir = image::probe().parent().unwrap().to_owned();
+    assert!(dir.join("davit").exists(), "there is no debug build: run `make debug-build`");
+    dir
+}
+
+/// One of the programs under test.
 pub fn program(name: &str) -> PathBuf {
-    let dir = std::env::var_os("DAVIT_BIN")
-        .unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/../target/bin").into());
-    let path = PathBuf::from(dir).join(name);
+    let path = build().join(name);
     path.canonicalize()
         .unwrap_or_else(|_| panic!("{} is missing: run `make build`", path.display()))
 }

@@ -20,6 +20,8 @@ pub struct Node {
     pub daemon: Option<Service>,
     pub registry: Registry,
     pub root: PathBuf,
+    /// The directory of davit's programs, for the next start.
+    pub build: PathBuf,
     /// More lines of `config.toml`, for the next start.
     pub settings: String,
 }
@@ -36,14 +38,11 @@ pub fn story_on(host: Host, body: impl AsyncFnOnce(&mut Node)) {
         node.registry.push("library/busybox:latest", &Image::busybox()).await;
         node.pull(BUSYBOX).await;
         let before = crate::leaks::Census::take();
-        let daemon = node.daemon_pid();
         body(&mut node).await;
         node.delete_all_pods().await;
         assert_eq!(node.pod_files(), Vec::<PathBuf>::new(), "left behind");
         // With the daemon still there, so that its unreaped children count too.
-        if node.daemon_pid() == daemon {
-            before.assert_nothing_added().await;
-        }
+        before.assert_nothing_added_but(node.daemon_pid()).await;
     });
 }
 
@@ -52,7 +51,14 @@ impl Node {
         set_network(&json!([bridge()]));
         Registry::mirror_everything(&scratch().join("certs.d"));
         let (registry, (daemon, client)) = tokio::join!(Registry::start(), serve(&root, ""));
-        Self { client, daemon: Some(daemon), registry, root, settings: String::new() }
+        Self {
+            client,
+            daemon: Some(daemon),
+            registry,
+            root,
+            build: crate::build(),
+            settings: String::new(),
+        }
     }
 
     pub fn daemon_pid(&self) -> i32 {
@@ -67,7 +73,7 @@ impl Node {
     /// Kills the daemon if it runs, and starts another.
     pub async fn restart(&mut self) {
         self.crash();
-        let (daemon, client) = serve(&self.root, &self.settings).await;
+        let (daemon, client) = launch(command_of(&self.build, &self.root, &self.settings)).await;
         (self.daemon, self.client) = (Some(daemon), client);
     }
 
@@ -131,6 +137,15 @@ pub fn daemon_log() -> String {
 
 /// The command that starts a daemon on this node's directories.
 pub fn daemon_command(root: &Path, settings: &str) -> Command {
+    command_of(&crate::build(), root, settings)
+}
+
+/// If this directory exists, a debug build takes its orders to crash, fail or stall from there.
+pub fn failure_points() -> PathBuf {
+    scratch().join("failure-points")
+}
+
+fn command_of(build: &Path, root: &Path, settings: &str) -> Command {
     let dir = scratch();
     let config = format!(
         "cni_bin_dirs = [{:?}, \"/usr/lib/cni\"]\ncdi_dirs = [{:?}]\n{settings}\n",
@@ -138,7 +153,10 @@ pub fn daemon_command(root: &Path, settings: &str) -> Command {
         dir.join("cdi")
     );
     std::fs::write(dir.join("config.toml"), config).unwrap();
-    let mut command = Command::new(crate::program("davit"));
+    let mut command = Command::new(build.join("davit"));
+    command.envs(
+        Some(failure_points()).filter(|dir| dir.exists()).map(|dir| ("DAVIT_FAILURE_POINTS", dir)),
+    );
     command.args([
         "serve",
         "--config",
@@ -155,18 +173,19 @@ pub fn daemon_command(root: &Path, settings: &str) -> Command {
 
 /// Starts a daemon, and waits until it answers.
 pub async fn serve(root: &Path, settings: &str) -> (Service, Client) {
+    launch(daemon_command(root, settings)).await
+}
+
+async fn launch(mut command: Command) -> (Service, Client) {
     let log = scratch().join("davit.log");
     let output = std::fs::File::options().create(true).append(true).open(&log).unwrap();
-    let mut daemon = Service::start(daemon_command(root, settings).stderr(output));
+    let mut daemon = Service::start(command.stderr(output));
     let client = crate::eventually("the daemon", async || {
         daemon.assert_running(&log);
         let client = Client::connect(SOCKET.as_ref()).await?;
-        client
-            .runtime()
-            .version(davit_proto::cri::VersionRequest::default())
-            .await
-            .ok()
-            .map(|_| client)
+        // This waits for the daemon's trial container, which a test must not take for its own.
+        client.runtime().status(davit_proto::cri::StatusRequest::default()).await.ok()?;
+        Some(client)
     })
     .await;
     (daemon, client)

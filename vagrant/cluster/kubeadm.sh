@@ -31,6 +31,7 @@ up_kubeadm() {
     invitation=$(vm ssh kubeadm token create --print-join-command)
     on_worker vm ssh "/opt/cluster/kubeadm-node 2 $invitation --cri-socket unix:///run/davit/davit.sock" >"$dir/join.log"
     say "waiting for the nodes"
+    await "the second node" kubectl get node "$worker"
     await "the nodes" nodes_are_ready
 }
 

@@ -13,12 +13,18 @@ up_single() {
     vm up
     say "installing davit and the kubelet"
     install_node 10.244.0.0/24 kubelet kube-proxy
+    [[ ${CLUSTER_RUNTIME:-davit} == davit ]] || use_containerd "$CLUSTER_RUNTIME"
     push_images
     vm put /etc/kubernetes "$dir"/{kubelet.conf,kube-proxy.conf,pki/ca.crt}
     connect_single
     vm ssh /opt/cluster/start-node "$node_name" "$(port kubelet)"
     say "waiting for the node"
     await "the node" nodes_are_ready
+}
+
+use_containerd() {
+    "$project/vagrant/put-programs" containerd containerd-shim-runc-v2 "$1"
+    vm ssh /opt/cluster/use-containerd "$1"
 }
 
 connect_single() {

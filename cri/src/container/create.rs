@@ -13,7 +13,7 @@ use davit_rootdir::RootDir;
 
 use super::rootfs::Overlay;
 use super::volumes::Volumes;
-use super::{Container, host_signal, name_of};
+use super::{Container, host_signal, name_of, tracer};
 use crate::fault::{fault, report, require};
 use crate::id::Id;
 use crate::layout::text;
@@ -87,7 +87,7 @@ impl Node {
         apparmor: Option<String>,
         leases: &mut Vec<Lease>,
     ) -> Result<ContainerRecord> {
-        let created_at = clock::now();
+        let (created_at, trace) = (clock::now(), tracer(pod, &config));
         let requested = config.image.clone().unwrap_or_default();
         require!(!requested.image.is_empty(), InvalidArgument, "a container needs an image");
         let (image, lease) = self.images.lease(&requested.image).ok_or_else(|| {
@@ -104,8 +104,9 @@ impl Node {
         })?;
         let user_namespace = pod.isolation.user.as_ref().map(|(pin, _)| pin.as_path());
         let id_map = user_namespace.map(|namespace| (namespace, store.as_path()));
-        Overlay { layers, writable: Some(&dir), volatile: self.config.volatile_roots, id_map }
-            .mount(&bundle.join("rootfs"))?;
+        let overlay =
+            Overlay { layers, writable: Some(&dir), volatile: self.config.volatile_roots, id_map };
+        trace.step_here("mount the root", || overlay.mount(&bundle.join("rootfs")))?;
         let root = RootDir::open(bundle.join("rootfs"))?;
 
         let mut volumes = Volumes {
@@ -116,7 +117,9 @@ impl Node {
             root_ids: pod.isolation.root_ids(),
             leases,
         };
-        let volumes = volumes.prepare(&config.mounts, &image.config.volumes, &root)?;
+        let volumes = trace.step_here("prepare the volumes", || {
+            volumes.prepare(&config.mounts, &image.config.volumes, &root)
+        })?;
         let pid = self.pid_namespace(pod, &config, &bundle)?;
         let request = spec::Request {
             node: self,
@@ -129,9 +132,12 @@ impl Node {
             pid,
             apparmor,
         };
-        let (spec, user) = request.build()?;
-        file::replace(&bundle.join("config.json"), &serde_json::to_vec(&spec)?, 0o600)
-            .context("write config.json")?;
+        let user = trace.step_here("write the bundle", || {
+            let (spec, user) = request.build()?;
+            let written =
+                file::replace(&bundle.join("config.json"), &serde_json::to_vec(&spec)?, 0o600);
+            written.context("write config.json").map(|()| user)
+        })?;
 
         config.envs = Vec::new();
         let (image_name, image_ref) = image_names(&image, &requested);
@@ -149,7 +155,9 @@ impl Node {
             config,
             ..Default::default()
         };
-        record::save(&self.layout.container_record(id), &record)?;
+        trace.step_here("record the container", || {
+            record::save(&self.layout.container_record(id), &record)
+        })?;
         Ok(record)
     }
 

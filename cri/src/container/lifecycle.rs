@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use davit_linux::cgroup::Cgroup;
+use davit_linux::failure;
 use davit_linux::signal::Signal;
 use davit_proto::cri::{ContainerEventType, ContainerState};
 use davit_proto::shim::{Exit, StartRequest, Status};
@@ -43,7 +44,8 @@ impl Node {
         );
         if state == ContainerState::ContainerCreated {
             let request = self.start_request(container)?;
-            match container.pod.ready_shim()?.start_container(&request).await {
+            let start = container.pod.ready_shim()?.start_container(&request);
+            match container.trace.step("start the container", start).await {
                 Ok(status) => self.publish(container, status, ""),
                 Err(error) => {
                     self.give_up_on(container, &davit_linux::error::describe(&error)).await
@@ -207,14 +209,9 @@ impl Node {
         if container.state() != ContainerState::ContainerRunning {
             return Ok(());
         }
-        let signal = async |signal| {
-            container
-                .pod
-                .shim
-                .get()
-                .context("the pod has no shim")?
-                .signal(text(&container.bundle), signal)
-                .await
+        let signal = async |step, signal| {
+            let shim = container.pod.shim.get().context("the pod has no shim")?;
+            container.trace.step(step, shim.signal(text(&container.bundle), signal)).await
         };
         let mut updates = container.record.subscribe();
         let mut exits_within = async |limit| {
@@ -230,13 +227,15 @@ impl Node {
             if !container.stop_signal_sent.swap(true, Ordering::Relaxed) {
                 let stop =
                     Signal::from_number(container.record().stop_signal).unwrap_or(Signal::TERM);
-                report(&container.id, "send the stop signal", signal(stop).await);
+                let sent = signal("send the stop signal", stop).await;
+                container.stop_signal_sent.store(sent.is_ok(), Ordering::Relaxed);
+                report(&container.id, "send the stop signal", sent);
             }
             if exits_within(grace).await {
                 return Ok(());
             }
         }
-        if signal(Signal::KILL).await.is_err() {
+        if signal("kill the container", Signal::KILL).await.is_err() {
             // The shim is dead or frozen. The kernel can do without it.
             Cgroup::open(&container.cgroup).ok().map(|cgroup| cgroup.kill());
         }
@@ -257,20 +256,19 @@ impl Node {
         }
         let handler = container.pod.record().handler.clone();
         if let Ok(handler) = self.handlers.get(&handler) {
+            const DELETE: &str = "delete the runtime's state";
             report(
                 &container.id,
-                "delete the runtime's state",
-                handler.delete(&container.id).await,
+                DELETE,
+                container.trace.step(DELETE, handler.delete(&container.id)).await,
             );
         }
         let (cgroup, bundle) = (container.cgroup.clone(), container.bundle.clone());
-        task::blocking(move || {
-            Cgroup::destroy(&cgroup).and_then(|()| layout::unmount_entries(&bundle))
-        })
-        .await?;
+        let free = move || Cgroup::destroy(&cgroup).and_then(|()| layout::unmount_entries(&bundle));
+        container.trace.blocking_step("remove the container's cgroup and mounts", free).await?;
         self.publish_last_known(container, "the pod was stopped, and no exit was reported");
         // A full disk must not keep it from stopping. Until a reboot the shim's copy serves.
-        report(&container.id, "record the exit", container.save().await);
+        report(&container.id, "record the exit", container.save("record the exit").await);
         *remains = Remains::Files;
         Ok(())
     }
@@ -287,8 +285,12 @@ impl Node {
             return Ok(());
         }
         let (node, id) = (self.clone(), container.id.clone());
-        task::blocking(move || node.delete_container_files(&id)).await?;
+        container
+            .trace
+            .blocking_step("delete the container's files", move || node.delete_container_files(&id))
+            .await?;
         *remains = Remains::Nothing;
+        self.dropped_by_removed.fetch_add(container.dropped_log_bytes().await, Ordering::Relaxed);
         lock(&container.leases).clear();
         self.container_names.release(&container.name(), &container.id).await;
         self.containers.remove(&container.id);
@@ -304,7 +306,9 @@ impl Node {
     /// The record goes first, so that a crash leaves a directory that recovery sweeps away.
     pub fn delete_container_files(&self, id: &Id) -> Result<()> {
         layout::remove_file(&self.layout.container_record(id))?;
+        failure::point("before 'delete the bundle'")?;
         layout::remove(&self.layout.bundle(id))?;
+        failure::point("before 'delete the writable layer'")?;
         davit_rootdir::remove_tree(&self.layout.container_dir(id))
             .context("delete the writable layer")
     }
@@ -318,6 +322,9 @@ async fn settle(container: &Container) -> Result<()> {
         return Ok(());
     }
     let bundle = container.bundle.clone();
-    task::blocking(move || layout::unmount_entries(&bundle)).await?;
-    container.save().await
+    container
+        .trace
+        .blocking_step("detach the root from the host", move || layout::unmount_entries(&bundle))
+        .await?;
+    container.save("record the start").await
 }

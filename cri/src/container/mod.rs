@@ -2,7 +2,7 @@
 
 mod create;
 mod lifecycle;
-mod rootfs;
+pub mod rootfs;
 pub mod session;
 mod update;
 mod volumes;
@@ -25,7 +25,7 @@ use crate::pod::Pod;
 use crate::record::{self, ContainerRecord};
 use crate::shim::Shim;
 use crate::stats::disk::DiskUsage;
-use crate::task;
+use crate::trace::Tracer;
 
 pub struct Container {
     pub id: Id,
@@ -34,6 +34,7 @@ pub struct Container {
     /// Its cgroup's directory, which exists from its start until it is released.
     pub cgroup: PathBuf,
     pub disk: DiskUsage,
+    trace: Tracer,
     record: watch::Sender<ContainerRecord>,
     record_path: PathBuf,
     /// Keeps its images' layers on disk.
@@ -66,6 +67,7 @@ impl Container {
             bundle: node.layout.bundle(&id),
             cgroup,
             disk: DiskUsage::new(node.layout.container_dir(&id), record.created_at),
+            trace: tracer(&pod, &record.config),
             record: watch::Sender::new(record),
             record_path: node.layout.container_record(&id),
             leases: Mutex::new(leases),
@@ -81,9 +83,9 @@ impl Container {
     }
 
     /// Writes the record as it now stands. The caller holds the lifecycle lock.
-    async fn save(&self) -> Result<()> {
+    async fn save(&self, step: &'static str) -> Result<()> {
         let (path, record) = (self.record_path.clone(), self.record().clone());
-        task::blocking(move || record::save(&path, &record)).await
+        self.trace.blocking_step(step, move || record::save(&path, &record)).await
     }
 
     /// Its first process, while it runs.
@@ -131,7 +133,7 @@ impl Container {
     }
 
     pub async fn reopen_log(&self) -> Result<()> {
-        self.running_shim()?.reopen_log(text(&self.bundle)).await
+        self.trace.step("reopen the log", self.running_shim()?.reopen_log(text(&self.bundle))).await
     }
 
     /// Its OCI configuration, which is kept in the bundle and not in memory.
@@ -204,6 +206,10 @@ fn state_of(record: &ContainerRecord) -> ContainerState {
         Some(status) if status.exit.is_none() => ContainerState::ContainerRunning,
         Some(_) => ContainerState::ContainerExited,
     }
+}
+
+fn tracer(pod: &Pod, config: &cri::ContainerConfig) -> Tracer {
+    pod.trace.of_container(config.metadata.as_ref().map_or("", |metadata| &metadata.name))
 }
 
 fn name_of(pod: &Id, config: &cri::ContainerConfig) -> String {

@@ -29,23 +29,22 @@ impl Node {
 
         if state == ContainerState::ContainerRunning {
             let handler = self.handlers.get(&container.pod.record().handler)?;
-            handler
-                .call(&["update", "--resources", "-", &container.id], &serde_json::to_vec(&limits)?)
-                .await
-                .context("update the container's limits")?;
+            let (args, input) =
+                (["update", "--resources", "-", &container.id], serde_json::to_vec(&limits)?);
+            let updated =
+                container.trace.step("change the limits", handler.call(&args, &input)).await;
+            updated.context("update the container's limits")?;
         }
         let mut spec = container.spec()?;
         limits["devices"] = spec["linux"]["resources"]["devices"].take();
         spec["linux"]["resources"] = limits;
-        davit_linux::file::replace(
-            &container.bundle.join("config.json"),
-            &serde_json::to_vec(&spec)?,
-            0o600,
-        )?;
+        let (path, spec) = (container.bundle.join("config.json"), serde_json::to_vec(&spec)?);
+        let rewrite = move || Ok(davit_linux::file::replace(&path, &spec, 0o600)?);
+        container.trace.blocking_step("rewrite the bundle", rewrite).await?;
         container.record.send_modify(|record| {
             record.config.linux.get_or_insert_default().resources = Some(merged)
         });
-        container.save().await
+        container.save("record the limits").await
     }
 }
 

@@ -250,7 +250,8 @@ impl RuntimeService for Cri {
     ) -> Reply<ReopenContainerLogResponse> {
         let request = request.into_inner();
         reply(async {
-            self.0.containers.get(&request.container_id)?.reopen_log().await?;
+            let container = self.0.containers.get(&request.container_id)?;
+            detached(async move { container.reopen_log().await }).await?;
             Ok(ReopenContainerLogResponse {})
         })
         .await

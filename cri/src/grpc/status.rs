@@ -27,12 +27,12 @@ impl Cri {
             reason: problem.as_ref().map_or("", |_| reason).into(),
             message: problem.unwrap_or_default(),
         };
-        let shim = &node.handlers.shim;
+        let problem = node.problem().await;
         let conditions = vec![
             condition(
                 "RuntimeReady",
-                "ShimMissing",
-                (!shim.is_file()).then(|| format!("{} has gone", shim.display())),
+                problem.as_ref().map_or("", |problem| problem.reason),
+                problem.map(|problem| problem.message),
             ),
             condition(
                 "NetworkReady",

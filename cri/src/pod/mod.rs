@@ -17,10 +17,11 @@ use davit_proto::cri::{self, PodSandboxState};
 use crate::container::Container;
 use crate::fault::fault;
 use crate::id::Id;
-use crate::layout::Layout;
+use crate::node::Node;
 use crate::record::{self, Phase, PodRecord};
 use crate::shim::Shim;
-use crate::task::{self, lock};
+use crate::task::lock;
+use crate::trace::Tracer;
 use isolation::Isolation;
 
 pub struct Pod {
@@ -28,6 +29,7 @@ pub struct Pod {
     /// Its directory under the state.
     pub dir: PathBuf,
     pub isolation: Isolation,
+    pub trace: Tracer,
     record_path: PathBuf,
     record: Mutex<PodRecord>,
     /// Set once it has started, or has been found again.
@@ -39,10 +41,12 @@ pub struct Pod {
 }
 
 impl Pod {
-    pub fn new(layout: &Layout, id: Id, record: PodRecord) -> Result<Arc<Self>> {
+    pub fn new(node: &Node, id: Id, record: PodRecord) -> Result<Arc<Self>> {
+        let (layout, metadata) = (&node.layout, record.config.metadata.clone().unwrap_or_default());
         Ok(Arc::new(Self {
             dir: layout.pod_dir(&id),
             isolation: Isolation::new(&record.config, layout, &id)?,
+            trace: node.traces.begin(id.clone(), metadata),
             record_path: layout.pod_record(&id),
             record: Mutex::new(record),
             shim: OnceLock::new(),
@@ -58,10 +62,10 @@ impl Pod {
     }
 
     /// Writes the record as it now stands.
-    pub async fn save(&self) -> Result<()> {
+    pub async fn save(&self, step: &'static str) -> Result<()> {
         let _turn = self.saving.lock().await;
         let (path, record) = (self.record_path.clone(), self.record().clone());
-        task::blocking(move || record::save(&path, &record)).await
+        self.trace.blocking_step(step, move || record::save(&path, &record)).await
     }
 
     pub fn state(&self) -> PodSandboxState {

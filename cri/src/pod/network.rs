@@ -69,7 +69,9 @@ impl Node {
             self.layout.network_record(&pod.id),
             NetworkRecord { attachment: serde_json::to_vec(attachment)? },
         );
-        task::blocking(move || record::save_synced(&path, &record)).await
+        pod.trace
+            .blocking_step("record the network", move || record::save_synced(&path, &record))
+            .await
     }
 
     pub(super) async fn attach_network(
@@ -79,8 +81,10 @@ impl Node {
     ) -> Result<()> {
         let Some(mut attachment) = attachment else { return Ok(()) };
         let _no_gc = self.network_calls.read().await;
-        let added = self.cni.add(&mut attachment).await;
-        if matches!(added, Err(davit_cni::Error::MissingPlugin { .. })) {
+        let add = async { Ok(self.cni.add(&mut attachment).await?) };
+        let added = pod.trace.step("set up the network", add).await;
+        let cause = added.as_ref().err().and_then(|error| error.downcast_ref());
+        if matches!(cause, Some(davit_cni::Error::MissingPlugin { .. })) {
             // No plugin ran, and DEL would fail for the same reason.
             layout::remove_file(&self.layout.network_record(&pod.id))?;
         }
@@ -108,7 +112,11 @@ impl Node {
             }
             result => result?,
         }
-        layout::remove_file(&path)
+        task::blocking(move || {
+            davit_linux::failure::point("before 'forget the network'")?;
+            layout::remove_file(&path)
+        })
+        .await
     }
 
     /// Lets CNI 1.1 plugins free what belongs to no pod of ours.

@@ -14,7 +14,6 @@ use crate::id::Id;
 use crate::node::Node;
 use crate::record::{Phase, PodCgroups, PodRecord};
 use crate::shim::Shim;
-use crate::task;
 
 impl Node {
     pub async fn run_pod(
@@ -69,9 +68,10 @@ impl Node {
             created_at: clock::now(),
             boot_id,
             cgroups,
+            shim_version: davit_proto::shim::VERSION,
             ..Default::default()
         };
-        let pod = Pod::new(&self.layout, id, record)?;
+        let pod = Pod::new(self, id, record)?;
         if pod.isolation.user.is_some() {
             require!(
                 own_runtime,
@@ -96,7 +96,7 @@ impl Node {
         flags: Vec<OsString>,
         attachment: Option<Attachment>,
     ) -> Result<()> {
-        pod.save().await?;
+        pod.save("record the pod").await?;
         file::create_private_dir(&pod.dir)
             .with_context(|| format!("create {}", pod.dir.display()))?;
         pod.isolation.network.as_deref().map(network::prepare_pin_directory).transpose()?;
@@ -104,9 +104,10 @@ impl Node {
         let (own, etc, config) =
             (pod.clone(), self.layout.etc_dir(&pod.id), pod.record().config.clone());
         let (files, announced, started) = tokio::join!(
-            task::blocking(move || files::create(&own, &etc, &config)),
+            pod.trace
+                .blocking_step("write the pod's files", move || files::create(&own, &etc, &config)),
             self.announce_network(pod, attachment.as_ref()),
-            self.start_shim(pod, flags),
+            pod.trace.step("create the namespaces and the shim", self.start_shim(pod, flags)),
         );
         if let Err(error) = started.and(files).and(announced) {
             // ADD never ran, so no DEL is owed.
@@ -118,7 +119,7 @@ impl Node {
         attached.and(scoped)?;
 
         pod.record().set_phase(Phase::Ready);
-        pod.save().await
+        pod.save("record the pod as ready").await
     }
 
     async fn start_shim(&self, pod: &Pod, mut flags: Vec<OsString>) -> Result<()> {
@@ -137,7 +138,11 @@ impl Node {
         let cgroups = pod.record().cgroups.clone();
         let Some(shim) = pod.shim.get().filter(|_| cgroups.uses_systemd()) else { return Ok(()) };
         let (tree, id, pids) = (self.host.cgroups.clone(), pod.id.clone(), shim.pids());
-        task::blocking(move || cgroups.start_scope(&tree, &id, &pids)).await
+        pod.trace
+            .blocking_step("start the systemd scope", move || {
+                cgroups.start_scope(&tree, &id, &pids)
+            })
+            .await
     }
 
     /// Undoes a start. If that fails too, the pod is listed as not ready, so that the kubelet
@@ -147,7 +152,11 @@ impl Node {
         let undone =
             self.tear_down_pod(pod, false).await.and_then(|()| self.delete_pod_files(&pod.id));
         if undone.is_err() {
-            report(&pod.id, "record a half-made pod", pod.save().await);
+            report(
+                &pod.id,
+                "record a half-made pod",
+                pod.save("record the pod as not ready").await,
+            );
             self.pods.insert(pod.id.clone(), pod.clone());
         }
         report(&pod.id, "roll the pod back", undone);

@@ -16,6 +16,14 @@ use crate::node::Node;
 use crate::record::Phase;
 use crate::{layout, task};
 
+/// A network attachment that CNI's DEL did not undo.
+pub struct Abandoned {
+    /// Addresses that the network may still hold for the pod.
+    pub ips: Vec<String>,
+    /// Why DEL failed.
+    pub cause: String,
+}
+
 impl Node {
     pub async fn stop_pod(self: &Arc<Self>, pod: &Arc<Pod>) -> Result<()> {
         self.mark_not_ready(pod);
@@ -31,7 +39,7 @@ impl Node {
         {
             let _alone = pod.lifecycle.write().await;
             let (node, id) = (self.clone(), pod.id.clone());
-            task::blocking(move || node.delete_pod_files(&id)).await?;
+            pod.trace.blocking_step("forget the pod", move || node.delete_pod_files(&id)).await?;
         }
         let name = name_of(&pod.record().config);
         self.pod_names.release(&name, &pod.id).await;
@@ -40,6 +48,24 @@ impl Node {
             self.events.publish(ContainerEventType::ContainerDeletedEvent, &pod.id, pod);
         }
         Ok(())
+    }
+
+    /// Removes a pod even if its network cannot be torn down, and returns what that leaves.
+    pub async fn force_remove_pod(self: &Arc<Self>, pod: &Arc<Pod>) -> Result<Option<Abandoned>> {
+        let record = self.layout.network_record(&pod.id);
+        let mut abandoned = None;
+        if let Err(error) = self.stop_pod(pod).await {
+            if !error.chain().any(|cause| cause.is::<davit_cni::Error>()) {
+                return Err(error);
+            }
+            let _alone = pod.lifecycle.write().await;
+            let (cause, ips) = (davit_linux::error::describe(&error), pod.record().ips.clone());
+            tracing::warn!(pod = &*pod.id, ?ips, error = cause, "giving up on the pod's network");
+            layout::remove_file(&record)?;
+            abandoned = Some(Abandoned { ips, cause });
+        }
+        self.remove_pod(pod).await?;
+        Ok(abandoned)
     }
 
     /// Returns whether the pod was ready. The record need not say so: a pod whose shim is gone is
@@ -65,8 +91,11 @@ impl Node {
             .into_iter()
             .for_each(|result| report(&pod.id, "stop a container through its shim", result));
         let Some(shim) = pod.shim.get() else { return Ok(()) };
-        shim.kill().await?;
-        self.end_runtime_calls(pod).await
+        let end = async {
+            shim.kill().await?;
+            self.end_runtime_calls(pod).await
+        };
+        pod.trace.step("end the shim", end).await
     }
 
     /// Kills the runtimes that a dead shim had in flight, which would go on to start containers.
@@ -91,16 +120,25 @@ impl Node {
         let released =
             join_all(containers.iter().map(|container| self.release_container(container))).await;
         released.into_iter().collect::<Result<()>>()?;
-        self.detach_network(&pod.id, &attachment, forgive_network).await?;
+        if pod.isolation.network.is_some() {
+            let detach = self.detach_network(&pod.id, &attachment, forgive_network);
+            pod.trace.step("tear down the network", detach).await?;
+        }
         if had_ips {
             pod.record().ips.clear();
             // A full disk must not keep a pod from stopping.
-            report(&pod.id, "record that the pod's address is free", pod.save().await);
+            report(
+                &pod.id,
+                "record that the pod's address is free",
+                pod.save("record that the address is free").await,
+            );
         }
-        let (node, id) = (self.clone(), pod.id.clone());
+        let (node, id, trace) = (self.clone(), pod.id.clone(), pod.trace.clone());
         task::blocking(move || {
-            cgroups.destroy(&node.host.cgroups, &id)?;
-            node.delete_pod_state(&id)
+            trace.step_here("remove the pod's cgroups", || {
+                cgroups.destroy(&node.host.cgroups, &id)
+            })?;
+            trace.step_here("remove the pod's namespaces and files", || node.delete_pod_state(&id))
         })
         .await
     }

@@ -63,6 +63,14 @@ impl Node {
         }
     }
 
+    /// What the containers that this daemon has known could not write to their logs, in bytes.
+    pub async fn dropped_log_bytes(&self) -> u64 {
+        let removed = self.dropped_by_removed.load(std::sync::atomic::Ordering::Relaxed);
+        let containers = self.containers.all();
+        let each = containers.iter().map(|container| container.dropped_log_bytes());
+        removed + futures_util::future::join_all(each).await.into_iter().sum::<u64>()
+    }
+
     fn pod_sample(&self, pod: &Pod) -> Option<Sample> {
         let parent = pod.record().cgroups.parent.clone();
         Sample::take(&self.host.cgroups.path(parent.as_ref()).ok()?)

@@ -13,6 +13,9 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/davit.shim.v1.rs"));
 }
 
+/// The protocol's version, as a pod's record notes it.
+pub const VERSION: u32 = 1;
+
 /// The ttrpc service.
 pub const SERVICE: &str = "davit.shim.v1.Shim";
 
@@ -41,5 +44,54 @@ impl std::fmt::Debug for Exec {
     /// The process holds the container's environment.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Exec").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Shims of this version will run under later daemons, so these bytes keep their meaning.
+    #[test]
+    fn version_1_has_these_bytes() {
+        let exit = Exit { code: 3, finished_at: 4, oom_killed: true, start_error: "e".into() };
+        let status = Status { pid: 1, started_at: 2, exit: Some(exit), dropped_log_bytes: 5 };
+        assert_eq!(
+            status.encode_to_vec(),
+            b"\x08\x01\x10\x02\x1a\x09\x08\x03\x10\x04\x18\x01\x22\x01e\x20\x05"
+        );
+
+        let [id, bundle, runtime, runtime_root, cgroup, log_path] =
+            ["i", "b", "r", "o", "c", "l"].map(String::from);
+        let start = StartRequest {
+            id,
+            bundle,
+            runtime,
+            runtime_root,
+            cgroup,
+            log_path,
+            terminal: true,
+            stdin: false,
+            stdin_once: true,
+        };
+        assert_eq!(
+            start.encode_to_vec(),
+            b"\x0a\x01i\x12\x01b\x1a\x01r\x22\x01o\x2a\x01c\x32\x01l\x38\x01\x48\x01"
+        );
+
+        let signal = SignalRequest { bundle: "b".into(), signal: 9 };
+        assert_eq!(signal.encode_to_vec(), b"\x0a\x01b\x10\x09");
+
+        let streams = Some(Streams { stdin: true, stdout: false, stderr: true, terminal: true });
+        let exec = Some(Exec { process: b"p".into(), kill_on_hangup: true });
+        let session = SessionRequest { bundle: "b".into(), streams, exec };
+        assert_eq!(
+            session.encode_to_vec(),
+            b"\x0a\x01b\x12\x06\x08\x01\x18\x01\x20\x01\x1a\x05\x0a\x01p\x10\x01"
+        );
+        assert_eq!(
+            SessionEvent { event: Some(session_event::Event::Exited(7)) }.encode_to_vec(),
+            b"\x10\x07"
+        );
     }
 }

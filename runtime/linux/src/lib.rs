@@ -6,6 +6,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod error;
 pub mod executable;
+pub mod failure;
 pub mod file;
 pub mod mount;
 pub mod process;

@@ -22,7 +22,7 @@ fn counter(text: &str, key: &str) -> u64 {
 fn an_oom_kill_is_reported_every_time_and_only_when_it_is_the_cause() {
     story(async |node| {
         let (limited, pod) = (hungry(node).await, node.run_pod(host_pod("web")).await);
-        for attempt in 0..20 {
+        for attempt in 0..davit_tests::dice::rounds(20, 100) {
             let status = node
                 .exit_of(
                     &node.launch(&pod, limited(&attempt.to_string(), "exec probe eat 64")).await,

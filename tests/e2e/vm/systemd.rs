@@ -2,6 +2,7 @@ use davit_tests::isolation::Host;
 use davit_tests::node::story_on;
 
 use crate::prelude::*;
+use crate::reliability::points::{Fault, inject_everywhere};
 
 #[test]
 #[ignore = "runs in the VM: make test-vm"]
@@ -71,5 +72,15 @@ fn the_runtimes_own_scope_keeps_limits_updates_and_device_rules_across_a_reload(
         bundle.exec(": >/dev/kmsg").fails_with("operation not permitted");
         bundle.call(&["delete", "-f", "box"]).ok();
         assert!(!shell("systemctl list-units --all").contains("oci-box"));
+    });
+}
+
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn the_start_of_a_scope_can_be_cut_short() {
+    story_on(Host::Systemd, async |node| {
+        for fault in [Fault::Crash, Fault::Fail] {
+            inject_everywhere(node, fault, "systemd").await;
+        }
     });
 }

@@ -16,6 +16,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use davit_linux::failure;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -98,12 +99,36 @@ impl Disk {
         let absolute =
             std::path::absolute(dir).map_err(|error| Error::storage("open", dir, error))?;
         let disk = Self(absolute.into());
+        disk.refuse_newer_records()?;
         match disk.make_directories() {
             Err(error) if error.kind() != io::ErrorKind::StorageFull => {
                 Err(Error::storage("create", dir, error))
             }
             _ => Ok(disk),
         }
+    }
+
+    /// Before anything is changed: an image whose layer we could not read would be set aside.
+    fn refuse_newer_records(&self) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Envelope {
+            version: u32,
+        }
+        let paths = [self.list(IMAGES)?, self.list(LAYERS)?].concat();
+        for path in paths.iter().filter(|path| path.extension().is_some_and(|kind| kind == "json"))
+        {
+            let envelope =
+                fs::read(path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+            if let Some(Envelope { version }) =
+                envelope.filter(|found: &Envelope| found.version > VERSION)
+            {
+                let why = format!(
+                    "it has version {version}, from a newer davit; this one reads up to {VERSION}"
+                );
+                return Err(Error::storage("read", path, io::Error::other(why)));
+            }
+        }
+        Ok(())
     }
 
     /// They are closed to other users, since layers hold set-id programs and devices.
@@ -173,34 +198,35 @@ impl Disk {
     /// `tree` must be on stable storage already.
     pub fn add_layer(&self, slot: Slot, tree: &Path, record: &LayerRecord) -> Result<()> {
         let place = self.tree(slot);
-        fs::rename(tree, &place).map_err(|error| Error::storage("create", &place, error))?;
+        step("move the layer into place", || fs::rename(tree, &place))
+            .map_err(|error| Error::storage("create", &place, error))?;
         self.write_layer(slot, record)
     }
 
     pub fn write_layer(&self, slot: Slot, record: &LayerRecord) -> Result<()> {
-        self.write_record(&self.layer_record(slot), record)
+        self.write_record("record the layer", &self.layer_record(slot), record)
     }
 
     /// The record goes first and for good, so that no crash leaves it beside half a tree.
     pub fn remove_layer(&self, slot: Slot) -> Result<()> {
-        remove_record(&self.layer_record(slot))?;
+        remove_record("forget the layer", &self.layer_record(slot))?;
         remove_all(&torn(&self.layer_record(slot)))?;
         remove_all(&self.tree(slot))
     }
 
     pub fn write_image(&self, record: &ImageRecord) -> Result<()> {
-        self.write_record(&self.image_record(&record.id), record)
+        self.write_record("record the image", &self.image_record(&record.id), record)
     }
 
     pub fn remove_image(&self, id: &Digest) -> Result<()> {
-        remove_record(&self.image_record(id))
+        remove_record("forget the image", &self.image_record(id))
     }
 
     pub fn set_image_aside(&self, id: &Digest, why: &str) {
         set_aside(&self.image_record(id), why);
     }
 
-    fn write_record(&self, path: &Path, record: &impl Serialize) -> Result<()> {
+    fn write_record(&self, name: &str, path: &Path, record: &impl Serialize) -> Result<()> {
         let write = || {
             self.make_directories()?;
             let mut file = tempfile::NamedTempFile::new_in(self.0.join(SCRATCH))?;
@@ -209,7 +235,7 @@ impl Disk {
             file.persist(path)?;
             path.parent().map_or(Ok(()), sync)
         };
-        write().map_err(|error| Error::storage("write", path, error))
+        step(name, write).map_err(|error| Error::storage("write", path, error))
     }
 }
 
@@ -234,9 +260,9 @@ fn set_aside(record: &Path, why: &str) {
     tracing::warn!(?record, why, renamed, "setting a record aside");
 }
 
-fn remove_record(path: &Path) -> Result<()> {
+fn remove_record(name: &str, path: &Path) -> Result<()> {
     let remove = || fs::remove_file(path).and_then(|()| path.parent().map_or(Ok(()), sync));
-    if_present(remove()).map(drop).map_err(|error| Error::storage("remove", path, error))
+    if_present(step(name, remove)).map(drop).map_err(|error| Error::storage("remove", path, error))
 }
 
 /// Removes a file or a tree, following no symlink.
@@ -246,6 +272,13 @@ pub(super) fn remove_all(path: &Path) -> Result<()> {
         result => result,
     };
     if_present(removed).map(drop).map_err(|error| Error::storage("remove", path, error))
+}
+
+/// A change to the store, which a test can cut short on either side.
+fn step(name: &str, change: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    failure::point(format_args!("before '{name}'"))?;
+    change()?;
+    failure::point(format_args!("after '{name}'"))
 }
 
 fn sync(dir: &Path) -> io::Result<()> {

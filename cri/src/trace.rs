@@ -1,0 +1,179 @@
+//! The named steps of each pod's life, with their times. Recording is always on, in memory only.
+//!
+//! A step is also a pair of failure points, so a test can cut any call short before or after it.
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use davit_linux::{clock, failure};
+use davit_proto::cri::PodSandboxMetadata;
+
+use crate::id::Id;
+use crate::task::{self, lock};
+
+/// A trace keeps its first steps, which are the pod's start, and its latest.
+const FIRST_STEPS: usize = 64;
+const MAX_STEPS: usize = 192;
+
+/// How many traces outlive their pods, be those removed or never started.
+const MAX_ENDED: usize = 64;
+
+/// How much of an error or a container's name is kept, in characters.
+const MAX_TEXT: usize = 512;
+
+/// The traces of all pods, oldest first.
+#[derive(Default)]
+pub struct Traces(Mutex<Vec<Arc<Trace>>>);
+
+pub struct Trace {
+    pub pod: Id,
+    pub metadata: PodSandboxMetadata,
+    steps: Mutex<VecDeque<Step>>,
+}
+
+#[derive(Clone)]
+pub struct Step {
+    /// Counts from 0. A gap shows that steps were dropped.
+    pub serial: u64,
+    pub name: Cow<'static, str>,
+    /// The container's name, or empty for a step of the pod itself.
+    pub container: Arc<str>,
+    /// Unix nanoseconds.
+    pub began: i64,
+    /// `None` while it is in flight.
+    pub ended: Option<i64>,
+    pub error: Option<String>,
+}
+
+/// Writes the steps of a pod, or of one of its containers.
+#[derive(Clone)]
+pub struct Tracer {
+    trace: Arc<Trace>,
+    container: Arc<str>,
+}
+
+impl Traces {
+    pub fn begin(&self, pod: Id, metadata: PodSandboxMetadata) -> Tracer {
+        let trace = Arc::new(Trace { pod, metadata, steps: Mutex::default() });
+        let mut all = lock(&self.0);
+        let has_ended = |trace: &Arc<Trace>| Arc::strong_count(trace) == 1;
+        let mut excess =
+            all.iter().filter(|trace| has_ended(trace)).count().saturating_sub(MAX_ENDED);
+        all.retain(|trace| {
+            let goes = excess > 0 && has_ended(trace);
+            excess -= usize::from(goes);
+            !goes
+        });
+        all.push(trace.clone());
+        Tracer { trace, container: "".into() }
+    }
+
+    pub fn all(&self) -> Vec<Arc<Trace>> {
+        lock(&self.0).clone()
+    }
+}
+
+impl Trace {
+    pub fn steps(&self) -> Vec<Step> {
+        lock(&self.steps).iter().cloned().collect()
+    }
+}
+
+impl Tracer {
+    pub fn of_container(&self, name: &str) -> Self {
+        Self { trace: self.trace.clone(), container: excerpt(name).into() }
+    }
+
+    pub async fn step<T>(
+        &self,
+        name: &'static str,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let point = async |when: &'static str| {
+            if !failure::is_armed() {
+                return Ok(());
+            }
+            task::blocking(move || Ok(failure::point(format_args!("{when} '{name}'"))?)).await
+        };
+        let serial = self.begin(name.into(), clock::now(), None);
+        let result = match point("before").await {
+            Ok(()) => work.await,
+            Err(error) => Err(error),
+        };
+        self.end(serial, point("after").await.and(result))
+    }
+
+    /// A step that blocks, on a thread that may.
+    pub fn step_here<T>(&self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let point = |when| Ok(failure::point(format_args!("{when} '{name}'"))?);
+        let serial = self.begin(name.into(), clock::now(), None);
+        let result = point("before").and_then(|()| work());
+        self.end(serial, point("after").and(result))
+    }
+
+    /// A step that blocks, away from the threads that serve.
+    pub async fn blocking_step<T: Send + 'static>(
+        &self,
+        name: &'static str,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let tracer = self.clone();
+        task::blocking(move || tracer.step_here(name, work)).await
+    }
+
+    /// Adds a step that was timed elsewhere.
+    pub fn note(&self, name: impl Into<Cow<'static, str>>, began: i64, ended: i64) {
+        self.begin(name.into(), began, Some(ended));
+    }
+
+    fn begin(&self, name: Cow<'static, str>, began: i64, ended: Option<i64>) -> u64 {
+        let mut steps = lock(&self.trace.steps);
+        let serial = steps.back().map_or(0, |last| last.serial + 1);
+        if steps.len() == MAX_STEPS {
+            steps.remove(FIRST_STEPS);
+        }
+        let container = self.container.clone();
+        steps.push_back(Step { serial, name, container, began, ended, error: None });
+        serial
+    }
+
+    fn end<T>(&self, serial: u64, result: Result<T>) -> Result<T> {
+        let error =
+            result.as_ref().err().map(|error| excerpt(&davit_linux::error::describe(error)));
+        if let Some(step) = lock(&self.trace.steps).iter_mut().rfind(|step| step.serial == serial) {
+            (step.ended, step.error) = (Some(clock::now()), error);
+        }
+        result
+    }
+}
+
+fn excerpt(text: &str) -> String {
+    text.chars().take(MAX_TEXT).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn begin(traces: &Traces) -> Tracer {
+        traces.begin(Id::random().unwrap(), Default::default())
+    }
+
+    #[test]
+    fn a_long_trace_keeps_its_first_and_latest_steps() {
+        let tracer = begin(&Traces::default());
+        (0..1000).for_each(|_| tracer.step_here("work", || Ok(())).unwrap());
+        let serials: Vec<_> = tracer.trace.steps().iter().map(|step| step.serial).collect();
+        assert_eq!(serials, (0..64).chain(872..1000).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_living_pod_keeps_its_trace_however_many_end_after_it() {
+        let traces = Traces::default();
+        let living = begin(&traces);
+        (0..1000).for_each(|_| drop(begin(&traces)));
+        assert_eq!((traces.all().len(), &traces.all()[0].pod), (MAX_ENDED + 2, &living.trace.pod));
+    }
+}
