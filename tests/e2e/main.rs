@@ -9,6 +9,7 @@ mod image_commands;
 mod images;
 mod kubelet;
 mod logs;
+mod manual;
 mod network;
 mod pods;
 mod recovery;

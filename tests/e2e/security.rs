@@ -331,3 +331,40 @@ fn root_in_a_container_cannot_change_the_hosts_null_device_or_the_runtime() {
         assert_refused(node.try_exec(&id, &["true"], 0).await, Code::Unknown, "/dev/null");
     });
 }
+
+#[test]
+fn a_pods_and_an_images_annotations_never_reach_the_runtime() {
+    story(async |node| {
+        let steer = || [("org.systemd.property.ExecStart", "steer"), ("run.oci.handler", "steer")];
+        let labelled =
+            Image::busybox().with("Labels", json!(std::collections::BTreeMap::from(steer())));
+        let name = node.provide("labelled", &labelled).await;
+        let map = || steer().map(|(key, value)| (key.into(), value.into())).into();
+        let pod = node
+            .run_pod(pod("web").with(|config| (config.annotations, config.labels) = (map(), map())))
+            .await;
+        let config = sleeper("a").with(|config| {
+            (config.annotations, config.labels, config.image) = (map(), map(), Some(image(&name)))
+        });
+        let id = node.launch(&pod, config).await;
+        let spec = node.details(&id).await["runtimeSpec"].to_string();
+        assert!(spec.contains("sleep") && !spec.contains("steer"), "{spec}");
+        assert_eq!(node.status(&id).await.annotations, map());
+    });
+}
+
+#[test]
+fn containers_of_one_image_share_no_environment() {
+    story(async |node| {
+        let name = node.provide("app", &Image::busybox().with("Env", json!(["A=image"]))).await;
+        let pod = node.run_pod(host_pod("web")).await;
+        let show = || container("a", "echo $A $B").with(|config| config.image = Some(image(&name)));
+        let secrets =
+            ["A", "B"].map(|key| cri::KeyValue { key: key.into(), value: "secret".into() });
+        assert_eq!(
+            node.output(&pod, show().with(|config| config.envs = secrets.into())).await,
+            "secret secret\n"
+        );
+        assert_eq!(node.output(&pod, show()).await, "image\n");
+    });
+}

@@ -38,6 +38,8 @@ up_kubeadm() {
 # Node N is 192.168.7.N on the link between the two, and its pods are in 10.244.N.0/24.
 prepare_node() {
     local number=$1 peer=$2
+    # A second CPU that takes turns with the first on one host thread only adds work.
+    export VM_CPUS=${VM_CPUS:-1}
     VM_LINK=$(port "link$number"):$(port "link$peer") vm up
     vm ssh "ip address add 192.168.7.$number/24 dev eth1 && ip link set eth1 up &&
         ip route add 10.244.$peer.0/24 via 192.168.7.$peer"

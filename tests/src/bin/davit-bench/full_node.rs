@@ -21,20 +21,31 @@ pub async fn measure(report: &mut Report) {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let idle = memory_kib(&stack);
 
-        let starts = stream::iter(0..PODS).map(|index| stack.run(pod(&format!("pod-{index}")), app()));
+        let starts =
+            stream::iter(0..PODS).map(|index| stack.run(pod(&format!("pod-{index}")), app()));
         let (pods, time) = timed(starts.buffer_unordered(10).collect::<Vec<_>>()).await;
         report.add_time("110 bridge pods, 10 clients", name, time);
-        report.add("Memory per pod, at 110 pods", "KiB", name, (memory_kib(&stack) - idle) / PODS as f64);
+        report.add(
+            "Memory per pod, at 110 pods",
+            "KiB",
+            name,
+            (memory_kib(&stack) - idle) / PODS as f64,
+        );
         report.add("Idle daemon's memory", "KiB", name, idle);
 
         for _ in 0..30 {
             let mut runtime = stack.client.runtime();
-            let (reply, time) = timed(runtime.list_container_stats(ListContainerStatsRequest::default())).await;
+            let (reply, time) =
+                timed(runtime.list_container_stats(ListContainerStatsRequest::default())).await;
             assert_eq!(reply.unwrap().get_ref().stats.len(), PODS);
             report.add_time("ListContainerStats, 110 pods", name, time);
         }
         if name == "davit" {
-            report.add_own("CPU of the whole stack, 110 idle pods", idle_cpu(&stack).await, "% of a core");
+            report.add_own(
+                "CPU of the whole stack, 110 idle pods",
+                idle_cpu(&stack).await,
+                "% of a core",
+            );
         }
         for _ in 0..5 {
             let (restarted, time) = stack.restart().await;
@@ -65,7 +76,9 @@ fn overhead(stack: &Stack) -> impl Iterator<Item = i32> {
 fn memory_kib(stack: &Stack) -> f64 {
     let size = |pid| {
         let sizes = read(pid, "smaps_rollup");
-        sizes.lines().find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next()?.parse::<f64>().ok())
+        sizes.lines().find_map(|line| {
+            line.strip_prefix("Pss:")?.split_whitespace().next()?.parse::<f64>().ok()
+        })
     };
     overhead(stack).filter_map(size).sum()
 }
@@ -73,7 +86,8 @@ fn memory_kib(stack: &Stack) -> f64 {
 /// Their share of a core over ten seconds, in percent, once idle threads have retired.
 async fn idle_cpu(stack: &Stack) -> f64 {
     let nanoseconds = || -> f64 {
-        let threads = overhead(stack).flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")).unwrap());
+        let threads =
+            overhead(stack).flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")).unwrap());
         let run_time = |thread: std::io::Result<std::fs::DirEntry>| {
             let times = std::fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap();
             times.split(' ').next().unwrap().parse::<f64>().unwrap()

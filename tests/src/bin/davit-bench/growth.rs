@@ -11,7 +11,9 @@ use crate::timed;
 
 pub async fn measure(report: &mut Report, registry: &Registry) {
     // A plugin that does nothing, so that pods have namespaces but no plugin's cost can grow.
-    davit_tests::node::set_network(&serde_json::json!([davit_tests::node::script_plugin("none", "")]));
+    davit_tests::node::set_network(&serde_json::json!([davit_tests::node::script_plugin(
+        "none", ""
+    )]));
     let stack = Stack::start("davit").await.unwrap();
     let (mut pods, mut first) = (Vec::new(), None);
     for place in [1, 250, 1000] {
@@ -20,10 +22,15 @@ pub async fn measure(report: &mut Report, registry: &Registry) {
         }
         let times = [median_start(&stack, host_pod).await, median_start(&stack, pod).await];
         let first = *first.get_or_insert(times);
-        for ((network, time), first) in ["host network", "own network"].iter().zip(times).zip(first) {
+        for ((network, time), first) in ["host network", "own network"].iter().zip(times).zip(first)
+        {
             match place {
                 1 => report.add_own(format!("Start of the first pod, {network}"), time, "ms"),
-                _ => report.add_own(format!("Start of pod {place}, {network}"), time / first, "× the first"),
+                _ => report.add_own(
+                    format!("Start of pod {place}, {network}"),
+                    time / first,
+                    "× the first",
+                ),
             }
         }
     }
@@ -37,7 +44,10 @@ pub async fn measure(report: &mut Report, registry: &Registry) {
 }
 
 /// Of the next pod, in milliseconds.
-async fn median_start(stack: &Stack, config: fn(&str) -> davit_proto::cri::PodSandboxConfig) -> f64 {
+async fn median_start(
+    stack: &Stack,
+    config: fn(&str) -> davit_proto::cri::PodSandboxConfig,
+) -> f64 {
     let mut times = Vec::new();
     for _ in 0..50 {
         let ((pod, _), time) = timed(stack.run(config("next"), app())).await;

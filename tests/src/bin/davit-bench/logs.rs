@@ -11,7 +11,11 @@ const LINES: usize = 1_000_000;
 
 pub async fn measure(report: &mut Report) {
     let stacks = Stack::all().await;
-    let script = format!("yes {} | dd bs=4000 count={} iflag=fullblock 2>/dev/null", "x".repeat(99), LINES / 40);
+    let script = format!(
+        "yes {} | dd bs=4000 count={} iflag=fullblock 2>/dev/null",
+        "x".repeat(99),
+        LINES / 40
+    );
     for stack @ Stack { name, client, .. } in stacks.iter().cycle().take(stacks.len() * 3) {
         let (pod, id) = stack.create(host_pod("logger"), container("app", &script)).await;
         let (status, time) = timed(async {

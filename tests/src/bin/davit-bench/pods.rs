@@ -10,7 +10,11 @@ use crate::stack::{Stack, app};
 use crate::timed;
 
 /// How long a pod's start took, an exec in it, and its stop and removal.
-async fn life(stack: &Stack, config: PodSandboxConfig, container: ContainerConfig) -> [Duration; 3] {
+async fn life(
+    stack: &Stack,
+    config: PodSandboxConfig,
+    container: ContainerConfig,
+) -> [Duration; 3] {
     let ((pod, container), start) = timed(stack.run(config, container)).await;
     let (reply, exec) = timed(stack.client.try_exec(&container, &["echo", "hi"], 60)).await;
     assert_eq!(reply.unwrap().stdout, b"hi\n");
@@ -29,16 +33,21 @@ async fn take_turns(
         life(stack, config.clone(), container.clone()).await;
         for _ in 0..lives {
             let times = life(stack, config.clone(), container.clone()).await;
-            figures.iter().zip(times).for_each(|(figure, time)| report.add_time(figure, stack.name, time));
+            figures
+                .iter()
+                .zip(times)
+                .for_each(|(figure, time)| report.add_time(figure, stack.name, time));
         }
     }
 }
 
 pub async fn measure(report: &mut Report) {
     let stacks = Stack::all().await;
-    let figures = ["Pod start, host network", "ExecSync of `echo`", "Pod stop and remove, host network"];
+    let figures =
+        ["Pod start, host network", "ExecSync of `echo`", "Pod stop and remove, host network"];
     take_turns(report, &stacks, (5, 20), (host_pod("host"), app()), &figures).await;
-    take_turns(report, &stacks, (3, 10), (pod("bridge"), app()), &["Pod start, bridge network"]).await;
+    take_turns(report, &stacks, (3, 10), (pod("bridge"), app()), &["Pod start, bridge network"])
+        .await;
 }
 
 /// As real nodes run: under the systemd driver, with limits.

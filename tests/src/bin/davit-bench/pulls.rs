@@ -28,7 +28,12 @@ impl Sample {
     /// Most files are small, and a few hold most of the bytes. They shrink to about a quarter.
     pub fn generate() -> Self {
         let dice = Dice::new(5);
-        let word = |_| (0..3 + dice.roll(12)).map(|_| b'a' + dice.roll(26) as u8).chain(*b" ").collect::<Vec<_>>();
+        let word = |_| {
+            (0..3 + dice.roll(12))
+                .map(|_| b'a' + dice.roll(26) as u8)
+                .chain(*b" ")
+                .collect::<Vec<_>>()
+        };
         let words: Vec<_> = (0..1500).map(word).collect();
         let common = |_| words[dice.roll(1 + dice.roll(1500)) as usize].iter().copied();
         let text: Vec<u8> = (0..1 << 20).flat_map(common).collect();
@@ -36,7 +41,10 @@ impl Sample {
             let add = |layer: Layer, index: u64| {
                 let size = dice.roll(if dice.roll(100) == 0 { 3_500_000 } else { 12_000 }) as usize;
                 let start = dice.roll((text.len() - size) as u64) as usize;
-                layer.file(&format!("usr/{}/{}/{index}", index / 200, index / 10), &text[start..start + size])
+                layer.file(
+                    &format!("usr/{}/{}/{index}", index / 200, index / 10),
+                    &text[start..start + size],
+                )
             };
             let tar = (0..files).fold(Layer::default(), add).into_tar();
             let packed = gzip(&tar);
@@ -49,10 +57,14 @@ impl Sample {
     /// starts with a file of its own, in a gzip member of its own.
     pub async fn push(&self, registry: &Registry, name: &str, copies: usize) -> String {
         let mut image = Image::default();
-        for (index, (tar, packed)) in self.0.iter().cycle().take(self.0.len() * copies).enumerate() {
+        for (index, (tar, packed)) in self.0.iter().cycle().take(self.0.len() * copies).enumerate()
+        {
             let mark = Layer::default().file(&format!("{name}-{index}"), "").into_tar();
             let mark = &mark[..512];
-            image.config["rootfs"]["diff_ids"].as_array_mut().unwrap().push(digest(&[mark, tar].concat()).into());
+            image.config["rootfs"]["diff_ids"]
+                .as_array_mut()
+                .unwrap()
+                .push(digest(&[mark, tar].concat()).into());
             let media_type = "application/vnd.oci.image.layer.v1.tar+gzip".into();
             image.layers.push(Blob { media_type, bytes: [&gzip(mark)[..], packed].concat() });
         }
@@ -61,9 +73,15 @@ impl Sample {
     }
 
     fn describe(&self) -> String {
-        let mebibytes = |size: fn(&(Vec<u8>, Vec<u8>)) -> usize| self.0.iter().map(size).sum::<usize>() >> 20;
-        let (unpacked, packed) = (mebibytes(|layer| layer.0.len()), mebibytes(|layer| layer.1.len()));
-        format!("The pulled image: {} gzip layers, {packed} MiB, {} files, {unpacked} MiB unpacked", FILES.len(), FILES.iter().sum::<u64>())
+        let mebibytes =
+            |size: fn(&(Vec<u8>, Vec<u8>)) -> usize| self.0.iter().map(size).sum::<usize>() >> 20;
+        let (unpacked, packed) =
+            (mebibytes(|layer| layer.0.len()), mebibytes(|layer| layer.1.len()));
+        format!(
+            "The pulled image: {} gzip layers, {packed} MiB, {} files, {unpacked} MiB unpacked",
+            FILES.len(),
+            FILES.iter().sum::<u64>()
+        )
     }
 }
 
@@ -79,7 +97,11 @@ pub async fn measure(report: &mut Report, registry: &Registry) {
     for round in 0..3 {
         let image = sample.push(registry, &format!("pull-{round}"), 1).await;
         for stack in &stacks {
-            report.add_time("Pull and unpack; only davit syncs", stack.name, time_pull(stack, &image).await);
+            report.add_time(
+                "Pull and unpack; only davit syncs",
+                stack.name,
+                time_pull(stack, &image).await,
+            );
         }
     }
 }

@@ -83,7 +83,11 @@ impl Report {
         if !self.own.is_empty() {
             lines.push("\n| Figure | davit |\n|---|---|".into());
         }
-        lines.extend(self.own.iter().map(|(figure, value, unit)| format!("| {figure} | {value:.2} {unit} |")));
+        lines.extend(
+            self.own
+                .iter()
+                .map(|(figure, value, unit)| format!("| {figure} | {value:.2} {unit} |")),
+        );
         lines.push(String::new());
         lines.extend(self.notes.iter().cloned().chain(setting()));
         lines.join("\n") + "\n"
@@ -98,7 +102,10 @@ impl Report {
             }
             object
         };
-        let own = self.own.iter().map(|(figure, value, unit)| json!({"figure": figure, "value": value, "unit": unit}));
+        let own = self
+            .own
+            .iter()
+            .map(|(figure, value, unit)| json!({"figure": figure, "value": value, "unit": unit}));
         json!({
             "setting": setting(),
             "notes": self.notes,
@@ -112,7 +119,9 @@ impl Report {
 fn setting() -> Vec<String> {
     let machine = format!("Linux {}, {} cores", shell("uname -r").trim(), shell("nproc").trim());
     let peers = ["runc", "crun", "containerd"].map(|peer| match on_path(peer) {
-        Some(_) => shell(&format!("{peer} --version")).lines().next().unwrap_or_default().trim().into(),
+        Some(_) => {
+            shell(&format!("{peer} --version")).lines().next().unwrap_or_default().trim().into()
+        }
         None => format!("{peer} is not on PATH"),
     });
     [machine].into_iter().chain(peers).collect()

@@ -9,12 +9,17 @@ use crate::report::{CONTENDERS, Report};
 const CLUSTER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../vagrant/cluster/cluster");
 
 pub fn measure(report: &mut Report) {
-    let is_there = |name: &&str| *name == "davit" || on_path("containerd").and(on_path(name)).is_some();
+    let is_there =
+        |name: &&str| *name == "davit" || on_path("containerd").and(on_path(name)).is_some();
     for name in CONTENDERS.into_iter().filter(is_there) {
-        let cluster = |words: &str| shell(&format!("VM_NAME=rollout CLUSTER_RUNTIME={name} '{CLUSTER}' {words}"));
+        let cluster = |words: &str| {
+            shell(&format!("VM_NAME=rollout CLUSTER_RUNTIME={name} '{CLUSTER}' {words}"))
+        };
         let roll_out = |replicas: u32| {
             let began = Instant::now();
-            cluster(&format!("kubectl create deployment app --image nginx:v1 --replicas {replicas}"));
+            cluster(&format!(
+                "kubectl create deployment app --image nginx:v1 --replicas {replicas}"
+            ));
             cluster("kubectl rollout status deployment/app --timeout 10m");
             let time = began.elapsed();
             cluster("kubectl delete deployment app --cascade foreground --timeout 10m");

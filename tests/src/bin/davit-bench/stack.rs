@@ -87,8 +87,13 @@ impl Stack {
         (pod, id)
     }
 
-    pub async fn create(&self, mut pod: PodSandboxConfig, mut container: ContainerConfig) -> (String, String) {
-        let parent = if davit_linux::systemd::is_running() { "/kubepods.slice" } else { "/kubepods" };
+    pub async fn create(
+        &self,
+        mut pod: PodSandboxConfig,
+        mut container: ContainerConfig,
+    ) -> (String, String) {
+        let parent =
+            if davit_linux::systemd::is_running() { "/kubepods.slice" } else { "/kubepods" };
         pod.linux.get_or_insert_default().cgroup_parent = parent.into();
         container.namespaces().network = pod.namespaces().network;
         let id = self.client.run_pod(pod.clone()).await;
@@ -99,7 +104,8 @@ impl Stack {
 
 /// The container of most rows.
 pub fn app() -> ContainerConfig {
-    request::container("app", "").with(|config| config.command = ["sleep", "1000000"].map(Into::into).into())
+    request::container("app", "")
+        .with(|config| config.command = ["sleep", "1000000"].map(Into::into).into())
 }
 
 fn socket(name: &str) -> PathBuf {
