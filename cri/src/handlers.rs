@@ -173,9 +173,13 @@ impl Handler {
         *self.recursive_read_only.get_or_init(async || ask().await.unwrap_or(false)).await
     }
 
+    pub fn knows(&self, id: &str) -> bool {
+        self.root.join(id).exists()
+    }
+
     /// Removes the runtime's state of a container, if it has any, and runs its poststop hooks.
     pub async fn delete(&self, id: &str) -> Result<()> {
-        if self.root.join(id).exists() {
+        if self.knows(id) {
             self.call(&["delete", "--force", id], b"").await?;
         }
         Ok(())

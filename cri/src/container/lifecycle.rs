@@ -44,8 +44,16 @@ impl Node {
         );
         if state == ContainerState::ContainerCreated {
             let request = self.start_request(container)?;
-            let start = container.pod.ready_shim()?.start_container(&request);
-            match container.trace.step("start the container", start).await {
+            let shim = container.pod.ready_shim()?;
+            let start =
+                || container.trace.step("start the container", shim.start_container(&request));
+            let mut started = start().await;
+            if started.is_err() && shim.is_alive() {
+                // The connection broke, perhaps after the shim had acted. It starts nothing twice.
+                report(&container.id, "reach the shim, and will try once more", started);
+                started = start().await;
+            }
+            match started {
                 Ok(status) => self.publish(container, status, ""),
                 Err(error) => {
                     self.give_up_on(container, &davit_linux::error::describe(&error)).await
@@ -122,6 +130,12 @@ impl Node {
 
     /// Reports a container whose shim cannot, once it is certain that nothing of it still runs.
     async fn give_up_on(&self, container: &Container, why: &str) {
+        tracing::warn!(
+            container = &*container.id,
+            pod = &*container.pod.id,
+            why,
+            "giving up on the container"
+        );
         if !container.pod.shim.get().is_some_and(crate::shim::Shim::is_alive) {
             report(&container.id, "kill the runtime", self.end_runtime_calls(&container.pod).await);
         }
@@ -235,7 +249,8 @@ impl Node {
                 return Ok(());
             }
         }
-        if signal("kill the container", Signal::KILL).await.is_err() {
+        if let failed @ Err(_) = signal("kill the container", Signal::KILL).await {
+            report(&container.id, "kill the container through its shim", failed);
             // The shim is dead or frozen. The kernel can do without it.
             Cgroup::open(&container.cgroup).ok().map(|cgroup| cgroup.kill());
         }
@@ -254,15 +269,7 @@ impl Node {
         if *remains != Remains::All {
             return Ok(());
         }
-        let handler = container.pod.record().handler.clone();
-        if let Ok(handler) = self.handlers.get(&handler) {
-            const DELETE: &str = "delete the runtime's state";
-            report(
-                &container.id,
-                DELETE,
-                container.trace.step(DELETE, handler.delete(&container.id)).await,
-            );
-        }
+        self.delete_runtime_state(container).await;
         let (cgroup, bundle) = (container.cgroup.clone(), container.bundle.clone());
         let free = move || Cgroup::destroy(&cgroup).and_then(|()| layout::unmount_entries(&bundle));
         container.trace.blocking_step("remove the container's cgroup and mounts", free).await?;
@@ -271,6 +278,19 @@ impl Node {
         report(&container.id, "record the exit", container.save("record the exit").await);
         *remains = Remains::Files;
         Ok(())
+    }
+
+    /// A failure must not keep a container from stopping. Its removal tries again.
+    async fn delete_runtime_state(&self, container: &Container) {
+        const STEP: &str = "delete the runtime's state";
+        let handler = self.handlers.get(&container.pod.record().handler);
+        if let Some(handler) = handler.ok().filter(|handler| handler.knows(&container.id)) {
+            report(
+                &container.id,
+                STEP,
+                container.trace.step(STEP, handler.delete(&container.id)).await,
+            );
+        }
     }
 
     pub async fn remove_container(self: &Arc<Self>, container: &Arc<Container>) -> Result<()> {
@@ -284,6 +304,7 @@ impl Node {
         if *remains == Remains::Nothing {
             return Ok(());
         }
+        self.delete_runtime_state(container).await;
         let (node, id) = (self.clone(), container.id.clone());
         container
             .trace
@@ -306,6 +327,10 @@ impl Node {
     /// The record goes first, so that a crash leaves a directory that recovery sweeps away.
     pub fn delete_container_files(&self, id: &Id) -> Result<()> {
         layout::remove_file(&self.layout.container_record(id))?;
+        // What a runtime has twice failed to delete.
+        self.handlers
+            .all()
+            .try_for_each(|(_, handler)| layout::remove(&handler.root.join(&**id)))?;
         failure::point("before 'delete the bundle'")?;
         layout::remove(&self.layout.bundle(id))?;
         failure::point("before 'delete the writable layer'")?;

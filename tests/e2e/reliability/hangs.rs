@@ -16,14 +16,14 @@ fn hung_mount(path: &Path) -> std::fs::File {
     device
 }
 
-/// How many requests wait for that file system, beside the kernel's greeting.
-fn waiting(path: &Path) -> u32 {
-    let script = format!(
-        "number=$(awk '$5 == \"{}\" {{ sub(/.*:/, \"\", $3); print $3 }}' /proc/self/mountinfo)
-         unshare --mount sh -ec \"mount -t fusectl none /mnt; cat /mnt/$number/waiting\"",
-        path.display()
-    );
-    shell(&script).trim().parse::<u32>().unwrap() - 1
+/// Whether a thread of the daemon and a shim are both stuck in the kernel.
+fn both_hang(node: &Node) -> bool {
+    let threads =
+        shell(&format!("cat /proc/{}/task/*/stat /proc/[0-9]*/stat || true", node.daemon_pid()));
+    let stuck = |shim| {
+        threads.lines().any(|line| line.contains(") D ") && line.contains("(davit-shim)") == shim)
+    };
+    stuck(true) && stuck(false)
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn a_hung_mount_holds_up_only_the_pods_that_use_it() {
 
         let (created, started, ()) =
             tokio::join!(node.try_create(&reader, with_volume), node.try_start(&id), async {
-                until("both calls to hang", async || waiting(&path) >= 2).await;
+                until("both calls to hang", async || both_hang(node)).await;
                 look_around(node).await;
                 live(node, pod("bystander")).await;
                 node.delete_pod(&logger).await;

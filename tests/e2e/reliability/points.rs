@@ -70,7 +70,11 @@ pub async fn inject_everywhere(node: &mut Node, fault: Fault, filter: &str) {
     for point in points {
         eprintln!("{fault:?} {point}");
         inject(node, fault, point).await;
-        until("the files to go", async || files(node) == kept).await;
+        let patience = tokio::time::timeout(
+            davit_tests::PATIENCE / 4,
+            until("the files to go", async || files(node) == kept),
+        );
+        assert!(patience.await.is_ok(), "left behind: {:?}", &files(node) ^ &kept);
         census.assert_nothing_added_but(node.daemon_pid()).await;
         assert_eq!(everything(node).await, statuses);
     }
@@ -128,12 +132,7 @@ async fn inject(node: &mut Node, fault: Fault, point: &str) {
             node.restart().await;
         }
     }
-    let true_code = |code: &i32| match code {
-        7 => true,
-        137 => loses_signal,
-        255 => fault == Fault::Fail && point.ends_with("'start the container'"),
-        _ => false,
-    };
+    let true_code = |code: &i32| *code == 7 || (*code == 137 && loses_signal);
     assert!(codes.iter().all(true_code), "{codes:?}");
 }
 
