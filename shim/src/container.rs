@@ -14,7 +14,7 @@ use davit_linux::signal::Signal;
 use davit_proto::shim::session::Descriptors;
 use davit_proto::shim::{Exit, StartRequest, Status, Streams};
 use rustix::pty::OpenptFlags;
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 use crate::lock;
 use crate::log::{Log, Stream};
@@ -25,6 +25,9 @@ use crate::runtime::Runtime;
 /// How long output may go on once a container's processes have been killed. Only a pipe that was
 /// handed to some other process stays open so long.
 const DRAIN: Duration = Duration::from_secs(2);
+
+/// How long output that is kept for a client waits for it.
+const CLIENT: Duration = Duration::from_secs(60);
 
 /// The containers that have not yet exited, by bundle. An exit lives on in the bundle's file.
 pub struct Pod {
@@ -48,8 +51,16 @@ pub struct Running {
     pub stdin: Option<OwnedFd>,
     pub terminal: Option<OwnedFd>,
     pub output: Arc<Mutex<Output>>,
+    pub unclaimed: Option<Unclaimed>,
     /// Keeps the terminal from ending while the container has it closed, as systemd does for a time.
     _terminal_peer: Option<OwnedFd>,
+}
+
+/// Output that is kept for the first client. The exit is not reported while this lasts.
+pub struct Unclaimed {
+    pub stdout: Option<OwnedFd>,
+    pub stderr: Option<OwnedFd>,
+    _waiting: oneshot::Sender<()>,
 }
 
 impl Pod {
@@ -116,10 +127,16 @@ impl Container {
             terminal: request.terminal,
         };
         let started_at = davit_linux::clock::now();
-        let (mut child, Descriptors { stdin, stdout, stderr, terminal }) =
+        let (mut child, Descriptors { stdin, mut stdout, mut stderr, terminal }) =
             runtime.launch(request, None, streams).await?;
 
         let output = Arc::new(Mutex::new(Output::new(log)));
+        let (_waiting, claimed) = oneshot::channel();
+        let unclaimed = request.await_client.then(|| Unclaimed {
+            stdout: stdout.take(),
+            stderr: stderr.take(),
+            _waiting,
+        });
         *lock(&self.running) = Some(Running {
             process: child.process.take(),
             cgroup: Cgroup::open(request.cgroup.as_ref()).ok(),
@@ -131,9 +148,11 @@ impl Container {
             stdin,
             terminal,
             output: output.clone(),
+            unclaimed,
         });
         let status = Status { pid: child.pid, started_at, ..Status::default() };
         self.publish(status.clone());
+        let _ = tokio::time::timeout(CLIENT, claimed).await;
 
         let mut copying = pin!(async {
             tokio::join!(
@@ -182,6 +201,7 @@ impl Container {
 
 impl Running {
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
+        self.unclaimed = None;
         let process = self
             .process
             .as_ref()

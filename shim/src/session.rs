@@ -105,6 +105,8 @@ async fn attach(
                 (true, false) => copy(&running.stdin)?,
             };
         let chunks = lock(&running.output).subscribe().context("container not running")?;
+        let (stdout, stderr) =
+            running.unclaimed.take().map_or((stdout, stderr), |own| (own.stdout, own.stderr));
         Ok((Descriptors { stdin, stdout, stderr, terminal: copy(&running.terminal)? }, chunks))
     })?;
     descriptors.send(connection).await?;

@@ -12,7 +12,7 @@ use davit_proto::cri::{ContainerEventType, ContainerState};
 use davit_proto::shim::{Exit, StartRequest, Status};
 use tokio::time::timeout;
 
-use super::{Container, Remains, state_of};
+use super::{AWAIT_CLIENT, Container, Remains, state_of};
 use crate::fault::{report, require};
 use crate::id::Id;
 use crate::layout::{self, text};
@@ -87,6 +87,8 @@ impl Node {
             terminal: record.config.tty,
             stdin: record.config.stdin,
             stdin_once: record.config.stdin_once,
+            await_client: record.log_path.is_empty()
+                && record.config.annotations.contains_key(AWAIT_CLIENT),
         })
     }
 
@@ -116,6 +118,7 @@ impl Node {
         if let Some(exit) = exit.filter(|_| changed) {
             tracing::info!(
                 container = &*container.id,
+                pod = &*container.pod.id,
                 code = exit.code,
                 oom_killed = exit.oom_killed,
                 "container exited"

@@ -27,6 +27,10 @@ use crate::shim::Shim;
 use crate::stats::disk::DiskUsage;
 use crate::trace::Tracer;
 
+/// An annotation that keeps a container's output for the first client to attach, which the CRI
+/// lets in only after the start. It does nothing if there is a log, as under a kubelet.
+pub const AWAIT_CLIENT: &str = "davit/await-client";
+
 pub struct Container {
     pub id: Id,
     pub pod: Arc<Pod>,

@@ -73,6 +73,7 @@ mod tests {
             terminal: true,
             stdin: false,
             stdin_once: true,
+            await_client: false,
         };
         assert_eq!(
             start.encode_to_vec(),
