@@ -33,4 +33,5 @@ pub use login::{Credentials, Login};
 pub use options::Options;
 pub use progress::{LayerEvent, Phase, Progress};
 pub use reference::Reference;
-pub use store::{Damage, Image, Lease, Store, Usage};
+pub use registry::Answer;
+pub use store::{Damage, Image, Lease, Shares, Store, Usage};

@@ -27,7 +27,7 @@ impl Store {
         login: &Login,
         progress: &Progress,
     ) -> Result<Image> {
-        let registry = Registry::new(reference, login, self.options()).await?;
+        let registry = Registry::new(reference, login, &self.options()).await?;
 
         if let Some((_, layers)) = self.lease(&reference.to_string()) {
             self.notice_missing(layers).await?;

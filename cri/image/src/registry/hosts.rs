@@ -1,7 +1,6 @@
 //! Which endpoints serve a registry, by containerd's `HOST/hosts.toml` or Docker's `HOST/*.crt`.
 
 use std::collections::BTreeMap;
-
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -27,6 +26,8 @@ pub(super) struct Endpoint {
     pub headers: HeaderMap,
     pub tls: Tls,
     pub dial_timeout: Option<Duration>,
+    /// The `hosts.toml` that names it.
+    pub source: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -85,8 +86,8 @@ pub(super) fn endpoints(roots: &[PathBuf], registry: &str) -> Result<Vec<Endpoin
     };
     // Falling back to the registry itself would leak pulls from a site that must use its mirror.
     let path = dir.join("hosts.toml");
-    let endpoints = match fs::read_to_string(&path) {
-        Ok(text) if !text.is_empty() => parse(&text, &dir, registry),
+    let endpoints = match davit_linux::file::read_text(&path) {
+        Ok(text) if !text.is_empty() => parse(&String::from_utf8_lossy(&text), &dir, registry),
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.to_string()),
         _ => certificate_files(&dir).and_then(|found| Ok(vec![upstream(registry, found, &dir)?])),
     };
@@ -113,6 +114,7 @@ fn parse(text: &str, dir: &Path, registry: &str) -> Result<Vec<Endpoint>, String
         Some(server) => endpoint(&server, own, dir)?,
         None => upstream(registry, own, dir)?,
     });
+    endpoints.iter_mut().for_each(|endpoint| endpoint.source = Some(dir.join("hosts.toml")));
     Ok(endpoints)
 }
 
@@ -165,6 +167,7 @@ fn endpoint(address: &str, settings: Settings, dir: &Path) -> Result<Endpoint, S
             trusts_loopback: settings.trusts_loopback,
         },
         dial_timeout: settings.dial_timeout.as_deref().map(duration).transpose()?.flatten(),
+        source: None,
     })
 }
 

@@ -8,6 +8,7 @@ mod download;
 mod hosts;
 mod retry;
 mod session;
+mod survey;
 mod tls;
 mod token;
 mod transport;
@@ -16,6 +17,7 @@ use reqwest::Method;
 use tokio::task::spawn_blocking;
 
 use self::session::Session;
+pub use self::survey::Answer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::import::Source;
 use crate::layer::{Draft, Job};
@@ -70,13 +72,16 @@ impl Registry {
         let path = &format!("manifests/{}", self.reference.version());
         self.ask(self.need(), |session, is_last| async move {
             let bytes = session.document(path, limits::MANIFEST, is_last).await?;
-            let digest = match self.reference.digest() {
-                Some(digest) => digest.verify(&bytes).map(|()| digest.clone())?,
-                None => Digest::of(&bytes),
-            };
-            Ok((digest, Document::parse(&bytes)?))
+            Ok((self.digest_of(&bytes)?, Document::parse(&bytes)?))
         })
         .await
+    }
+
+    fn digest_of(&self, manifest: &[u8]) -> Result<Digest> {
+        match self.reference.digest() {
+            Some(digest) => digest.verify(manifest).map(|()| digest.clone()),
+            None => Ok(Digest::of(manifest)),
+        }
     }
 
     fn need(&self) -> Need {

@@ -83,6 +83,15 @@ impl Session {
         if need == Need::Resolve { self.endpoint.resolves } else { self.endpoint.pulls }
     }
 
+    /// The file that names the endpoint.
+    pub fn source(&self) -> Option<std::path::PathBuf> {
+        self.endpoint.source.clone()
+    }
+
+    pub fn has_login(&self) -> bool {
+        self.credentials != Credentials::Anonymous
+    }
+
     pub fn was_down(&self) -> bool {
         self.was_down.load(Relaxed)
     }

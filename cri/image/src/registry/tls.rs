@@ -83,8 +83,7 @@ fn unusable(path: &Path, why: impl std::fmt::Display) -> Error {
 }
 
 fn read_pem(path: &Path) -> Result<Vec<u8>> {
-    let bytes = std::fs::read(path).map_err(|error| unusable(path, error))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+    davit_linux::file::read_text(path).map_err(|error| unusable(path, error))
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {

@@ -100,7 +100,7 @@ impl Catalog {
         self.layers.get(&slot)?.record.as_ref()
     }
 
-    fn records(&self) -> impl Iterator<Item = (Slot, &LayerRecord)> {
+    pub fn records(&self) -> impl Iterator<Item = (Slot, &LayerRecord)> {
         self.layers.iter().filter_map(|(slot, layer)| Some((*slot, layer.record.as_ref()?)))
     }
 

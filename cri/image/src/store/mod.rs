@@ -4,6 +4,7 @@ mod catalog;
 mod disk;
 mod janitor;
 mod lease;
+mod shares;
 mod turns;
 mod verify;
 
@@ -18,6 +19,7 @@ use self::disk::{Disk, LayerRecord};
 pub(crate) use self::disk::{Identity, ImageRecord};
 pub(crate) use self::janitor::{Janitor, Scratch};
 pub use self::lease::Lease;
+pub use self::shares::Shares;
 use self::turns::Turns;
 pub use self::verify::Damage;
 use crate::error::{Error, ErrorKind, Result, excerpt};
@@ -57,7 +59,7 @@ pub struct Store(Arc<Shared>);
 
 struct Shared {
     disk: Disk,
-    options: Options,
+    options: Mutex<Arc<Options>>,
     janitor: Janitor,
     turns: Turns,
     /// Never held across a disk operation.
@@ -88,7 +90,7 @@ impl Store {
             turns: Turns::default(),
             writing: Mutex::default(),
             disk,
-            options,
+            options: Mutex::new(options.into()),
         })))
     }
 
@@ -150,8 +152,13 @@ impl Store {
         self.0.janitor.settle().await;
     }
 
-    pub(crate) fn options(&self) -> &Options {
-        &self.0.options
+    /// Changes the options. Pulls in flight keep their endpoints.
+    pub fn set_options(&self, options: Options) {
+        *lock(&self.0.options) = options.into();
+    }
+
+    pub(crate) fn options(&self) -> Arc<Options> {
+        lock(&self.0.options).clone()
     }
 
     pub(crate) fn janitor(&self) -> &Janitor {
@@ -254,7 +261,8 @@ impl Store {
 
     fn describe(&self, record: &ImageRecord) -> Image {
         let (digests, tags) = record.names.iter().cloned().partition(|name| name.contains('@'));
-        let mut pinned = self.0.options.pinned.iter();
+        let options = self.options();
+        let mut pinned = options.pinned.iter();
         Image {
             id: record.id.clone(),
             tags,

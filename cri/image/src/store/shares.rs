@@ -1,0 +1,35 @@
+//! How the store's space divides among its images.
+
+use std::collections::HashMap;
+
+use super::disk::Slot;
+use super::{Image, Store};
+
+/// What removing each image would not free.
+pub struct Shares {
+    /// Every image, with the bytes of those of its layers that another image has too.
+    pub images: Vec<(Image, u64)>,
+    /// The bytes of layers that no image has: a container or a pull still holds them.
+    pub held: u64,
+}
+
+impl Store {
+    /// Divides the space, from the catalog alone.
+    pub fn shares(&self) -> Shares {
+        let catalog = self.catalog();
+        let mut users: HashMap<Slot, usize> = HashMap::new();
+        for slot in catalog.images.values().flat_map(|image| catalog.slots(image)) {
+            *users.entry(slot).or_default() += 1;
+        }
+        let images = catalog.images.values().map(|image| {
+            let shared = catalog.slots(image).into_iter().filter(|slot| users[slot] > 1);
+            let layers = shared.filter_map(|slot| catalog.record(slot));
+            (self.describe(image), layers.map(|layer| layer.survey.bytes).sum())
+        });
+        let unnamed = catalog.records().filter(|(slot, _)| !users.contains_key(slot));
+        Shares {
+            images: images.collect(),
+            held: unnamed.map(|(_, layer)| layer.survey.bytes).sum(),
+        }
+    }
+}
