@@ -26,6 +26,17 @@ impl Network {
         &self.name
     }
 
+    /// Where its host-local plugin, if it has one, keeps a file for each address in use. The
+    /// file's first line is the pod's id.
+    pub fn lease_dir(&self) -> Option<PathBuf> {
+        let ipam = self
+            .plugins
+            .iter()
+            .filter_map(Plugin::ipam)
+            .find(|ipam| ipam.name() == "host-local")?;
+        Some(Path::new(ipam.text("dataDir").unwrap_or("/var/lib/cni/networks")).join(&self.name))
+    }
+
     /// Reads the first file by name. A broken one is never skipped: pods would silently join
     /// another network, perhaps one that enforces no policy.
     pub(crate) fn load(dir: &Path) -> Result<Self, Error> {
@@ -124,8 +135,8 @@ fn read_object(path: &Path) -> Result<Map<String, Value>, Error> {
     if !fs::metadata(path).map_err(blame(path))?.is_file() {
         return Err(blame(path)("it is not a regular file"));
     }
-    let text = fs::read_to_string(path).map_err(blame(path))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(blame(path))
+    let text = davit_linux::file::read_text(path).map_err(blame(path))?;
+    serde_json::from_slice(&text).map_err(blame(path))
 }
 
 fn blame<Cause: ToString>(path: &Path) -> impl Fn(Cause) -> Error {

@@ -36,7 +36,7 @@ pub enum Error {
     Plugin {
         /// The plugin's `type`.
         plugin: String,
-        /// ADD, DEL, STATUS or GC.
+        /// ADD, DEL, STATUS, GC or VERSION.
         verb: &'static str,
         /// The network's name.
         network: String,

@@ -28,6 +28,15 @@ use version::Version;
 /// The name of the pod's interface.
 const INTERFACE: &str = "eth0";
 
+/// Hears of each plugin's run, so that it can be timed.
+pub trait Observer: Sync {
+    /// Called as a plugin starts on ADD or DEL.
+    fn begin(&self, verb: &str, plugin: &str) -> Ending;
+}
+
+/// Called with the error, if any, when the plugin has ended. A call that is given up only drops it.
+pub type Ending = Box<dyn FnOnce(Option<&Error>) + Send>;
+
 /// A node's CNI installation: where its configuration and plugins are.
 #[derive(Clone, Debug)]
 pub struct Cni {
@@ -59,15 +68,45 @@ impl Cni {
         Ok(())
     }
 
+    /// Checks more than [`Cni::status`] has time for: that each plugin, and each that hands out
+    /// addresses for it, runs and speaks the network's version. Returns their names.
+    pub async fn examine(&self, network: &Network) -> Result<Vec<String>, Error> {
+        let mut names = Vec::new();
+        for plugin in
+            network.plugins.iter().flat_map(|one| [Some(one.clone()), one.ipam()]).flatten()
+        {
+            let call = Call::new(Verb::Version, network, &plugin);
+            let reply = call.run(&self.bin_dirs).await?;
+            let reply: serde_json::Value = serde_json::from_slice(&reply).unwrap_or_default();
+            let (wanted, spoken) = (json!(network.version), &reply["supportedVersions"]);
+            if spoken.as_array().is_some_and(|spoken| !spoken.contains(&wanted)) {
+                return Err(
+                    call.error(format!("\"cniVersion\" is {wanted}, but it speaks {spoken}"))
+                );
+            }
+            names.push(plugin.name().into());
+        }
+        Ok(names)
+    }
+
     /// Connects the pod. After a failure, [`Cni::del`] releases what the plugins had taken.
     pub async fn add(&self, attachment: &mut Attachment) -> Result<(), Error> {
+        self.add_observed(attachment, None).await
+    }
+
+    /// As [`Cni::add`].
+    pub async fn add_observed(
+        &self,
+        attachment: &mut Attachment,
+        observer: Option<&dyn Observer>,
+    ) -> Result<(), Error> {
         let network = attachment.network.clone();
         self.check_installed(&network)?;
         attachment.result = None;
         attachment.complete = false;
         for plugin in &network.plugins {
             let call = attachment.call(Verb::Add, plugin);
-            let reply = call.run(&self.bin_dirs).await?;
+            let reply = call.run_observed(&self.bin_dirs, observer).await?;
             let result = AddResult::parse(&reply, network.version);
             attachment.result = Some(result.map_err(|cause| call.error(cause))?);
         }
@@ -84,9 +123,18 @@ impl Cni {
     /// while rules still lead to it. After a failed ADD the plugin at fault will likely fail
     /// again, so every plugin runs, and the error lists those that failed.
     pub async fn del(&self, attachment: &Attachment) -> Result<(), Error> {
+        self.del_observed(attachment, None).await
+    }
+
+    /// As [`Cni::del`].
+    pub async fn del_observed(
+        &self,
+        attachment: &Attachment,
+        observer: Option<&dyn Observer>,
+    ) -> Result<(), Error> {
         let mut failures = Vec::new();
         for plugin in attachment.network.plugins.iter().rev() {
-            match attachment.call(Verb::Del, plugin).run(&self.bin_dirs).await {
+            match attachment.call(Verb::Del, plugin).run_observed(&self.bin_dirs, observer).await {
                 Ok(_) => {}
                 Err(error) if attachment.complete => return Err(error),
                 Err(error) => failures.push(error),

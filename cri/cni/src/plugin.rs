@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use tokio::process::Command;
 
 use crate::config::field;
-use crate::{Error, Network, process};
+use crate::{Error, Network, Observer, process};
 
 /// How many characters of a plugin's words an error repeats.
 const MAX_QUOTE: usize = 2000;
@@ -48,6 +48,19 @@ impl From<Plugin> for Map<String, Value> {
 }
 
 impl Plugin {
+    pub fn name(&self) -> &str {
+        &self.program
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.fields.get(key)?.as_str()
+    }
+
+    /// The plugin that this one runs to get an address.
+    pub fn ipam(&self) -> Option<Self> {
+        self.fields.get("ipam")?.as_object()?.clone().try_into().ok()
+    }
+
     /// Whether the plugin asks for this capability's arguments.
     pub fn declares(&self, capability: &str) -> bool {
         self.capabilities.get(capability) == Some(&true)
@@ -71,6 +84,7 @@ pub(crate) enum Verb {
     Del,
     Status,
     Gc,
+    Version,
 }
 
 impl Verb {
@@ -80,6 +94,7 @@ impl Verb {
             Self::Del => "DEL",
             Self::Status => "STATUS",
             Self::Gc => "GC",
+            Self::Version => "VERSION",
         }
     }
 
@@ -91,11 +106,12 @@ impl Verb {
             Self::Del | Self::Gc => 90,
             // It asks every five seconds.
             Self::Status => 3,
+            Self::Version => 10,
         })
     }
 }
 
-/// The pod that a call is about. STATUS and GC have none, and leave it empty.
+/// The pod that a call is about. STATUS, GC and VERSION have none, and leave it empty.
 #[derive(Default)]
 pub(crate) struct Subject<'a> {
     pub id: &'a str,
@@ -144,6 +160,20 @@ impl<'a> Call<'a> {
             Ok(output) => Err(self.error(complaint(&output))),
             Err(error) => Err(self.error(error.to_string())),
         }
+    }
+
+    pub async fn run_observed(
+        &self,
+        bin_dirs: &[PathBuf],
+        observer: Option<&dyn Observer>,
+    ) -> Result<Vec<u8>, Error> {
+        let ending =
+            observer.map(|observer| observer.begin(self.verb.name(), &self.plugin.program));
+        let reply = self.run(bin_dirs).await;
+        if let Some(end) = ending {
+            end(reply.as_ref().err());
+        }
+        reply
     }
 
     /// Blames this call, on one line of bounded length.
