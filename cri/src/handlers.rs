@@ -61,24 +61,7 @@ impl Handlers {
             .filter_map(|name| Some(((*name).into(), find_program(name)?)))
             .collect();
         for (name, program) in &config.handlers {
-            let valid = !name.is_empty()
-                && name != OWN
-                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-            ensure!(
-                valid,
-                "the handler name {name:?} is not letters, digits and dashes, or is davit's own"
-            );
-            let found = if program.is_absolute() {
-                Some(program.clone()).filter(|path| path.is_file())
-            } else {
-                program.to_str().and_then(find_program)
-            };
-            programs.insert(
-                name.clone(),
-                found.with_context(|| {
-                    format!("the program {program:?} of handler {name:?} was not found")
-                })?,
-            );
+            programs.insert(name.clone(), locate(name, program)?);
         }
         let own_runtime = Arc::<OwnRuntime>::default();
         let others = programs.into_iter().map(|(name, path)| (name, Program::Other(path)));
@@ -146,6 +129,23 @@ impl OwnRuntime {
             none => none.insert(rustix::io::fcntl_dupfd_cloexec(open()?, 16)?),
         }))
     }
+}
+
+/// Checks a configured handler, and finds its program.
+pub fn locate(name: &str, program: &Path) -> Result<PathBuf> {
+    let valid = !name.is_empty()
+        && name != OWN
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    ensure!(
+        valid,
+        "the handler name {name:?} is not letters, digits and dashes, or is davit's own"
+    );
+    let found = if program.is_absolute() {
+        Some(program.to_owned()).filter(|path| path.is_file())
+    } else {
+        program.to_str().and_then(find_program)
+    };
+    found.with_context(|| format!("the program {program:?} of handler {name:?} was not found"))
 }
 
 impl Handler {

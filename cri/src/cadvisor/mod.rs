@@ -12,9 +12,9 @@ use std::task::{Context, Poll};
 
 use anyhow::Result;
 use davit_proto::containerd::{self as api, Codec};
-use hyper::body::Incoming;
 use prost::Message;
 use tokio::net::UnixListener;
+use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service};
 use tonic::{Request, Response, Status};
 
@@ -34,13 +34,11 @@ pub fn start(node: &Arc<Node>) {
 }
 
 fn socket_path(node: &Node) -> PathBuf {
-    match &node.config.containerd_socket {
-        Some(path) => crate::config::socket_path(path),
-        None => node.layout.state.join("containerd.sock"),
-    }
+    let configured = node.config().containerd_socket.clone();
+    configured.unwrap_or_else(|| node.layout.state.join("containerd.sock"))
 }
 
-fn route(node: Arc<Node>, request: hyper::Request<Incoming>) -> Answer {
+fn route(node: Arc<Node>, request: hyper::Request<Body>) -> Answer {
     match request.uri().path() {
         api::VERSION => unary(request, async |_: api::VersionRequest| {
             Ok(api::VersionResponse {
@@ -63,7 +61,7 @@ fn route(node: Arc<Node>, request: hyper::Request<Incoming>) -> Answer {
 
 /// Decodes one message, and encodes what `handle` makes of it.
 fn unary<Asked, Told, Work>(
-    request: hyper::Request<Incoming>,
+    request: hyper::Request<Body>,
     handle: impl FnOnce(Asked) -> Work + Clone + Send + 'static,
 ) -> Answer
 where

@@ -31,10 +31,11 @@ impl Node {
     ) -> Result<Id> {
         let named = config.metadata.as_ref().is_some_and(|metadata| !metadata.name.is_empty());
         require!(named, InvalidArgument, "a container needs metadata with a name");
-        let node = self.clone();
+        let (node, trace) = (self.clone(), tracer(&pod, &config));
         self.container_names
             .claim(name_of(&pod.id, &config), async move { node.add_container(pod, config).await })
             .await
+            .inspect_err(|error| trace.refusal("create the container", error))
     }
 
     async fn add_container(
@@ -104,8 +105,12 @@ impl Node {
         })?;
         let user_namespace = pod.isolation.user.as_ref().map(|(pin, _)| pin.as_path());
         let id_map = user_namespace.map(|namespace| (namespace, store.as_path()));
-        let overlay =
-            Overlay { layers, writable: Some(&dir), volatile: self.config.volatile_roots, id_map };
+        let overlay = Overlay {
+            layers,
+            writable: Some(&dir),
+            volatile: self.config().volatile_roots,
+            id_map,
+        };
         trace.step_here("mount the root", || overlay.mount(&bundle.join("rootfs")))?;
         let root = RootDir::open(bundle.join("rootfs"))?;
 

@@ -40,7 +40,7 @@ impl RuntimeService for Cri {
         &self,
         _: Request<RuntimeConfigRequest>,
     ) -> Reply<RuntimeConfigResponse> {
-        let driver = match self.0.config.cgroup_driver {
+        let driver = match self.0.config().cgroup_driver {
             config::CgroupDriver::Systemd => CgroupDriver::Systemd,
             config::CgroupDriver::Cgroupfs => CgroupDriver::Cgroupfs,
         };

@@ -37,7 +37,7 @@ impl Cri {
             condition(
                 "NetworkReady",
                 "NetworkPluginNotReady",
-                node.cni.status().await.err().map(|error| error.to_string()),
+                node.cni().status().await.err().map(|error| error.to_string()),
             ),
         ];
         let mut runtime_handlers = Vec::new();
@@ -51,7 +51,7 @@ impl Cri {
         }
         cri::StatusResponse {
             status: Some(cri::RuntimeStatus { conditions }),
-            info: details(verbose, "config", || json!(node.config)),
+            info: details(verbose, "config", || json!(*node.config())),
             runtime_handlers,
             features: Some(cri::RuntimeFeatures {
                 supplemental_groups_policy: true,

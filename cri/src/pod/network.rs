@@ -17,7 +17,7 @@ impl Node {
     pub(super) fn plan_network(&self, pod: &Pod) -> Result<Option<Attachment>> {
         let Some(netns) = pod.isolation.network.clone() else { return Ok(None) };
         let network = self
-            .cni
+            .cni()
             .network()
             .context("the pod network is not ready")
             .code(Code::FailedPrecondition)?;
@@ -81,7 +81,7 @@ impl Node {
     ) -> Result<()> {
         let Some(mut attachment) = attachment else { return Ok(()) };
         let _no_gc = self.network_calls.read().await;
-        let add = async { Ok(self.cni.add(&mut attachment).await?) };
+        let add = async { Ok(self.cni().add_observed(&mut attachment, Some(&pod.trace)).await?) };
         let added = pod.trace.step("set up the network", add).await;
         let cause = added.as_ref().err().and_then(|error| error.downcast_ref());
         if matches!(cause, Some(davit_cni::Error::MissingPlugin { .. })) {
@@ -106,7 +106,14 @@ impl Node {
             after_add
         })?;
         let _no_gc = self.network_calls.read().await;
-        match self.cni.del(&attachment).await.context("tear down the pod's network") {
+        let tracer = self.traces.find(|trace| trace.pod == *id);
+        let observer = tracer.as_ref().map(|tracer| tracer as _);
+        match self
+            .cni()
+            .del_observed(&attachment, observer)
+            .await
+            .context("tear down the pod's network")
+        {
             failed @ Err(_) if forgive && !after_add.is_empty() && !attachment.is_complete() => {
                 report(id, "undo a failed network set-up", failed)
             }
@@ -129,7 +136,7 @@ impl Node {
             }
         };
         let attached = layout::Layout::ids(&self.layout.root.join("networks"))?;
-        match self.cni.gc(&attached.iter().map(ToString::to_string).collect::<Vec<_>>()).await {
+        match self.cni().gc(&attached.iter().map(ToString::to_string).collect::<Vec<_>>()).await {
             Err(davit_cni::Error::NoConfig { .. }) => Ok(()),
             result => Ok(result?),
         }

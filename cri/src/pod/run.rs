@@ -35,10 +35,16 @@ impl Node {
         handler: String,
     ) -> Result<Id> {
         let pod = self.plan_pod(config, handler)?;
-        let flags = pod.isolation.flags(&pod.record().config)?;
-        let attachment = self.plan_network(&pod)?;
+        let refused = |error: &_| pod.trace.refusal("check the request", error);
+        let flags = pod.isolation.flags(&pod.record().config).inspect_err(refused)?;
+        let attachment = self.plan_network(&pod).inspect_err(refused)?;
 
         if let Err(error) = self.build_pod(&pod, flags, attachment).await {
+            tracing::warn!(
+                pod = &*pod.id,
+                name = name_of(&pod.record().config),
+                "pod did not start"
+            );
             self.roll_back_pod(&pod).await;
             return Err(error);
         }
@@ -60,7 +66,8 @@ impl Node {
 
         let id = Id::random()?;
         let parent = config.linux.as_ref().map_or("", |linux| &linux.cgroup_parent);
-        let cgroups = PodCgroups::plan(self.config.cgroup_driver, &self.host.cgroups, parent, &id)?;
+        let cgroups =
+            PodCgroups::plan(self.config().cgroup_driver, &self.host.cgroups, parent, &id)?;
         let boot_id = self.host.boot_id.clone();
         let record = PodRecord {
             config,

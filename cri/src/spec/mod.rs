@@ -67,7 +67,7 @@ impl Request<'_> {
             .as_ref()
             .and_then(|linux| linux.resources.clone())
             .unwrap_or_default();
-        let edits = cdi::edits(&self.node.config.cdi_dirs, self.config)?;
+        let edits = cdi::edits(&self.node.config().cdi_dirs, self.config)?;
         let user = user::resolve(&security, &self.image.user, self.root, &edits.additional_gids)?;
         let capabilities =
             capabilities::Granted::new(&security, host, self.pod.isolation.user.is_some())?;
