@@ -32,10 +32,9 @@ pub struct Host {
 impl Host {
     /// Also raises the daemon's own limits, since trying is the only way to learn how far they go.
     pub fn prepare(config: &Config, root: &Path) -> Result<Self> {
-        let read = |path: &str| std::fs::read_to_string(path).map(|text| text.trim().to_owned());
-        let selinux = read("/sys/fs/selinux/enforce").ok();
+        let selinux = selinux_enforces();
         ensure!(
-            selinux.as_deref() != Some("1") || config.allow_unlabelled_containers,
+            selinux != Some(true) || config.allow_unlabelled_containers,
             "SELinux is enforcing, and davit does not label containers: set allow_unlabelled_containers = true to run them without"
         );
         ensure!(
@@ -44,10 +43,7 @@ impl Host {
         );
         let cgroups = Tree::find()?;
         let controllers = cgroups.root()?.controllers()?;
-        let missing: Vec<_> = ["cpu", "cpuset", "memory", "pids"]
-            .into_iter()
-            .filter(|name| !controllers.iter().any(|c| c == name))
-            .collect();
+        let missing = missing_controllers(&controllers);
         if !missing.is_empty() {
             tracing::warn!(
                 ?missing,
@@ -63,9 +59,7 @@ impl Host {
                 .collect(),
             lowest_oom_score: protect_from_oom()?,
             open_files: raise_open_files(config.open_files_limit),
-            apparmor: read("/sys/module/apparmor/parameters/enabled")
-                .is_ok_and(|enabled| enabled == "Y")
-                && Path::new(crate::spec::apparmor::LOADED).exists(),
+            apparmor: has_apparmor(),
             selinux: selinux.is_some(),
             // Linux 6.1 accounts for swap wherever it can swap at all.
             swap_accounting: Path::new("/proc/swaps").exists(),
@@ -80,6 +74,26 @@ impl Host {
     pub fn has_controller(&self, name: &str) -> bool {
         self.controllers.iter().any(|controller| controller == name)
     }
+}
+
+fn read(path: &str) -> std::io::Result<String> {
+    std::fs::read_to_string(path).map(|text| text.trim().to_owned())
+}
+
+/// Of those that pods' limits need.
+pub fn missing_controllers(present: &[String]) -> Vec<&'static str> {
+    let needed = ["cpu", "cpuset", "memory", "pids"].into_iter();
+    needed.filter(|name| !present.iter().any(|controller| controller == name)).collect()
+}
+
+pub fn has_apparmor() -> bool {
+    read("/sys/module/apparmor/parameters/enabled").is_ok_and(|enabled| enabled == "Y")
+        && Path::new(crate::spec::apparmor::LOADED).exists()
+}
+
+/// `None` on a host without SELinux.
+pub fn selinux_enforces() -> Option<bool> {
+    read("/sys/fs/selinux/enforce").ok().map(|mode| mode == "1")
 }
 
 fn protect_from_oom() -> Result<i64> {

@@ -16,25 +16,26 @@ mod health;
 mod host;
 mod id;
 mod layout;
+mod log;
+mod metrics;
 mod names;
 mod node;
 mod notify;
 mod pod;
+mod pull;
 mod record;
 mod recovery;
+mod reload;
 mod serve;
 mod shim;
 mod spec;
 mod stats;
 mod table;
 mod task;
+mod text;
 mod trace;
+mod usage;
 
-use std::process::ExitCode;
-
-fn main() -> ExitCode {
-    cli::run().unwrap_or_else(|error| {
-        eprintln!("davit: {}", davit_linux::error::describe(&error));
-        ExitCode::FAILURE
-    })
+fn main() -> std::process::ExitCode {
+    cli::main()
 }

@@ -1,7 +1,7 @@
 //! Everything that one daemon holds. The lifecycles in `pod` and `container` are its methods.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use davit_cni::Cni;
@@ -19,6 +19,7 @@ use crate::names::Names;
 use crate::pod::Pod;
 use crate::recovery::Stored;
 use crate::table::Table;
+use crate::task::lock;
 use crate::trace::Traces;
 
 /// Far above any kubelet's settings. Exited containers count until they are removed.
@@ -26,12 +27,11 @@ const MAX_PODS: usize = 10_000;
 const MAX_CONTAINERS: usize = 100_000;
 
 pub struct Node {
-    pub config: Config,
+    config: Mutex<Arc<Config>>,
     pub layout: Layout,
     pub host: Host,
     pub handlers: Handlers,
     pub images: Store,
-    pub cni: Cni,
     pub streams: davit_stream::Server,
     pub pods: Table<Pod>,
     pub containers: Table<Container>,
@@ -53,18 +53,11 @@ impl Node {
     pub async fn open(config: Config) -> Result<Arc<Self>> {
         let layout = Layout::open(&config.root, &config.state)?;
         let stored = Stored::read(&layout)?;
-        let pinned = config.pinned_images.iter().map(|name| name.parse()).collect::<Result<_, _>>();
-        let image_options = davit_image::Options {
-            registry_config_dirs: config.registry_config_dirs.clone(),
-            pinned: pinned.context("pinned_images")?,
-            ..Default::default()
-        };
         let streams = davit_stream::Server::bind(config.stream_address).await;
         let node = Arc::new(Self {
             host: Host::prepare(&config, &layout.root)?,
             handlers: Handlers::find(&config, &layout)?,
-            images: Store::open(&layout.images(), image_options)?,
-            cni: Cni::new(config.cni_conf_dir.clone(), config.cni_bin_dirs.clone()),
+            images: Store::open(&layout.images(), config.image_options()?)?,
             streams: streams
                 .with_context(|| format!("listen for streams on {}", config.stream_address))?,
             pods: Table::new("pod sandbox"),
@@ -78,7 +71,7 @@ impl Node {
             apparmor_loaded: OnceCell::new(),
             network_calls: Default::default(),
             layout,
-            config,
+            config: Mutex::new(config.into()),
         });
         // Containers outlive this process, so their leases on layers must never be dropped with it.
         std::mem::forget(node.clone());
@@ -86,5 +79,18 @@ impl Node {
         let own = node.clone();
         tokio::spawn(async move { own.problem().await });
         Ok(node)
+    }
+
+    /// The settings in force. A reload replaces them.
+    pub fn config(&self) -> Arc<Config> {
+        lock(&self.config).clone()
+    }
+
+    pub fn set_config(&self, config: Config) {
+        *lock(&self.config) = config.into();
+    }
+
+    pub fn cni(&self) -> Cni {
+        self.config().cni()
     }
 }

@@ -9,57 +9,52 @@ use davit_linux::error::found;
 use davit_linux::socket;
 use rustix::fs::Mode;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::Level;
 
-use crate::config::{Config, LogLevel};
+use crate::config::Config;
 use crate::node::Node;
+use crate::{log, metrics, reload};
 
 /// The daemon mostly waits. More threads would only cost memory on a large node.
 const WORKERS: usize = 2;
 
 pub fn serve(config: Config) -> Result<()> {
-    ensure!(rustix::process::geteuid().is_root(), "davit serve must run as root");
     rustix::process::umask(Mode::from(0o022));
-    start_logging(config.log_level);
+    log::configure(&config);
     let executor =
         tokio::runtime::Builder::new_multi_thread().worker_threads(WORKERS).enable_all().build()?;
-    let result = executor.block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let node = Node::open(config).await?;
-        let path = &node.config.listen;
-        let listener = listen(path).with_context(|| format!("listen on {}", path.display()))?;
-        // Before the first CRI call is answered, since cAdvisor looks for its socket only once.
-        crate::cadvisor::start(&node);
-        crate::fault::report("systemd", "report readiness", crate::notify::ready());
-        tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
-        tokio::select! {
-            () = crate::grpc::serve(tokio::net::UnixListener::from_std(listener)?, &node) => {}
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        tracing::info!("stopping; pods keep running");
-        crate::layout::remove_file(path)
-    });
+    let result = executor.block_on(run(config));
     // Work in flight is safe to abandon at any point: the next start finishes or undoes it.
     std::mem::forget(executor);
     result
 }
 
-fn start_logging(level: LogLevel) {
-    let level = match level {
-        LogLevel::Error => Level::ERROR,
-        LogLevel::Warn => Level::WARN,
-        LogLevel::Info => Level::INFO,
-        LogLevel::Debug => Level::DEBUG,
+async fn run(config: Config) -> Result<()> {
+    let (mut terminate, mut interrupt, mut hangup) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::hangup())?,
+    );
+    let (path, mut metrics) = (config.listen.clone(), metrics::Server::default());
+    let node = Node::open(config).await?;
+    metrics.move_to(node.config().metrics_address, &node).await?;
+    let listener = listen(&path).with_context(|| format!("listen on {}", path.display()))?;
+    // Before the first CRI call is answered, since cAdvisor looks for its socket only once.
+    crate::cadvisor::start(&node);
+    crate::fault::report("systemd", "report readiness", crate::notify::ready());
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
+    let reloads = async {
+        while hangup.recv().await.is_some() {
+            reload::reload(&node, &mut metrics).await;
+        }
     };
-    use tracing_subscriber::prelude::*;
-    let ours = tracing_subscriber::filter::Targets::new().with_target("davit", level);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(ours).init();
+    tokio::select! {
+        () = crate::grpc::serve(tokio::net::UnixListener::from_std(listener)?, &node) => {}
+        () = reloads => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; pods keep running");
+    crate::layout::remove_file(&path)
 }
 
 /// Binds a socket that only root can use, in place of a dead daemon's.

@@ -1,12 +1,7 @@
+use davit_tests::operator::operator;
 use davit_tests::registry::ADDRESS;
 
 use crate::prelude::*;
-
-/// Runs a shell line in the scratch directory with `davit` on PATH. Returns both streams.
-fn operator(line: &str) -> String {
-    let bin = davit_tests::program("davit").with_file_name("");
-    shell(&format!("cd {}; PATH={}:$PATH; exec 2>&1; {line}", scratch().display(), bin.display()))
-}
 
 #[test]
 fn archives_load_from_a_file_a_directory_or_a_pipe_and_run() {

@@ -11,6 +11,7 @@ mod kubelet;
 mod logs;
 mod manual;
 mod network;
+mod operator;
 mod pods;
 mod recovery;
 mod reliability;

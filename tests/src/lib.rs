@@ -8,6 +8,7 @@ pub mod image;
 pub mod isolation;
 pub mod leaks;
 pub mod node;
+pub mod operator;
 pub mod process;
 pub mod registry;
 pub mod request;

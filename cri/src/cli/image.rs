@@ -1,97 +1,62 @@
 //! `davit image`.
 
 use std::fs::File;
-use std::io::{IsTerminal, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{IsTerminal, Read};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use clap::Subcommand;
 use davit_proto::admin::admin_client::AdminClient;
 use davit_proto::admin::load_request::Source;
 use davit_proto::admin::{Imported, LoadRequest, PullRequest, TagRequest, VerifyRequest};
-use davit_proto::cri::image_service_client::ImageServiceClient;
 use davit_proto::cri::{self, ImageSpec};
 use indicatif::HumanBytes;
 
-use super::daemon::{Daemon, inert};
-use super::progress::{follow, short};
+use super::args::ImageCommand;
+use super::daemon::Daemon;
+use super::output::{say, short};
+use super::progress::follow;
 
-#[derive(Subcommand)]
-pub enum Command {
-    /// Pull an image from its registry
-    #[command(
-        after_help = "Example:\n  davit image pull --username ci registry.example/app:1 <password.txt"
-    )]
-    Pull {
-        image: String,
-        /// Log in as this user, with the password on standard input
-        #[arg(long, short)]
-        username: Option<String>,
-    },
-    /// Load images from a `docker save` archive, an OCI archive or an OCI layout
-    #[command(after_help = "Example:\n  docker save app:1 | davit image load")]
-    Load {
-        /// The archive or directory, which may be compressed; - for standard input
-        #[arg(default_value = "-")]
-        path: PathBuf,
-    },
-    /// List images
-    #[command(visible_alias = "list", after_help = "Example:\n  davit image ls")]
-    Ls {
-        /// Print only their ids
-        #[arg(long, short)]
-        quiet: bool,
-    },
-    /// Give an image another name
-    #[command(after_help = "Example:\n  davit image tag 3f57d9401f8d registry.example/app:1")]
-    Tag { image: String, name: String },
-    /// Remove images, each with all its names. Containers that use one keep running
-    #[command(after_help = "Example:\n  davit image rm busybox")]
-    Rm {
-        #[arg(required = true)]
-        images: Vec<String>,
-    },
-    /// Check that images' files are as they were unpacked. Pulling again repairs what this finds
-    #[command(after_help = "Example:\n  davit image verify")]
-    Verify {
-        /// All, if none is named
-        images: Vec<String>,
-    },
-}
-
-impl Command {
-    pub async fn run(self, daemon: Daemon) -> Result<()> {
-        let mut admin = AdminClient::new(daemon.clone());
-        match self {
-            Self::Pull { image, username } => {
-                let password = if username.is_some() { read_password()? } else { String::new() };
-                let request =
-                    PullRequest { image, username: username.unwrap_or_default(), password };
-                announce(&follow(admin.pull(request).await?.into_inner()).await?)
-            }
-            Self::Load { path } => announce(&load(admin, &path).await?),
-            Self::Ls { quiet: true } => {
-                list(daemon).await?.iter().try_for_each(|image| say(&image.id))
-            }
-            Self::Ls { quiet: false } => print_table(&list(daemon).await?),
-            Self::Tag { image, name } => {
-                Ok(admin.tag(TagRequest { image, tag: name }).await.map(drop)?)
-            }
-            Self::Rm { images } => remove(daemon, images).await,
-            Self::Verify { images } if images.is_empty() => {
-                verify(
-                    admin,
-                    list(daemon).await?.iter().map(|image| names(image)[0].clone()).collect(),
-                )
-                .await
-            }
-            Self::Verify { images } => verify(admin, images).await,
+pub async fn run(command: ImageCommand, daemon: Daemon) -> Result<()> {
+    let mut admin = daemon.admin();
+    match command {
+        ImageCommand::Pull { image, username } => {
+            announce(&follow(admin.pull(pull_request(image, username)?).await?.into_inner()).await?)
         }
+        ImageCommand::Load { path } => announce(&load(admin, &path).await?),
+        ImageCommand::Ls { quiet: true } => {
+            list(daemon).await?.iter().try_for_each(|image| say(&image.id))
+        }
+        ImageCommand::Ls { quiet: false } => print_table(&list(daemon).await?),
+        ImageCommand::Tag { image, name } => {
+            Ok(admin.tag(TagRequest { image, tag: name }).await.map(drop)?)
+        }
+        ImageCommand::Rm { images } => remove(daemon, images).await,
+        ImageCommand::Verify { images } if images.is_empty() => {
+            let all = list(daemon).await?;
+            verify(admin, all.iter().map(|image| names(image)[0].clone()).collect()).await
+        }
+        ImageCommand::Verify { images } => verify(admin, images).await,
     }
 }
 
-fn say(line: &str) -> Result<()> {
-    Ok(writeln!(std::io::stdout(), "{}", inert(line))?)
+/// With a user, the password is read from standard input.
+pub fn pull_request(image: String, username: Option<String>) -> Result<PullRequest> {
+    let password = if username.is_some() { read_password()? } else { String::new() };
+    Ok(PullRequest {
+        image,
+        username: username.unwrap_or_default(),
+        password,
+        ..Default::default()
+    })
+}
+
+pub fn spec(name: &str) -> Option<ImageSpec> {
+    Some(ImageSpec { image: name.into(), ..Default::default() })
+}
+
+pub async fn find(daemon: &Daemon, name: &str) -> Result<Option<cri::Image>> {
+    let request = cri::ImageStatusRequest { image: spec(name), verbose: false };
+    Ok(daemon.images().image_status(request).await?.into_inner().image)
 }
 
 fn announce(images: &[Imported]) -> Result<()> {
@@ -109,7 +74,7 @@ fn read_password() -> Result<String> {
     Ok(line.trim_start_matches('\u{feff}').into())
 }
 
-async fn load(mut admin: AdminClient<Daemon>, path: &Path) -> Result<Vec<Imported>> {
+pub async fn load(mut admin: AdminClient<Daemon>, path: &Path) -> Result<Vec<Imported>> {
     let (sender, mut receiver) = tokio::sync::mpsc::channel(4);
     let message = |source| LoadRequest { source: Some(source) };
     let open = || {
@@ -150,8 +115,7 @@ async fn load(mut admin: AdminClient<Daemon>, path: &Path) -> Result<Vec<Importe
 }
 
 async fn list(daemon: Daemon) -> Result<Vec<cri::Image>> {
-    let mut client = ImageServiceClient::new(daemon).max_decoding_message_size(cri::MAX_MESSAGE);
-    Ok(client.list_images(cri::ListImagesRequest::default()).await?.into_inner().images)
+    Ok(daemon.images().list_images(cri::ListImagesRequest::default()).await?.into_inner().images)
 }
 
 /// Its tags, or else its digests, or else its id.
@@ -179,19 +143,13 @@ fn print_table(images: &[cri::Image]) -> Result<()> {
 
 /// The CRI takes removing nothing for a success. A person has more likely mistyped.
 async fn remove(daemon: Daemon, names: Vec<String>) -> Result<()> {
-    let (mut client, mut ids) =
-        (ImageServiceClient::new(daemon), std::collections::BTreeSet::new());
-    let spec = |name: &str| Some(ImageSpec { image: name.into(), ..Default::default() });
+    let mut ids = std::collections::BTreeSet::new();
     for name in &names {
-        let found = client
-            .image_status(cri::ImageStatusRequest { image: spec(name), verbose: false })
-            .await?
-            .into_inner()
-            .image;
+        let found = find(&daemon, name).await?;
         ids.insert(found.with_context(|| format!("no image {name:?}; nothing was removed"))?.id);
     }
     for id in ids {
-        client.remove_image(cri::RemoveImageRequest { image: spec(&id) }).await?;
+        daemon.images().remove_image(cri::RemoveImageRequest { image: spec(&id) }).await?;
         say(&id)?;
     }
     Ok(())

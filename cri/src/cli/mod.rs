@@ -1,99 +1,78 @@
-//! The command line.
+//! The command line: `args` has its grammar, and each command a module.
 
+pub mod args;
+mod config;
 mod daemon;
+mod df;
+mod doctor;
 mod image;
+mod output;
+mod pod;
 mod progress;
+mod run;
+mod trace;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use anyhow::{Result, ensure};
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches};
 
-use crate::config::{CgroupDriver, Config};
+use self::args::{Cli, Command, Endpoint, Operation};
+use crate::config::Sources;
 
-/// A container runtime for Kubernetes.
-#[derive(Parser)]
-#[command(name = "davit", version)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Serve the CRI to a kubelet or crictl
-    #[command(after_help = "Example:\n  davit serve --cgroup-driver cgroupfs")]
-    Serve(Settings),
-    /// Pull, load, list, tag, remove and verify images
-    #[command(after_help = "Example:\n  davit image load app.tar")]
-    Image {
-        #[command(flatten)]
-        endpoint: daemon::Endpoint,
-        #[command(subcommand)]
-        command: image::Command,
-    },
-}
-
-/// Flags that override the configuration file.
-#[derive(Args)]
-struct Settings {
-    /// The configuration file [default: /etc/davit/config.toml, if it exists]
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The socket, as a path or unix://PATH [default: /run/davit/davit.sock]
-    #[arg(long, value_name = "PATH")]
-    listen: Option<PathBuf>,
-    /// Where images and records are kept across boots [default: /var/lib/davit]
-    #[arg(long, value_name = "DIR")]
-    root: Option<PathBuf>,
-    /// Where what is gone at boot is kept [default: /run/davit]
-    #[arg(long, value_name = "DIR")]
-    state: Option<PathBuf>,
-    /// Where CNI network configurations are [default: /etc/cni/net.d]
-    #[arg(long, value_name = "DIR")]
-    cni_conf_dir: Option<PathBuf>,
-    /// Where CNI plugins are; can be repeated [default: /opt/cni/bin, /usr/lib/cni]
-    #[arg(long, value_name = "DIR")]
-    cni_bin_dir: Vec<PathBuf>,
-    /// Where HOST/hosts.toml files are; can be repeated [default: /etc/davit/certs.d, /etc/containerd/certs.d]
-    #[arg(long, value_name = "DIR")]
-    registry_config_dir: Vec<PathBuf>,
-    /// Who makes cgroups [default: systemd where it is PID 1]
-    #[arg(long, value_name = "DRIVER")]
-    cgroup_driver: Option<CgroupDriver>,
-}
-
-impl Settings {
-    fn resolve(self) -> Result<Config> {
-        let file = Config::load(self.config.as_deref())?;
-        let list = |flags: Vec<PathBuf>, file| if flags.is_empty() { file } else { flags };
-        Config {
-            listen: self.listen.unwrap_or(file.listen),
-            root: self.root.unwrap_or(file.root),
-            state: self.state.unwrap_or(file.state),
-            cni_conf_dir: self.cni_conf_dir.unwrap_or(file.cni_conf_dir),
-            cni_bin_dirs: list(self.cni_bin_dir, file.cni_bin_dirs),
-            registry_config_dirs: list(self.registry_config_dir, file.registry_config_dirs),
-            cgroup_driver: self.cgroup_driver.unwrap_or(file.cgroup_driver),
-            ..file
+pub fn main() -> ExitCode {
+    let Cli { endpoint, command } = parse();
+    let failure =
+        if matches!(command, Command::Operate(Operation::Run(_))) { run::FAILED } else { 1 };
+    let outcome = match command {
+        Command::Serve(settings) => serve(&Sources(settings)).map(|()| 0),
+        Command::Operate(operation) => operate(operation, &endpoint),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        if error.is::<output::ReaderLeft>() {
+            return output::ReaderLeft::CODE;
         }
-        .with_absolute_paths()
-    }
+        output::complain(error);
+        failure
+    }))
 }
 
-pub fn run() -> Result<ExitCode> {
-    match Cli::parse().command {
-        Command::Serve(settings) => crate::serve::serve(settings.resolve()?)?,
-        Command::Image { endpoint, command } => {
-            ask(async { command.run(endpoint.connect().await?).await })?
-        }
+/// `--socket` is global, but a daemon that ignored it would listen elsewhere than was meant.
+fn parse() -> Cli {
+    let mut grammar = Cli::command();
+    let matches = grammar.get_matches_mut();
+    let has_socket = matches.value_source("socket") == Some(ValueSource::CommandLine);
+    if has_socket && matches.subcommand_name() == Some("serve") {
+        grammar.error(ErrorKind::ArgumentConflict, "serve takes --listen, not --socket").exit();
     }
-    Ok(ExitCode::SUCCESS)
+    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
-/// Runs a command that talks to the daemon.
-fn ask<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
+fn serve(sources: &Sources) -> Result<()> {
+    ensure!(rustix::process::geteuid().is_root(), "davit serve must run as root; try sudo");
+    crate::serve::serve(sources.read()?)
+}
+
+/// Runs one of the operator's commands, and returns its exit code.
+fn operate(operation: Operation, endpoint: &Endpoint) -> Result<u8> {
     let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    executor.block_on(command).map_err(daemon::unwrap_status)
+    let outcome = executor.block_on(async {
+        match operation {
+            Operation::Run(options) => return run::run(options, endpoint).await,
+            Operation::Doctor(options) => return doctor::run(options, endpoint).await,
+            Operation::Config(command) => config::run(command, endpoint).await?,
+            Operation::Df { json } => df::run(json, endpoint.connect().await?).await?,
+            Operation::Image(command) => image::run(command, endpoint.connect().await?).await?,
+            Operation::Pod(command) => pod::run(command, endpoint.connect().await?).await?,
+            Operation::Trace { pod, json } => {
+                trace::run(pod, json, endpoint.connect().await?).await?
+            }
+        }
+        Ok(0)
+    });
+    // A thread may still be waiting for standard input.
+    executor.shutdown_background();
+    outcome
 }

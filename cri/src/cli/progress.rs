@@ -8,6 +8,8 @@ use davit_proto::admin::layer::Phase;
 use davit_proto::admin::{ImportEvent, Imported};
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
 
+use super::output::{short, tell};
+
 /// Follows an import to its end on standard error, and returns its images.
 pub async fn follow(mut events: tonic::Streaming<ImportEvent>) -> Result<Vec<Imported>> {
     let style = ProgressStyle::with_template(
@@ -32,7 +34,7 @@ pub async fn follow(mut events: tonic::Streaming<ImportEvent>) -> Result<Vec<Imp
         };
         let bar = bars.entry(layer.digest.clone()).or_insert_with(new_bar);
         if screen.is_hidden() && bar.message() != phase && layer.phase() != Phase::Waiting {
-            eprintln!("{name} {phase} ({})", HumanBytes(layer.size));
+            tell(&format!("{name} {phase} ({})", HumanBytes(layer.size)));
         }
         bar.set_position(layer.bytes_read);
         if matches!(layer.phase(), Phase::Done | Phase::Reused) {
@@ -42,10 +44,4 @@ pub async fn follow(mut events: tonic::Streaming<ImportEvent>) -> Result<Vec<Imp
         }
     }
     Ok(images)
-}
-
-/// The first twelve digits of a digest.
-pub fn short(digest: &str) -> &str {
-    let hex = digest.rsplit(':').next().unwrap_or(digest);
-    hex.get(..12).unwrap_or(hex)
 }

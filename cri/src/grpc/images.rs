@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use base64::Engine;
-use davit_image::{Credentials, Login, Progress, Reference};
+use davit_image::{Credentials, Login, Reference};
 use davit_proto::cri::image_service_server::ImageService;
 use davit_proto::cri::*;
 use tonic::{Request, Response};
@@ -21,8 +21,12 @@ impl ImageService for Cri {
         reply(async {
             let reference: Reference = name(request.image).parse()?;
             let login = login(request.auth.unwrap_or_default()).code(Code::InvalidArgument)?;
-            let image = self.0.images.pull(&reference, &login, &Progress::default()).await?;
-            tracing::info!(image = %reference, id = %image.id, "image pulled");
+            let pod = request.sandbox_config.and_then(|config| config.metadata).unwrap_or_default();
+            // The pull is for the latest attempt, whichever the request names.
+            let tracer = self.0.traces.find(|trace| {
+                PodSandboxMetadata { attempt: pod.attempt, ..trace.metadata.clone() } == pod
+            });
+            let image = self.0.pull(&reference, &login, tracer, Box::new(drop)).await?;
             Ok(PullImageResponse { image_ref: image.id.to_string() })
         })
         .await

@@ -2,6 +2,7 @@
 
 mod admin;
 mod authority;
+mod call;
 mod images;
 mod lists;
 mod runtime;
@@ -22,10 +23,12 @@ use hyper::body::Incoming;
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::UnixListener;
+use tonic::body::Body;
 use tonic::codegen::Service;
 use tonic::{Response, Status};
 
-use crate::fault::{Code, Fault};
+use self::call::Call;
+use crate::fault::Fault;
 use crate::node::Node;
 
 /// Calls in flight on one connection. The kubelet makes all of its calls over one or two.
@@ -55,11 +58,11 @@ pub async fn serve(listener: UnixListener, node: &Arc<Node>) {
     .await;
 }
 
-pub type Answer = tonic::codegen::BoxFuture<hyper::Response<tonic::body::Body>, Infallible>;
+pub type Answer = tonic::codegen::BoxFuture<hyper::Response<Body>, Infallible>;
 
 pub async fn accept(
     listener: UnixListener,
-    route: impl Fn(hyper::Request<Incoming>) -> Answer + Clone + Send + 'static,
+    route: impl Fn(hyper::Request<Body>) -> Answer + Clone + Send + 'static,
 ) {
     loop {
         let stream = match listener.accept().await {
@@ -73,9 +76,9 @@ pub async fn accept(
         };
         let route = route.clone();
         let logged = hyper::service::service_fn(move |request: hyper::Request<Incoming>| {
-            let uri = request.uri().clone();
+            let (call, request) = Call::begin(request);
             let answer = route(request);
-            async move { answer.await.inspect(|response| log(uri.path(), response.headers())) }
+            async move { answer.await.inspect(|response| call.end(response.headers())) }
         });
         let mut server = http2::Builder::new(TokioExecutor::new());
         tokio::spawn(
@@ -83,19 +86,6 @@ pub async fn accept(
                 .max_concurrent_streams(MAX_CALLS)
                 .serve_connection(TokioIo::new(authority::tolerant(stream)), logged),
         );
-    }
-}
-
-/// A failure is in the headers. Asking after what has gone is routine, and no warning.
-fn log(path: &str, headers: &hyper::HeaderMap) {
-    let call = path.rsplit('/').next().unwrap_or_default();
-    match Status::from_header_map(headers) {
-        Some(status) if status.code() != Code::NotFound => {
-            tracing::warn!(call, code = ?status.code(), error = status.message(), "call failed")
-        }
-        status => {
-            tracing::debug!(call, error = status.as_ref().map(Status::message), "call answered")
-        }
     }
 }
 

@@ -2,6 +2,9 @@
 //!
 //! A step is also a pair of failure points, so a test can cut any call short before or after it.
 
+mod report;
+mod span;
+
 use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -10,6 +13,7 @@ use anyhow::Result;
 use davit_linux::{clock, failure};
 use davit_proto::cri::PodSandboxMetadata;
 
+pub use self::span::Span;
 use crate::id::Id;
 use crate::task::{self, lock};
 
@@ -40,6 +44,8 @@ pub struct Step {
     pub name: Cow<'static, str>,
     /// The container's name, or empty for a step of the pod itself.
     pub container: Arc<str>,
+    /// Whether it lies within another step.
+    pub is_part: bool,
     /// Unix nanoseconds.
     pub began: i64,
     /// `None` while it is in flight.
@@ -70,6 +76,12 @@ impl Traces {
         Tracer { trace, container: "".into() }
     }
 
+    /// Writes to the latest trace that fits.
+    pub fn find(&self, fits: impl Fn(&Trace) -> bool) -> Option<Tracer> {
+        let trace = lock(&self.0).iter().rfind(|trace| fits(trace))?.clone();
+        Some(Tracer { trace, container: "".into() })
+    }
+
     pub fn all(&self) -> Vec<Arc<Trace>> {
         lock(&self.0).clone()
     }
@@ -97,7 +109,7 @@ impl Tracer {
             }
             task::blocking(move || Ok(failure::point(format_args!("{when} '{name}'"))?)).await
         };
-        let serial = self.begin(name.into(), clock::now(), None);
+        let serial = self.begin(name.into());
         let result = match point("before").await {
             Ok(()) => work.await,
             Err(error) => Err(error),
@@ -108,7 +120,7 @@ impl Tracer {
     /// A step that blocks, on a thread that may.
     pub fn step_here<T>(&self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let point = |when| Ok(failure::point(format_args!("{when} '{name}'"))?);
-        let serial = self.begin(name.into(), clock::now(), None);
+        let serial = self.begin(name.into());
         let result = point("before").and_then(|()| work());
         self.end(serial, point("after").and(result))
     }
@@ -123,19 +135,22 @@ impl Tracer {
         task::blocking(move || tracer.step_here(name, work)).await
     }
 
-    /// Adds a step that was timed elsewhere.
-    pub fn note(&self, name: impl Into<Cow<'static, str>>, began: i64, ended: i64) {
-        self.begin(name.into(), began, Some(ended));
-    }
-
-    fn begin(&self, name: Cow<'static, str>, began: i64, ended: Option<i64>) -> u64 {
+    fn begin(&self, name: Cow<'static, str>) -> u64 {
         let mut steps = lock(&self.trace.steps);
         let serial = steps.back().map_or(0, |last| last.serial + 1);
         if steps.len() == MAX_STEPS {
             steps.remove(FIRST_STEPS);
         }
-        let container = self.container.clone();
-        steps.push_back(Step { serial, name, container, began, ended, error: None });
+        let (container, began) = (self.container.clone(), clock::now());
+        steps.push_back(Step {
+            serial,
+            name,
+            container,
+            is_part: false,
+            began,
+            ended: None,
+            error: None,
+        });
         serial
     }
 

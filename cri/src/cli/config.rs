@@ -1,0 +1,46 @@
+//! `davit config`.
+
+use anyhow::Result;
+use davit_proto::admin::SettingsRequest;
+
+use super::args::{ConfigCommand, Endpoint, Settings};
+use super::output::{explain, say, tell};
+use crate::config::Sources;
+
+pub async fn run(command: ConfigCommand, endpoint: &Endpoint) -> Result<()> {
+    match command {
+        ConfigCommand::Check(flags) => {
+            Sources(flags).read().and_then(|_| say("The settings are valid."))
+        }
+        ConfigCommand::Show(flags) if flags != Settings::default() => show_files(flags),
+        ConfigCommand::Show(flags) => match endpoint.connect().await {
+            Ok(daemon) => {
+                let settings = daemon.admin().settings(SettingsRequest {}).await?.into_inner();
+                say(&format!(
+                    "# In force at {}. A key without a comment has its default.",
+                    endpoint.path().display()
+                ))?;
+                if !settings.problem.is_empty() {
+                    say(&format!("# The files now hold a mistake: {}", settings.problem))?;
+                }
+                if !settings.outdated.is_empty() {
+                    let keys = settings.outdated.join(", ");
+                    say(&format!(
+                        "# The files have changed, and await a reload or restart: {keys}"
+                    ))?;
+                }
+                settings.toml.lines().try_for_each(say)
+            }
+            Err(error) => {
+                tell(&format!("davit: showing the files, since {}", explain(error)));
+                show_files(flags)
+            }
+        },
+    }
+}
+
+fn show_files(flags: Settings) -> Result<()> {
+    let config = Sources(flags).read()?;
+    say("# What `davit serve` would use. A key without a comment has its default.")?;
+    config.to_toml().lines().try_for_each(say)
+}

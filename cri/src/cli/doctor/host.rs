@@ -1,0 +1,184 @@
+//! The checks that need no daemon: the kernel, the disks and the network's plugins.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use davit_linux::cgroup::Tree;
+use davit_linux::spawn::path_of;
+use davit_linux::{file, mount};
+use davit_rootdir::RootDir;
+use rustix::fs::{AtFlags, XattrFlags};
+
+use super::{EXAMPLES, Finding, failure, warning};
+use crate::cli::output::{explain, size};
+use crate::config::{CgroupDriver, Config};
+use crate::handlers::Handlers;
+use crate::host::{self, find_program};
+use crate::id::Id;
+
+pub fn kernel() -> Finding {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|n| n.parse().ok());
+    if numbers.take(2).collect::<Vec<u32>>() >= vec![6, 1] {
+        Finding::Fine(format!("Linux {release}"))
+    } else {
+        failure(format!("Linux {release} is older than 6.1"), "install a newer kernel, and reboot")
+    }
+}
+
+pub fn cgroups(config: &Config) -> Finding {
+    const UNIFY: &str = "boot with systemd.unified_cgroup_hierarchy=1 and no cgroup_disable=; \
+        inside a container, have these controllers delegated to it";
+    let controllers = match Tree::find().and_then(|tree| tree.root()?.controllers()) {
+        Ok(controllers) => controllers,
+        Err(error) => return failure(explain(error), UNIFY),
+    };
+    let (missing, systemd) =
+        (host::missing_controllers(&controllers), davit_linux::systemd::is_running());
+    match config.cgroup_driver {
+        CgroupDriver::Systemd if !systemd => failure(
+            "the cgroup driver is systemd, but systemd is not running",
+            "set cgroup_driver = \"cgroupfs\"",
+        ),
+        _ if !missing.is_empty() => warning(
+            format!("cgroup v2 lacks {}, so pods with such limits are refused", missing.join(", ")),
+            UNIFY,
+        ),
+        driver => {
+            let driver = format!("{driver:?}").to_lowercase();
+            Finding::Fine(format!("v2 with {}; the driver is {driver}", controllers.join(", ")))
+        }
+    }
+}
+
+pub fn overlay(root: &Path) -> Finding {
+    match try_overlay(nearest_existing(root)) {
+        Ok(()) => Finding::Fine(format!("it mounts and takes writes on {}", root.display())),
+        Err(error) => failure(
+            format!("on {}: {}", root.display(), explain(error)),
+            "`modprobe overlay`, and put `root` on a writable ext4, xfs or btrfs; not NFS or an overlay",
+        ),
+    }
+}
+
+/// Does what an image and a container will do there. The mount is never attached anywhere.
+fn try_overlay(place: &Path) -> Result<()> {
+    let dir = place.join(format!(".doctor-{}", &Id::random()?[..12]));
+    let attempt = || {
+        for part in ["lower", "upper", "work"] {
+            file::create_private_dir(&dir.join(part)).context("create a directory")?;
+        }
+        std::fs::write(dir.join("lower/file"), "x").context("write a file")?;
+        rustix::fs::setxattr(
+            dir.join("lower"),
+            "trusted.overlay.opaque",
+            b"y",
+            XattrFlags::empty(),
+        )
+        .context("set an extended attribute")?;
+        // By descriptor, so that no comma in the path can matter.
+        let held = File::open(&dir)?;
+        let options = ["lower", "upper", "work"]
+            .map(|part| format!("{part}dir={}/{part}", path_of(&held).display()));
+        let overlay = mount::new_filesystem("overlay", "overlay", &options).context("mount")?;
+        rustix::fs::unlinkat(&overlay, "file", AtFlags::empty()).context("hide a lower file")?;
+        RootDir::from(overlay).ensure_file("new").map(drop).context("create a file")
+    };
+    let outcome = attempt();
+    outcome.and(davit_rootdir::remove_tree(&dir).context("clean up"))
+}
+
+pub fn seccomp() -> Finding {
+    if Path::new("/proc/sys/kernel/seccomp/actions_avail").exists() {
+        Finding::Fine("the kernel has filters".into())
+    } else {
+        failure("the kernel has no seccomp filters", "use one built with CONFIG_SECCOMP_FILTER")
+    }
+}
+
+pub fn security_modules(config: &Config) -> Finding {
+    if host::selinux_enforces() == Some(true) && !config.allow_unlabelled_containers {
+        return failure(
+            "SELinux is enforcing, and davit does not label containers",
+            "set allow_unlabelled_containers = true to run them without",
+        );
+    }
+    match (host::has_apparmor(), find_program("apparmor_parser")) {
+        (false, _) => Finding::Fine("not enabled, so containers run without it".into()),
+        (true, Some(parser)) => Finding::Fine(format!("enabled, with {}", parser.display())),
+        (true, None) => failure(
+            "AppArmor is enabled, but apparmor_parser is missing, so no container can start",
+            "`apt-get install apparmor`",
+        ),
+    }
+}
+
+pub fn disk(dir: &Path) -> Finding {
+    const REMEDY: &str = "`davit df` shows who uses it, and `davit image rm` frees images";
+    let disk = match rustix::fs::statvfs(nearest_existing(dir)) {
+        Ok(disk) => disk,
+        Err(error) => return failure(format!("{}: {error}", dir.display()), "check its disk"),
+    };
+    let (free, capacity) = (disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize);
+    let space = format!("{} has {} free of {}", dir.display(), size(free), size(capacity));
+    let inodes = format!("{} has {} inodes free of {}", dir.display(), disk.f_favail, disk.f_files);
+    // Some file systems count no inodes. The shares are those at which a kubelet evicts pods.
+    if free < 1 << 20 {
+        failure(space, REMEDY)
+    } else if disk.f_files > 0 && disk.f_favail < 100 {
+        failure(inodes, REMEDY)
+    } else if free < capacity / 100 * 15 {
+        warning(format!("{space}, which is under 15%"), REMEDY)
+    } else if disk.f_favail < disk.f_files / 20 {
+        warning(format!("{inodes}, which is under 5%"), REMEDY)
+    } else {
+        Finding::Fine(space)
+    }
+}
+
+pub async fn network(config: &Config) -> Finding {
+    use davit_cni::Error;
+    let cni = config.cni();
+    let examine = async {
+        let network = cni.network()?;
+        let plugins = cni.examine(&network).await?;
+        cni.status().await?;
+        Ok(format!("{:?}, with {}", network.name(), plugins.join(", ")))
+    };
+    let error: Error = match examine.await {
+        Ok(summary) => return Finding::Fine(summary),
+        Err(error) => error,
+    };
+    let remedy = match &error {
+        Error::NoConfig { dir } => format!(
+            "install your cluster's network add-on; for one node, `install -D -t {} {EXAMPLES}/10-pods.conflist`",
+            dir.display()
+        ),
+        Error::Config { .. } => "mend or remove that file: only the first by name is read".into(),
+        Error::MissingPlugin { .. } => {
+            "`apt-get install containernetworking-plugins`, or add its directory to cni_bin_dirs"
+                .into()
+        }
+        Error::Plugin { verb: "VERSION", .. } => {
+            "install a newer plugin, or give the network a cniVersion that it speaks".into()
+        }
+        _ => "see the log of the network's agent".into(),
+    };
+    failure(error.to_string(), remedy)
+}
+
+pub fn programs() -> Finding {
+    match [Handlers::shim_path(), Handlers::runtime_path()] {
+        [Ok(shim), Ok(runtime)] => {
+            Finding::Fine(format!("{} and {}", shim.display(), runtime.display()))
+        }
+        [Err(error), _] | [_, Err(error)] => {
+            failure(explain(error), "install all three programs in one directory")
+        }
+    }
+}
+
+fn nearest_existing(path: &Path) -> &Path {
+    path.ancestors().find(|dir| dir.exists()).unwrap_or(path)
+}

@@ -1,0 +1,101 @@
+//! Whether the node's kubelet uses this daemon.
+
+use std::path::{Path, PathBuf};
+
+use super::{Finding, failure, warning};
+use crate::config::{Config, socket_path};
+
+/// Where a kubelet looks if it is told nothing.
+const CONTAINERD: &str = "/run/containerd/containerd.sock";
+
+/// kubeadm's files, for when the kubelet is not running. The first that names an endpoint wins.
+const KUBEADM_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
+const KUBEADM_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+
+pub fn check(config: &Config) -> Finding {
+    let running = running_kubelet();
+    let Some(words) = running.clone().or_else(kubeadm_words) else {
+        return Finding::Skipped("there is none on this node".into());
+    };
+    let (endpoint, place) = endpoint(&words);
+    let ours = format!("unix://{}", config.listen.display());
+    if !same_file(&socket_path(endpoint.as_ref()), &config.listen) {
+        return failure(
+            format!("it uses {endpoint}, by {place}"),
+            format!("set containerRuntimeEndpoint, or the flag, to {ours}; then restart it"),
+        );
+    }
+    let monitoring =
+        config.containerd_socket.clone().unwrap_or(config.state.join("containerd.sock"));
+    let asked = socket_path(flag(&words, "--containerd").unwrap_or(CONTAINERD).as_ref());
+    if running.is_none() {
+        warning(format!("it is set to use {ours}, but is not running"), "`systemctl start kubelet`")
+    } else if same_file(&asked, &monitoring) {
+        Finding::Fine(format!("it uses {ours}"))
+    } else {
+        warning(
+            format!("it uses {ours}, but its /metrics/cadvisor names no container"),
+            format!("give it the flag --containerd={}", monitoring.display()),
+        )
+    }
+}
+
+/// Its command line. One in a container, as under kind, has other mounts and is not this node's.
+fn running_kubelet() -> Option<Vec<String>> {
+    let mounts = |process: &Path| std::fs::read_link(process.join("ns/mnt")).ok();
+    let processes = std::fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path());
+    let kubelet = processes
+        .filter(|process| read(&process.join("comm")).is_some_and(|name| name == "kubelet\n"))
+        .find(|process| mounts(process) == mounts("/proc/self".as_ref()))?;
+    Some(read(&kubelet.join("cmdline"))?.split('\0').map(String::from).collect())
+}
+
+fn kubeadm_words() -> Option<Vec<String>> {
+    Path::new(KUBEADM_CONFIG).exists().then(|| {
+        let flags = read(KUBEADM_FLAGS.as_ref()).unwrap_or_default();
+        let flags = flags.split(|c: char| c.is_whitespace() || c == '"');
+        flags.chain(["--config", KUBEADM_CONFIG]).map(String::from).collect()
+    })
+}
+
+/// The endpoint and what sets it: a flag wins over the drop-ins, and they over the file.
+fn endpoint(words: &[String]) -> (String, String) {
+    const FLAG: &str = "--container-runtime-endpoint";
+    if let Some(endpoint) = flag(words, FLAG) {
+        return (endpoint.into(), format!("its flag {FLAG}"));
+    }
+    let drop_ins = flag(words, "--config-dir").and_then(|dir| std::fs::read_dir(dir).ok());
+    let mut files: Vec<_> = drop_ins.into_iter().flatten().flatten().map(|e| e.path()).collect();
+    files.retain(|file| file.extension().is_some_and(|kind| kind == "conf"));
+    files.sort();
+    let mut files = files.into_iter().rev().chain(flag(words, "--config").map(PathBuf::from));
+    files
+        .find_map(|file| Some((endpoint_in(&read(&file)?)?, file.display().to_string())))
+        .unwrap_or((format!("unix://{CONTAINERD}"), "default".into()))
+}
+
+/// The last of `--name=value` and `--name value`.
+fn flag<'a>(words: &'a [String], name: &str) -> Option<&'a str> {
+    words.iter().enumerate().rev().find_map(|(index, word)| match word.strip_prefix(name)? {
+        "" => words.get(index + 1).map(String::as_str),
+        rest => rest.strip_prefix('='),
+    })
+}
+
+fn endpoint_in(text: &str) -> Option<String> {
+    let settings: serde_json::Value = serde_norway::from_str(text).ok()?;
+    settings["containerRuntimeEndpoint"].as_str().filter(|text| !text.is_empty()).map(Into::into)
+}
+
+fn read(path: &Path) -> Option<String> {
+    Some(String::from_utf8_lossy(&davit_linux::file::read_text(path).ok()?).into_owned())
+}
+
+/// `/var/run` is `/run`, and the socket itself may not be there.
+fn same_file(one: &Path, other: &Path) -> bool {
+    let real = |path: &Path| {
+        let beside = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+        path.canonicalize().ok().or_else(beside).unwrap_or(path.into())
+    };
+    real(one) == real(other)
+}

@@ -1,0 +1,154 @@
+//! `davit doctor`: one line for each check, and under each that fails, how to mend it.
+
+mod host;
+mod kubelet;
+mod leftovers;
+mod registry;
+mod trial;
+
+use anyhow::{Result, ensure};
+use davit_proto::admin::SettingsRequest;
+use davit_proto::cri::StatusRequest;
+
+use super::args::{Doctor, Endpoint, Settings};
+use super::daemon::Daemon;
+use super::output::{explain, say};
+use crate::config::{Config, Sources};
+
+/// Where the packages put the files that a remedy may name.
+const EXAMPLES: &str = "/usr/share/doc/davit/examples";
+
+enum Finding {
+    Fine(String),
+    /// What is amiss, and how to mend it. Pods can run all the same.
+    Warning(String, String),
+    Failure(String, String),
+    /// Why the check could not be made.
+    Skipped(String),
+}
+
+fn warning(problem: impl Into<String>, remedy: impl Into<String>) -> Finding {
+    Finding::Warning(problem.into(), remedy.into())
+}
+
+fn failure(problem: impl Into<String>, remedy: impl Into<String>) -> Finding {
+    Finding::Failure(problem.into(), remedy.into())
+}
+
+#[derive(Default)]
+struct Report {
+    warnings: usize,
+    failures: usize,
+}
+
+impl Report {
+    fn add(&mut self, check: &str, finding: Finding) -> Result<()> {
+        self.warnings += usize::from(matches!(finding, Finding::Warning(..)));
+        self.failures += usize::from(matches!(finding, Finding::Failure(..)));
+        let (mark, text, remedy) = match finding {
+            Finding::Fine(text) => ("ok", text, None),
+            Finding::Skipped(why) => ("skip", why, None),
+            Finding::Warning(text, remedy) => ("warn", text, Some(remedy)),
+            Finding::Failure(text, remedy) => ("FAIL", text, Some(remedy)),
+        };
+        say(&format!("{mark:4}  {check:9}  {text}"))?;
+        remedy.map_or(Ok(()), |remedy| say(&format!("{:17}fix: {remedy}", "")))
+    }
+}
+
+pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
+    ensure!(rustix::process::geteuid().is_root(), "davit doctor must run as root; try sudo");
+    let logins = registry::logins(&options)?;
+    let (mut report, connection) = (Report::default(), endpoint.connect().await);
+    let daemon = connection.as_ref().ok().cloned();
+    report.add("daemon", check_daemon(connection, endpoint))?;
+    let (config, finding) = match &daemon {
+        Some(daemon) => settings_in_force(daemon).await?,
+        None => settings_on_disk(&options),
+    };
+    report.add("settings", finding)?;
+
+    report.add("kernel", host::kernel())?;
+    report.add("cgroups", host::cgroups(&config))?;
+    report.add("overlay", host::overlay(&config.root))?;
+    report.add("seccomp", host::seccomp())?;
+    report.add("apparmor", host::security_modules(&config))?;
+    report.add("disk", host::disk(&config.root))?;
+    report.add("disk", host::disk(&config.state))?;
+    let network = host::network(&config).await;
+    let has_network = matches!(network, Finding::Fine(_));
+    report.add("network", network)?;
+    report.add("kubelet", kubelet::check(&config))?;
+
+    if let Some(daemon) = &daemon {
+        report.add("runtime", readiness(daemon).await?)?;
+        for finding in leftovers::find(daemon, &config).await? {
+            report.add("leftovers", finding)?;
+        }
+        report.add("container", trial::run(daemon, &config, has_network).await)?;
+        registry::check(daemon, logins, &mut report).await?;
+    } else {
+        report.add("programs", host::programs())?;
+        for check in ["leftovers", "container"].into_iter().chain(options.image.map(|_| "image")) {
+            report.add(check, Finding::Skipped("it needs the daemon".into()))?;
+        }
+    }
+    say("")?;
+    say(&format!("Failures: {}. Warnings: {}.", report.failures, report.warnings))?;
+    Ok(u8::from(report.failures > 0))
+}
+
+fn check_daemon(connection: Result<Daemon>, endpoint: &Endpoint) -> Finding {
+    const OURS: &str = env!("CARGO_PKG_VERSION");
+    match connection.map(|daemon| daemon.version) {
+        Ok(version) if version == OURS => {
+            Finding::Fine(format!("davit {version} answers at {}", endpoint.path().display()))
+        }
+        Ok(version) => warning(
+            format!("davit {version} is running, but this command is {OURS}"),
+            "`systemctl restart davit`; pods keep running",
+        ),
+        Err(error) => failure(
+            explain(error),
+            "`systemctl start davit`, or `davit serve`; if it stops, `journalctl -u davit` says why",
+        ),
+    }
+}
+
+/// What the daemon tells the kubelet.
+async fn readiness(daemon: &Daemon) -> Result<Finding> {
+    let reply = daemon.runtime().status(StatusRequest::default()).await?.into_inner();
+    let mut conditions = reply.status.unwrap_or_default().conditions.into_iter();
+    Ok(match conditions.find(|one| one.r#type == "RuntimeReady" && !one.status) {
+        None => Finding::Fine("the daemon reports itself ready".into()),
+        Some(condition) => failure(
+            format!("{}: {}", condition.reason, condition.message),
+            "mend any failure above, and install all three programs of one release side by side",
+        ),
+    })
+}
+
+async fn settings_in_force(daemon: &Daemon) -> Result<(Config, Finding)> {
+    let settings = daemon.admin().settings(SettingsRequest {}).await?.into_inner();
+    let finding = if !settings.problem.is_empty() {
+        failure(settings.problem, "mend the file, or the daemon will not start again")
+    } else if !settings.outdated.is_empty() {
+        warning(
+            format!("changed in the files, but not in force: {}", settings.outdated.join(", ")),
+            "`systemctl restart davit`; pods keep running",
+        )
+    } else {
+        Finding::Fine("the files are valid, and in force".into())
+    };
+    Ok((Config::parse(&settings.toml)?, finding))
+}
+
+fn settings_on_disk(options: &Doctor) -> (Config, Finding) {
+    match Sources(Settings { config: options.config.clone(), ..Settings::default() }).read() {
+        Ok(config) => (config, Finding::Fine("the files are valid".into())),
+        Err(error) => {
+            let remedy = "mend the file; the checks below go by the defaults";
+            (Config::default(), failure(explain(error), remedy))
+        }
+    }
+}

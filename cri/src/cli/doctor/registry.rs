@@ -1,0 +1,155 @@
+//! What a pull of one image would meet: each endpoint's answer to each login.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use davit_image::Reference;
+use davit_proto::admin::{Answer, PullRequest};
+use serde_json::Value;
+
+use super::{Finding, Report, failure, warning};
+use crate::cli::args::Doctor;
+use crate::cli::daemon::Daemon;
+use crate::cli::image::pull_request;
+use crate::cli::output::explain;
+
+/// One request for each login to try. As with a kubelet, there is an anonymous one only if there
+/// is no other.
+pub fn logins(options: &Doctor) -> Result<Vec<PullRequest>> {
+    let Some(image) = &options.image else { return Ok(Vec::new()) };
+    let reference: Reference = image.parse()?;
+    let mut logins = match &options.auth_file {
+        Some(path) => from_file(path, &reference).with_context(|| format!("read {path:?}"))?,
+        None => Vec::new(),
+    };
+    if options.username.is_some() || logins.is_empty() {
+        logins.insert(0, pull_request(reference.to_string(), options.username.clone())?);
+    }
+    Ok(logins)
+}
+
+/// In a kubelet's order, which is the reverse of the keys'.
+fn from_file(path: &Path, reference: &Reference) -> Result<Vec<PullRequest>> {
+    let file: Value = serde_json::from_slice(&davit_linux::file::read_text(path)?)?;
+    let entries = file.get("auths").unwrap_or(&file).as_object().context("it is no JSON object")?;
+    let matching = entries.iter().rev().filter(|(key, _)| covers(key, reference));
+    let login = |(key, entry): (&String, &Value)| {
+        let (username, password) =
+            password_of(entry).with_context(|| format!("{key:?} has no user and password"))?;
+        Ok(PullRequest { image: reference.to_string(), username, password, ..Default::default() })
+    };
+    matching.map(login).collect()
+}
+
+fn password_of(entry: &Value) -> Option<(String, String)> {
+    match entry["auth"].as_str().filter(|encoded| !encoded.is_empty()) {
+        Some(encoded) => {
+            let both = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
+            both.split_once(':').map(|(username, password)| (username.into(), password.into()))
+        }
+        None => Some((entry["username"].as_str()?.into(), entry["password"].as_str()?.into())),
+    }
+}
+
+/// A key is a host, in which `*` stands for one label, and perhaps the start of a repository.
+fn covers(key: &str, reference: &Reference) -> bool {
+    let key = key.split_once("://").map_or(key, |(_, rest)| rest);
+    let (host, path) = key.split_once('/').unwrap_or((key, ""));
+    let host = if host == "index.docker.io" { "docker.io" } else { host };
+    let path = ["v1/", "v2/"].iter().find_map(|api| path.strip_prefix(api)).unwrap_or(path);
+    let (wanted, labels) = (host.split('.'), reference.registry().split('.'));
+    wanted.clone().count() == labels.clone().count()
+        && wanted.zip(labels).all(|(wanted, label)| wanted == "*" || wanted == label)
+        && reference.repository().starts_with(path)
+}
+
+/// One login that works is enough, as a kubelet tries each in turn.
+pub async fn check(daemon: &Daemon, logins: Vec<PullRequest>, report: &mut Report) -> Result<()> {
+    let Some(image) = logins.first().map(|login| login.image.clone()) else { return Ok(()) };
+    let mut source = None;
+    for login in logins {
+        let user = login.username.clone();
+        let answers = match daemon.admin().survey(login).await {
+            Ok(reply) => reply.into_inner().answers,
+            Err(status) => {
+                return report.add("image", failure(explain(status.into()), "mend that file"));
+            }
+        };
+        let chosen = answers.iter().find(|answer| !answer.digest.is_empty());
+        for answer in &answers {
+            report.add("endpoint", judge(answer, &user, chosen))?;
+        }
+        source = source.or(chosen.map(|answer| answer.endpoint.clone()));
+    }
+    let finding = match source {
+        Some(endpoint) => Finding::Fine(format!("{image} would come from {endpoint}")),
+        None => failure(format!("no endpoint gives {image}"), "mend one of those above"),
+    };
+    report.add("image", finding)
+}
+
+fn judge(answer: &Answer, user: &str, chosen: Option<&Answer>) -> Finding {
+    let Answer { endpoint, source, gets_login, digest, error } = answer;
+    let is_withheld = !user.is_empty() && !gets_login;
+    let who = match gets_login {
+        true => format!("as {user}"),
+        false if is_withheld => format!("without {user}'s login"),
+        false => "without a login".into(),
+    };
+    let source = if source.is_empty() { "the image's name" } else { source };
+    let asked = format!("{endpoint} (from {source}), {who}");
+    if !error.is_empty() {
+        return warning(format!("{asked}: {error}"), remedy(error, *gets_login, is_withheld));
+    }
+    match chosen {
+        _ if digest.is_empty() => {
+            Finding::Skipped(format!("{asked}: its capabilities rule it out"))
+        }
+        Some(chosen) if chosen.digest != *digest => warning(
+            format!("{asked}: {digest}, which is not what {} has", chosen.endpoint),
+            "refresh the mirror, or pull by digest",
+        ),
+        _ => Finding::Fine(format!("{asked}: {digest}")),
+    }
+}
+
+fn remedy(error: &str, has_login: bool, is_withheld: bool) -> &'static str {
+    let says = |words: &[&str]| words.iter().any(|word| error.contains(word));
+    let is_denied = says(&["401 ", "403 "]);
+    if is_denied && is_withheld {
+        "if it may see the registry's logins, set forward_credentials = true for it in hosts.toml"
+    } else if is_denied && has_login {
+        "check the password, the image's name, and that this user may read it"
+    } else if is_denied {
+        "check the image's name, or give a login with --username or --auth-file"
+    } else if says(&["404 "]) {
+        "check the image's name and tag, and that a mirror has it"
+    } else if says(&["certificate"]) {
+        "name its authority with `ca` in hosts.toml"
+    } else if says(&["429 "]) {
+        "it limits its rate: log in, or use a mirror"
+    } else {
+        "check the address, http:// or https://, DNS, and the daemon's HTTPS_PROXY"
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_login_covers_its_own_registry_and_no_other() {
+        for (key, image, expected) in [
+            ("https://index.docker.io/v1/", "busybox", true),
+            ("*.example.test", "eu.example.test/app", true),
+            ("*.example.test", "example.test/app", false),
+            ("example.test", "example.test.other.test/app", false),
+            ("example.test", "example.test:5000/app", false),
+            ("example.test/team", "example.test/team/app", true),
+            ("example.test/team", "example.test/other/app", false),
+        ] {
+            assert_eq!(covers(key, &image.parse().unwrap()), expected, "{key} {image}");
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! `davit run`: a pod of one container, made through the CRI as a kubelet would make it.
+
+mod interrupts;
+pub mod request;
+mod streams;
+
+use std::io::IsTerminal;
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use davit_proto::admin::PullRequest;
+use davit_proto::cri::{self, ContainerState};
+use davit_stream::{Process, Streams};
+
+pub use self::interrupts::Interrupts;
+use self::request::Request;
+use super::args::{Endpoint, Pull, Run};
+use super::daemon::Daemon;
+use super::output::{ReaderLeft, complain, explain, tell};
+use super::{image, pod, progress};
+
+/// Docker's exit codes for what is not the container's own.
+pub const FAILED: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// How long the removal waits for a daemon that is restarting.
+const RESTART: Duration = Duration::from_secs(10);
+
+pub async fn run(options: Run, endpoint: &Endpoint) -> Result<u8> {
+    let request = Request::new(&options)?;
+    ensure!(
+        !(options.tty && options.interactive) || std::io::stdin().is_terminal(),
+        "-it needs a terminal, and standard input is not one; leave out -t"
+    );
+    let daemon = endpoint.connect().await?;
+    let mut interrupts = Interrupts::catch()?;
+    let left = || format!("the pod may be left; `davit pod rm {}` removes it", request.name());
+    let pod = interrupts.outlast(start_pod(&daemon, &request)).await.with_context(left)??;
+    let outcome = live(&daemon, &pod, &request, &options, &mut interrupts).await;
+    interrupts.reset();
+    let removed = interrupts.outlast(remove(endpoint, &pod)).await.with_context(left).flatten();
+    match (outcome, removed) {
+        (outcome, Ok(())) => outcome,
+        (outcome, Err(error)) => {
+            outcome.err().into_iter().for_each(complain);
+            Err(error)
+        }
+    }
+}
+
+async fn provide_image(daemon: &Daemon, pod: &str, options: &Run) -> Result<()> {
+    let (name, policy) = (&options.words[0], options.pull);
+    if policy == Pull::Always || image::find(daemon, name).await?.is_none() {
+        ensure!(policy != Pull::Never, "the node has no image {name:?}, and --pull is never");
+        tell(&format!("Pulling {name}"));
+        let request = PullRequest { image: name.into(), pod: pod.into(), ..Default::default() };
+        progress::follow(daemon.admin().pull(request).await?.into_inner()).await?;
+    }
+    Ok(())
+}
+
+pub async fn start_pod(daemon: &Daemon, request: &Request) -> Result<String> {
+    let run = cri::RunPodSandboxRequest { config: Some(request.pod.clone()), ..Default::default() };
+    match daemon.runtime().run_pod_sandbox(run).await {
+        Ok(reply) => Ok(reply.into_inner().pod_sandbox_id),
+        Err(status) if status.message().contains("network is not ready") => {
+            bail!("{}; use --network host, or see `davit doctor`", status.message())
+        }
+        Err(status) => Err(status.into()),
+    }
+}
+
+/// Runs the container to its end, and returns our exit code.
+async fn live(
+    daemon: &Daemon,
+    pod: &str,
+    request: &Request,
+    options: &Run,
+    interrupts: &mut Interrupts,
+) -> Result<u8> {
+    let prepare = async {
+        check_ports(daemon, pod, request).await?;
+        provide_image(daemon, pod, options).await
+    };
+    tokio::select! {
+        biased;
+        code = interrupts.first() => return Ok(code),
+        prepared = prepare => prepared?,
+    }
+    let id = match interrupts.outlast(start_container(daemon, pod, request)).await? {
+        Ok(id) => id,
+        Err(error) => return failure_to_start(error),
+    };
+    let mut relaying = pin!(async { streams::relay(attach(daemon, &id, request).await?).await });
+    let code = tokio::select! {
+        relayed = &mut relaying => return match relayed {
+            Ok(()) => exit_code(daemon, &id).await,
+            Err(error) if error.is::<ReaderLeft>() => Ok(ReaderLeft::CODE),
+            Err(error) => Err(error),
+        },
+        code = interrupts.first() => code,
+    };
+    // Its last words are still shown. Another signal cuts this short, and the removal kills it.
+    let stop = cri::StopContainerRequest {
+        container_id: id.clone(),
+        timeout: options.stop_timeout.into(),
+    };
+    let mut runtime = daemon.runtime();
+    let _ =
+        interrupts.outlast(async { tokio::join!(runtime.stop_container(stop), relaying) }).await;
+    Ok(code)
+}
+
+/// A network without a plugin that maps ports would ignore them without a word.
+async fn check_ports(daemon: &Daemon, pod: &str, request: &Request) -> Result<()> {
+    if request.pod.port_mappings.is_empty() {
+        return Ok(());
+    }
+    let ask = cri::PodSandboxStatusRequest { pod_sandbox_id: pod.into(), verbose: true };
+    let details = daemon.runtime().pod_sandbox_status(ask).await?.into_inner().info.remove("info");
+    let details: serde_json::Value = serde_json::from_str(&details.unwrap_or_default())?;
+    ensure!(
+        details["cni"]["capability_args"]["portMappings"].is_array(),
+        r#"-p needs this among the CNI network's plugins: {{"type": "portmap", "capabilities": {{"portMappings": true}}}}"#
+    );
+    Ok(())
+}
+
+pub async fn start_container(daemon: &Daemon, pod: &str, request: &Request) -> Result<String> {
+    let create = cri::CreateContainerRequest {
+        pod_sandbox_id: pod.into(),
+        config: Some(request.container.clone()),
+        sandbox_config: None,
+    };
+    let id = daemon.runtime().create_container(create).await?.into_inner().container_id;
+    daemon
+        .runtime()
+        .start_container(cri::StartContainerRequest { container_id: id.clone() })
+        .await?;
+    Ok(id)
+}
+
+/// Goes by the runtime's words, as Docker does.
+fn failure_to_start(error: anyhow::Error) -> Result<u8> {
+    let message = explain(error);
+    let Some(words) = message.find("exec").map(|start| &message[start..]) else { bail!(message) };
+    let code = if words.contains("not found") || words.contains("no such file") {
+        NOT_FOUND
+    } else if words.contains("permission denied") || words.contains("format error") {
+        CANNOT_RUN
+    } else {
+        bail!(message)
+    };
+    complain(anyhow!(words.to_owned()));
+    Ok(code)
+}
+
+pub async fn attach(daemon: &Daemon, id: &str, request: &Request) -> Result<Process> {
+    let (stdin, tty) = (request.container.stdin, request.container.tty);
+    let (stdout, stderr) = (true, !tty);
+    let attach = cri::AttachRequest { container_id: id.into(), stdin, stdout, stderr, tty };
+    let url = daemon.runtime().attach(attach).await?.into_inner().url;
+    let session = davit_stream::client::command(&url, Streams { stdin, stdout, stderr, tty });
+    session.await.context("attach to the container")
+}
+
+/// An attach ends an instant before the daemon hears of the exit.
+pub async fn exit_code(daemon: &Daemon, id: &str) -> Result<u8> {
+    loop {
+        let ask = cri::ContainerStatusRequest { container_id: id.into(), verbose: false };
+        let reply = daemon.runtime().container_status(ask).await?;
+        let status = reply.into_inner().status.context("the container has no status")?;
+        if status.state() == ContainerState::ContainerExited {
+            if status.reason == "OOMKilled" {
+                tell("davit: the container ran out of memory");
+            }
+            return Ok(u8::try_from(status.exit_code).unwrap_or(u8::MAX));
+        }
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+}
+
+/// Over a new connection, as the daemon may have been restarted.
+async fn remove(endpoint: &Endpoint, pod: &str) -> Result<()> {
+    let deadline = std::time::Instant::now() + RESTART;
+    loop {
+        match endpoint.connect().await {
+            Ok(daemon) => return pod::remove(&daemon, pod).await,
+            Err(error) if std::time::Instant::now() > deadline => {
+                return Err(
+                    error.context(format!("the pod is left; `davit pod rm {pod}` removes it"))
+                );
+            }
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}

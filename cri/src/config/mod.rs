@@ -1,0 +1,247 @@
+//! The daemon's settings. `sources` reads them from files and flags.
+
+mod sources;
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use davit_image::Reference;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+pub use self::sources::Sources;
+use crate::cli::args::DEFAULT_SOCKET;
+
+/// `docs/configuration.md` explains each key.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: PathBuf,
+    /// Where cAdvisor is answered, if not at `containerd.sock` in the state directory.
+    pub containerd_socket: Option<PathBuf>,
+    pub root: PathBuf,
+    pub state: PathBuf,
+    pub cni_conf_dir: PathBuf,
+    pub cni_bin_dirs: Vec<PathBuf>,
+    pub registry_config_dirs: Vec<PathBuf>,
+    pub cdi_dirs: Vec<PathBuf>,
+    pub cgroup_driver: CgroupDriver,
+    pub stream_address: SocketAddr,
+    pub metrics_address: Option<SocketAddr>,
+    pub pinned_images: Vec<String>,
+    pub open_files_limit: u64,
+    pub volatile_roots: bool,
+    pub allow_unlabelled_containers: bool,
+    pub log_level: LogLevel,
+    pub log_format: LogFormat,
+    /// Each RuntimeClass handler's program.
+    pub handlers: BTreeMap<String, PathBuf>,
+    /// Where these were read from.
+    #[serde(skip)]
+    pub sources: Sources,
+    /// The line or flag that set each key.
+    #[serde(skip)]
+    origins: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CgroupDriver {
+    Systemd,
+    Cgroupfs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let paths = |paths: [&str; 2]| paths.map(PathBuf::from).into();
+        Self {
+            listen: DEFAULT_SOCKET.into(),
+            containerd_socket: None,
+            root: "/var/lib/davit".into(),
+            state: "/run/davit".into(),
+            cni_conf_dir: "/etc/cni/net.d".into(),
+            cni_bin_dirs: paths(["/opt/cni/bin", "/usr/lib/cni"]),
+            registry_config_dirs: paths(["/etc/davit/certs.d", "/etc/containerd/certs.d"]),
+            cdi_dirs: paths(["/etc/cdi", "/var/run/cdi"]),
+            cgroup_driver: if davit_linux::systemd::is_running() {
+                CgroupDriver::Systemd
+            } else {
+                CgroupDriver::Cgroupfs
+            },
+            stream_address: (Ipv4Addr::LOCALHOST, 0).into(),
+            metrics_address: None,
+            pinned_images: Vec::new(),
+            // Programs that close every descriptor crawl at a billion, and servers fail at 1024.
+            open_files_limit: 1 << 20,
+            volatile_roots: true,
+            allow_unlabelled_containers: false,
+            log_level: LogLevel::Info,
+            log_format: LogFormat::Text,
+            handlers: BTreeMap::new(),
+            sources: Sources::default(),
+            origins: BTreeMap::new(),
+        }
+    }
+}
+
+impl Config {
+    /// What a running daemon can take of `fresh`, and the keys that must wait for a restart.
+    pub fn updated(&self, fresh: Self) -> (Self, Vec<String>) {
+        let mut next = Self {
+            listen: self.listen.clone(),
+            containerd_socket: self.containerd_socket.clone(),
+            root: self.root.clone(),
+            state: self.state.clone(),
+            cgroup_driver: self.cgroup_driver,
+            stream_address: self.stream_address,
+            open_files_limit: self.open_files_limit,
+            allow_unlabelled_containers: self.allow_unlabelled_containers,
+            handlers: self.handlers.clone(),
+            ..fresh.clone()
+        };
+        let waiting = next.differences(&fresh);
+        let waits = |key: &str| waiting.iter().any(|other| key.split('.').next() == Some(other));
+        next.origins.retain(|key, _| !waits(key));
+        next.origins.extend(self.origins.clone().into_iter().filter(|(key, _)| waits(key)));
+        (next, waiting)
+    }
+
+    /// The keys whose values differ.
+    pub fn differences(&self, other: &Self) -> Vec<String> {
+        let pairs = self.values().into_iter().zip(other.values());
+        pairs.filter(|(ours, theirs)| ours != theirs).map(|((key, _), _)| key).collect()
+    }
+
+    /// Every key as TOML, with a comment on what set it.
+    pub fn to_toml(&self) -> String {
+        let mut text = String::new();
+        // JSON's strings, numbers and lists are TOML's too.
+        let mut line = |key: &str, value: &Value| {
+            let _ = match (value, self.origins.get(key)) {
+                (Value::Null, _) => writeln!(text, "# {key} is not set"),
+                (_, Some(origin)) => writeln!(text, "{key} = {value}  # {origin}"),
+                (_, None) => writeln!(text, "{key} = {value}"),
+            };
+        };
+        for (key, value) in self.values() {
+            match value {
+                Value::Object(table) => {
+                    table.iter().for_each(|(name, value)| line(&format!("{key}.{name}"), value))
+                }
+                value => line(&key, &value),
+            }
+        }
+        text
+    }
+
+    pub fn image_options(&self) -> Result<davit_image::Options> {
+        let pinned = self.pinned_images.iter().map(|name| name.parse::<Reference>());
+        Ok(davit_image::Options {
+            registry_config_dirs: self.registry_config_dirs.clone(),
+            pinned: pinned.collect::<Result<_, _>>()?,
+            ..Default::default()
+        })
+    }
+
+    pub fn cni(&self) -> davit_cni::Cni {
+        davit_cni::Cni::new(self.cni_conf_dir.clone(), self.cni_bin_dirs.clone())
+    }
+
+    fn values(&self) -> serde_json::Map<String, Value> {
+        json!(self).as_object().cloned().unwrap_or_default()
+    }
+
+    /// Checks what the types cannot, and makes paths absolute.
+    fn settle(&mut self) -> Result<()> {
+        let origins = self.origins.clone();
+        let blame = |key: &str, result: Result<()>| {
+            result.with_context(|| match origins.get(key) {
+                Some(origin) => format!("{origin}: {key}"),
+                None => key.into(),
+            })
+        };
+        self.listen = socket_path(&self.listen);
+        self.containerd_socket = self.containerd_socket.as_deref().map(socket_path);
+        for (key, paths) in [
+            ("listen", std::slice::from_mut(&mut self.listen)),
+            ("containerd_socket", self.containerd_socket.as_mut_slice()),
+            ("root", std::slice::from_mut(&mut self.root)),
+            ("state", std::slice::from_mut(&mut self.state)),
+            ("cni_conf_dir", std::slice::from_mut(&mut self.cni_conf_dir)),
+            ("cni_bin_dirs", &mut self.cni_bin_dirs),
+            ("registry_config_dirs", &mut self.registry_config_dirs),
+            ("cdi_dirs", &mut self.cdi_dirs),
+        ] {
+            blame(key, paths.iter_mut().try_for_each(make_absolute))?;
+        }
+        let holds = |key, holds: bool, rule: &'static str| {
+            blame(key, if holds { Ok(()) } else { Err(anyhow::anyhow!(rule)) })
+        };
+        let is_loopback = self.stream_address.ip().is_loopback();
+        holds("stream_address", is_loopback, "it must be a loopback address")?;
+        holds("open_files_limit", self.open_files_limit > 0, "it must be above 0")?;
+        blame("pinned_images", self.image_options().map(drop))?;
+        self.handlers.iter().try_for_each(|(name, program)| {
+            blame(&format!("handlers.{name}"), crate::handlers::locate(name, program).map(drop))
+        })
+    }
+}
+
+/// Shims and plugins do not share the daemon's working directory.
+fn make_absolute(path: &mut PathBuf) -> Result<()> {
+    *path = std::path::absolute(&path)?;
+    let is_text = path.to_str().is_some_and(|text| !text.contains(char::REPLACEMENT_CHARACTER));
+    ensure!(is_text, "the path {path:?} is not UTF-8, which OCI bundles need");
+    Ok(())
+}
+
+/// An endpoint without its optional `unix://`.
+pub fn socket_path(endpoint: &Path) -> PathBuf {
+    endpoint
+        .to_str()
+        .and_then(|text| text.strip_prefix("unix://"))
+        .map_or(endpoint.into(), Into::into)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_packaged_file_and_the_reference_name_every_key() {
+        let packaged = include_str!("../../../packaging/config.toml");
+        let reference = include_str!("../../../docs/configuration.md");
+        for key in Config::default().values().keys() {
+            let named =
+                |text: &str, forms: [String; 2]| forms.iter().any(|form| text.contains(form));
+            assert!(named(packaged, [format!("\n#{key} = "), format!("\n#[{key}]")]), "{key}");
+            assert!(named(reference, [format!("| `{key}`"), format!("| `[{key}]`")]), "{key}");
+        }
+        assert!(Config::parse(&packaged.replace("\n#", "\n").replace("\n ", "\n#")).is_ok());
+    }
+
+    #[test]
+    fn what_is_shown_reads_back_the_same() {
+        let config = Config::parse("root = '/a \"b\"'\n[handlers]\nx = \"/bin/sh\"").unwrap();
+        assert_eq!(Config::parse(&config.to_toml()).unwrap().values(), config.values());
+    }
+}

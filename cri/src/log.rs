@@ -1,0 +1,129 @@
+//! The daemon's log: one line on standard error for each `tracing` event, as text or as JSON.
+//!
+//! `tracing-subscriber` would add spans, which nothing here uses, and would let a newline through.
+
+use std::fmt::{Debug, Write as _};
+use std::io::Write as _;
+use std::sync::Mutex;
+
+use davit_linux::clock;
+use serde_json::{Value, json};
+use tracing::field::{Field, Visit};
+use tracing::span::{Attributes, Id, Record};
+use tracing::subscriber::Interest;
+use tracing::{Event, Level, Metadata, Subscriber};
+
+use crate::config::{Config, LogFormat, LogLevel};
+use crate::task::lock;
+use crate::text::inert;
+
+/// A value is cut after this many characters. A request may hold megabytes.
+const MAX_VALUE: usize = 4096;
+
+static STYLE: Mutex<(Level, LogFormat)> = Mutex::new((Level::INFO, LogFormat::Text));
+
+/// Starts the log, or changes its level and format.
+pub fn configure(config: &Config) {
+    let level = match config.log_level {
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
+    };
+    *lock(&STYLE) = (level, config.log_format);
+    let _already_set = tracing::subscriber::set_global_default(Log);
+}
+
+struct Log;
+
+impl Subscriber for Log {
+    fn register_callsite(&self, site: &'static Metadata<'static>) -> Interest {
+        let ours = site.is_event() && site.target().starts_with("davit");
+        if ours { Interest::sometimes() } else { Interest::never() }
+    }
+
+    fn enabled(&self, site: &Metadata<'_>) -> bool {
+        site.target().starts_with("davit") && *site.level() <= lock(&STYLE).0
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let (mut fields, level) = (Fields::default(), *event.metadata().level());
+        event.record(&mut fields);
+        crate::metrics::count_log_line(level);
+        let format = lock(&STYLE).1;
+        // One write, so that lines from different threads stay whole.
+        let _ = std::io::stderr().write_all(fields.into_line(level, format).as_bytes());
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
+#[derive(Default)]
+struct Fields {
+    message: String,
+    others: Vec<(&'static str, Value)>,
+}
+
+impl Fields {
+    fn into_line(self, level: Level, format: LogFormat) -> String {
+        let time = clock::rfc3339(clock::now());
+        let mut line = match format {
+            LogFormat::Text => format!("{time} {level:>5} {}", self.message),
+            LogFormat::Json => {
+                let (level, message) = (level.as_str().to_lowercase(), json!(self.message));
+                format!(r#"{{"time":"{time}","level":"{level}","message":{message}"#)
+            }
+        };
+        for (key, value) in self.others {
+            let _ = match format {
+                LogFormat::Text => write!(line, " {key}={value}"),
+                LogFormat::Json => write!(line, r#","{key}":{value}"#),
+            };
+        }
+        inert(&line) + if format == LogFormat::Json { "}\n" } else { "\n" }
+    }
+}
+
+impl Visit for Fields {
+    fn record_str(&mut self, field: &Field, text: &str) {
+        let text = match text.char_indices().nth(MAX_VALUE) {
+            Some((end, _)) => format!("{}...", &text[..end]),
+            None => text.into(),
+        };
+        match field.name() {
+            "message" => self.message = text,
+            key => self.others.push((key, text.into())),
+        }
+    }
+
+    /// A path or a list of names prints as JSON does, and need not be quoted again.
+    fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
+        let text = format!("{value:?}");
+        let is_quoted = text.starts_with(['"', '[']) && text.len() <= MAX_VALUE;
+        match serde_json::from_str(&text) {
+            Ok(value) if is_quoted && field.name() != "message" => {
+                self.others.push((field.name(), value))
+            }
+            _ => self.record_str(field, &text),
+        }
+    }
+
+    fn record_i64(&mut self, field: &Field, value: i64) {
+        self.others.push((field.name(), value.into()));
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.others.push((field.name(), value.into()));
+    }
+
+    fn record_bool(&mut self, field: &Field, value: bool) {
+        self.others.push((field.name(), value.into()));
+    }
+}

@@ -1,0 +1,33 @@
+//! Keeping text from pods, images and plugins from acting on the terminal or log that shows it.
+
+/// Whether a character can move the cursor, end a line or reorder what follows it.
+fn acts(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Writes each such character as JSON's escape for it, so JSON stays valid and means the same.
+pub fn inert(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            '\n' => safe += "\\n",
+            c if acts(c) => safe += &format!("\\u{:04x}", u32::from(c)),
+            c => safe.push(c),
+        }
+    }
+    safe
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_that_acts_gets_through_and_json_keeps_its_meaning() {
+        let hostile = "é\n\r\u{1b}[2J\u{7f}\u{9b}\u{2028}\u{202e}";
+        assert_eq!(inert(hostile), r"é\n\u000d\u001b[2J\u007f\u009b\u2028\u202e");
+        let json = inert(&serde_json::json!(hostile).to_string());
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), hostile);
+    }
+}

@@ -1,0 +1,64 @@
+//! Steps that begin and end at another's word, such as a pull's layers and CNI's plugins.
+
+use davit_linux::clock;
+
+use super::{Step, Tracer, excerpt};
+use crate::task::lock;
+
+/// A step in flight. Dropping it ends it as cut short.
+pub struct Span {
+    tracer: Tracer,
+    serial: u64,
+}
+
+impl Tracer {
+    pub fn span(&self, name: &str) -> Span {
+        Span { serial: self.begin(excerpt(name).into()), tracer: self.clone() }
+    }
+
+    /// Notes a failure, unless it was the last step's.
+    pub fn refusal(&self, name: &str, error: &anyhow::Error) {
+        let message = davit_linux::error::describe(error);
+        let last = lock(&self.trace.steps).back().and_then(|step| step.error.clone());
+        if !last.is_some_and(|last| message.contains(&last)) {
+            self.span(name).end(Some(&message));
+        }
+    }
+
+    /// A part of the step that is in flight.
+    pub fn part(&self, name: &str) -> Span {
+        let span = self.span(name);
+        span.change(|step| step.is_part = true);
+        span
+    }
+}
+
+impl Span {
+    /// For a step that has only waited so far.
+    pub fn begin_again(&self, name: &str) {
+        self.change(|step| (step.name, step.began) = (excerpt(name).into(), clock::now()));
+    }
+
+    pub fn end(&self, error: Option<&str>) {
+        self.change(|step| (step.ended, step.error) = (Some(clock::now()), error.map(excerpt)));
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Step)) {
+        let mut steps = lock(&self.tracer.trace.steps);
+        let own = steps.iter_mut().rfind(|step| step.serial == self.serial);
+        own.filter(|step| step.ended.is_none()).map(change);
+    }
+}
+
+impl Drop for Span {
+    fn drop(&mut self) {
+        self.end(Some("cut short"));
+    }
+}
+
+impl davit_cni::Observer for Tracer {
+    fn begin(&self, verb: &str, plugin: &str) -> davit_cni::Ending {
+        let span = self.part(&format!("CNI {verb} by {plugin}"));
+        Box::new(move |error| span.end(error.map(ToString::to_string).as_deref()))
+    }
+}

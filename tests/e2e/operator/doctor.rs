@@ -1,0 +1,199 @@
+use davit_tests::registry::ADDRESS;
+
+use super::*;
+
+/// The machine's own kubelet, if it has one, is not this node's.
+const DOCTOR: &str = "unshare --mount sh -c '[ ! -d /var/lib/kubelet ] || mount -t tmpfs none /var/lib/kubelet; exec davit doctor \"$@\"' sh";
+
+#[test]
+fn a_sound_node_passes_with_a_real_container_and_keeps_nothing_of_it() {
+    story(async |_| {
+        let checks = [
+            "daemon",
+            "settings",
+            "kernel",
+            "overlay",
+            "seccomp",
+            "apparmor",
+            "network",
+            "leftovers",
+            "container",
+        ];
+        let (checks, report) = (checks.map(|check| format!("ok    {check}")), operator(DOCTOR));
+        assert_shows(&report, &checks.each_ref().map(String::as_str));
+        assert_shows(&report, &["bridge, host-local", "on the pod network", "Failures: 0."]);
+        assert_shows(&node::daemon_log(), &["container exited", "code=0"]);
+        assert_eq!(
+            operator(
+                "davit image ls -q | wc -l; davit pod ls -q; find root /run/davit -name '*doctor*'"
+            ),
+            "1\n"
+        );
+    });
+}
+
+#[test]
+fn each_fault_of_the_network_comes_with_its_remedy() {
+    story(async |_| {
+        for (damage, problem, remedy) in [
+            ("sed -i s/host-local/absent/ net.d/*", "\"absent\" is not installed", "cni_bin_dirs"),
+            ("echo { >net.d/00-a.conf", "00-a.conf: EOF", "mend or remove"),
+            ("rm net.d/*", "no CNI configuration", "add-on"),
+        ] {
+            operator(damage);
+            let (code, report) = attempt(DOCTOR);
+            assert_shows(
+                &report,
+                &["FAIL  network", problem, "fix: ", remedy, "on the host's network"],
+            );
+            assert_eq!(code, 1);
+        }
+        let old = r#"[ $CNI_COMMAND != VERSION ] || echo '{"supportedVersions": ["0.3.1"]}'"#;
+        node::set_network(&json!([node::script_plugin("old", old)]));
+        assert_fails(DOCTOR, 1, "but it speaks [\"0.3.1\"]");
+
+        let broken = "[ $CNI_COMMAND != ADD ] || { echo no addresses left; exit 1; }";
+        node::set_network(&json!([node::script_plugin("broken", broken)]));
+        assert_shows(&attempt(DOCTOR).1, &["FAIL  container", "no addresses left", "fix: "]);
+    });
+}
+
+#[test]
+fn without_a_daemon_it_still_checks_the_files_and_the_disk() {
+    story(async |node| {
+        node.crash();
+        operator(
+            "mkdir small stacked l u w; mount -t tmpfs -o size=64k small small; mount -t overlay o -o lowerdir=l,upperdir=u,workdir=w stacked",
+        );
+        for (settings, parts) in [
+            ("rot = 1", ["FAIL  settings", "nearest is \"root\""]),
+            ("root = 'stacked/davit'", ["FAIL  overlay", "ext4"]),
+            ("root = 'small'", ["FAIL  disk", "davit df"]),
+            ("cgroup_driver = 'systemd'", ["FAIL  cgroups", "cgroupfs"]),
+        ] {
+            let defaults = if settings.starts_with("root") { "" } else { "root = 'root'" };
+            std::fs::write(scratch().join("other.toml"), format!("{settings}\n{defaults}"))
+                .unwrap();
+            let (code, report) = attempt(&format!("{DOCTOR} --config other.toml"));
+            assert_shows(
+                &report,
+                &["FAIL  daemon", "systemctl start", parts[0], parts[1], "skip  container"],
+            );
+            assert_eq!(code, 1);
+        }
+        operator("umount small stacked");
+        node.restart().await;
+    });
+}
+
+#[test]
+fn a_kubelet_that_uses_another_runtime_is_found() {
+    story(async |_| {
+        operator("cp $(command -v sh) kubelet; mkdir kubelet.d");
+        let report = async |flags: &str| {
+            let _kubelet = in_background("out", &format!("./kubelet -c 'echo up; read x' {flags}"));
+            shown("out", "up").await;
+            attempt("davit doctor").1
+        };
+        assert_shows(
+            &report("").await,
+            &["FAIL  kubelet", "containerd.sock, by default", node::SOCKET],
+        );
+        operator("echo 'containerRuntimeEndpoint: unix:///run/crio.sock' >kubelet.yaml");
+        let file = "--config $PWD/kubelet.yaml --config-dir=$PWD/kubelet.d";
+        assert_shows(&report(file).await, &["FAIL  kubelet", "crio.sock", "kubelet.yaml"]);
+        operator(
+            r#"echo '{"containerRuntimeEndpoint": "unix:///var/run/davit/davit.sock"}' >kubelet.d/a.conf"#,
+        );
+        assert_shows(
+            &report(file).await,
+            &["warn  kubelet", "--containerd=/run/davit/containerd.sock"],
+        );
+        let flags = format!(
+            "--container-runtime-endpoint={} --containerd /run/davit/containerd.sock",
+            node::SOCKET
+        );
+        assert_shows(&report(&flags).await, &["ok    kubelet"]);
+    });
+}
+
+#[test]
+fn leftovers_are_named_and_left_alone() {
+    story(async |_| {
+        let run =
+            in_background("out", "davit run --name lost busybox sh -c 'echo ready; sleep 1000'");
+        shown("out", "ready").await;
+        assert_shows(&operator(DOCTOR), &["ok    leftovers"]);
+        drop(run);
+        let id = "a".repeat(64);
+        let files = format!("root/etc/{id} leases/test/10.88.0.99 root/pods/{id}.torn");
+        operator(&format!("echo {id} | tee {files}; touch -d yesterday {files}"));
+        assert_shows(
+            &operator(DOCTOR),
+            &["`davit run` that was killed", "root/etc/aaa", "10.88.0.99", ".torn", "Failures: 0."],
+        );
+        operator(&format!("davit pod rm lost; rm {files}"));
+    });
+}
+
+#[test]
+fn given_an_image_it_shows_each_endpoints_answer_to_each_login() {
+    story(async |_| {
+        let settings = format!(
+            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:5001'}}\nauth: {{htpasswd: {{realm: test, path: users}}}}",
+            scratch().join("registry").display()
+        );
+        std::fs::write(scratch().join("private.yml"), settings).unwrap();
+        operator("htpasswd -Bbc users ci sesame");
+        let _private = in_background("private", "docker-registry serve private.yml");
+        until("the registry", async || std::net::TcpStream::connect("127.0.0.1:5001").is_ok())
+            .await;
+        let hosts = format!(
+            "server = 'http://127.0.0.1:5001'\n[host.'http://127.0.0.1:1']\n[host.'http://{ADDRESS}']\ncapabilities = ['pull']"
+        );
+        operator("mkdir certs.d/docker.io");
+        std::fs::write(scratch().join("certs.d/docker.io/hosts.toml"), hosts).unwrap();
+
+        let (code, report) = attempt(&format!("{DOCTOR} busybox"));
+        assert_shows(
+            &report,
+            &[
+                "127.0.0.1:1 (from /",
+                "cannot connect",
+                ":5000",
+                "capabilities",
+                ":5001",
+                "401",
+                "--username",
+                "FAIL  image",
+            ],
+        );
+        assert_eq!(code, 1);
+
+        let logins = json!({"auths": {
+            "docker.io/library": {"username": "old", "password": "expired"},
+            "https://index.docker.io/v1/": {"auth": "Y2k6c2VzYW1l"},
+            "other.test": {"username": "stranger", "password": "secret"},
+        }});
+        std::fs::write(scratch().join("logins.json"), logins.to_string()).unwrap();
+        let (code, report) = attempt(&format!("{DOCTOR} --auth-file logins.json busybox"));
+        assert_shows(
+            &report,
+            &[
+                "without ci's login",
+                "as ci: sha256:",
+                "as old: 401",
+                "would come from http://127.0.0.1:5001",
+            ],
+        );
+        assert!(
+            code == 0
+                && !["sesame", "expired", "stranger"].iter().any(|word| report.contains(word)),
+            "{report}"
+        );
+        assert_shows(
+            &operator(&format!("echo sesame | {DOCTOR} -u ci busybox")),
+            &["as ci: sha256:"],
+        );
+    });
+}
