@@ -1,20 +1,25 @@
-//! `make demo`: one pod on a throwaway node, step by step. An argument names an image of the
-//! user's own to run instead of busybox.
+//! `make demo`: an operator's commands on a throwaway node, each shown as it would be typed. An
+//! argument names an image of the user's own to run instead of busybox.
 
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
-use davit_proto::cri::{ContainerConfig, ContainerState};
+use davit_proto::cri::ContainerState;
 use davit_tests::client::Client;
 use davit_tests::image::Image;
 use davit_tests::isolation::{self, Host};
 use davit_tests::leaks::Census;
 use davit_tests::node::Node;
 use davit_tests::process::{self, Service};
-use davit_tests::{block_on, registry, request};
+use davit_tests::{block_on, program, registry};
+use rustix::process::Signal;
 
-const SCRIPT: &str = "echo \"Hello from $(hostname), as PID $$\"; ip -4 -o address show eth0 | awk '{print $2, $4}'; echo ready; exec sleep 1000";
+const SCRIPT: &str = "echo \"Hello from $(hostname), as PID $$\"; ip -4 -o address show eth0 | cut -c 4-28; ps; read -r line";
+
+/// How long the container gets to show its output.
+const GLANCE: Duration = Duration::from_secs(2);
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -25,48 +30,46 @@ fn main() -> ExitCode {
     } else {
         prepare(args.first())
     };
-    outcome.map_or_else(
-        |error| {
-            eprintln!(
-                "demo: {}",
-                error
-                    .downcast_ref::<tonic::Status>()
-                    .map_or(error.to_string(), |status| status.message().into())
-            );
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    outcome
+        .inspect_err(|error| eprintln!("demo: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-fn step(text: impl std::fmt::Display) {
-    println!("\n== {text}");
+fn step(text: &str) {
+    let (bold, plain) =
+        if std::io::stdout().is_terminal() { ("\x1b[1m", "\x1b[0m") } else { ("", "") };
+    println!("\n{bold}== {text}{plain}");
 }
 
-fn quote(text: &str) {
-    text.lines().for_each(|line| println!("   {}", line.replace(char::is_control, " ")));
+/// Shows the command, and returns it ready to run.
+fn davit(args: &[&str]) -> Command {
+    let quote =
+        |word: &&str| if word.contains(' ') { format!("'{word}'") } else { word.to_string() };
+    println!("$ davit {}", args.iter().map(quote).collect::<Vec<_>>().join(" "));
+    let mut command = Command::new(program("davit"));
+    command.args(args).env_remove("CONTAINER_RUNTIME_ENDPOINT");
+    command
+}
+
+fn succeed(command: &mut Command) -> Outcome {
+    if command.status()?.success() { Ok(()) } else { Err("it did not get to the end".into()) }
 }
 
 /// On the host. The node has no way out, so a user's image is pulled before it starts.
 fn prepare(image: Option<&String>) -> Outcome {
     let dir = PathBuf::from(process::shell("mktemp -d /var/tmp/davit-demo.XXXXXX").trim());
-    let outcome =
-        image.map_or(Ok(()), |image| block_on(pull_from_outside(&dir, image))).and_then(|()| {
-            let status = isolation::command(
-                Host::Private,
-                [dir.to_str().unwrap()].into_iter().chain(image.map(String::as_str)),
-            )
-            .status()?;
-            if status.success() { Ok(()) } else { Err("it did not get to the end".into()) }
-        });
+    let args = [dir.to_str().unwrap()].into_iter().chain(image.map(String::as_str));
+    let outcome = image
+        .map_or(Ok(()), |image| block_on(pull_from_outside(&dir, image)))
+        .and_then(|()| succeed(&mut isolation::command(Host::Private, args)));
     // All mounts were made in the node's namespace, which has gone.
     std::fs::remove_dir_all(dir)?;
     outcome
 }
 
 async fn pull_from_outside(dir: &Path, image: &str) -> Outcome {
-    step(format!("Pulling {image}"));
-    let mut command = Command::new(davit_tests::program("davit"));
+    step(&format!("Pulling {image}"));
+    let mut command = Command::new(program("davit"));
     command.args(
         "serve --config /dev/null --root root --state state --listen socket --cni-conf-dir none"
             .split(' '),
@@ -77,82 +80,77 @@ async fn pull_from_outside(dir: &Path, image: &str) -> Outcome {
         daemon.assert_running(&dir.join("log"));
         Client::connect(&dir.join("socket")).await
     });
-    quote(&client.await.try_pull(image).await?);
-    Ok(())
+    // A daemon answers this once it has run its trial container, and has nothing left in flight.
+    client.await.runtime().status(davit_proto::cri::StatusRequest::default()).await?;
+    succeed(davit(&["image", "pull", image]).env("CONTAINER_RUNTIME_ENDPOINT", dir.join("socket")))
 }
 
 /// Inside the node.
 async fn show(dir: &Path, own_image: Option<&String>) -> Outcome {
     step("Starting a registry and `davit serve` in private namespaces");
     let node = Node::start(dir.join("root")).await;
-    let config = match own_image {
-        Some(name) => ContainerConfig {
-            image: Some(request::image(name)),
-            command: Vec::new(),
-            stdin: true,
-            ..request::container("app", "")
-        },
+    let busybox = format!("{}/busybox:latest", registry::ADDRESS);
+    let words = match own_image {
+        Some(name) => vec![name.as_str()],
         None => {
             node.registry.push("busybox:latest", &Image::busybox()).await;
-            let name = format!("{}/busybox:latest", registry::ADDRESS);
-            step(format!("Pulling {name}"));
-            quote(&node.try_pull(&name).await?);
-            ContainerConfig {
-                image: Some(request::image(&name)),
-                ..request::container("app", SCRIPT)
-            }
+            vec![&busybox, "sh", "-c", SCRIPT]
         }
     };
 
     step("Running a pod on a bridge network");
-    let (before, began) = (Census::take(), Instant::now());
-    let pod = node.try_run_pod(request::pod("demo")).await?;
-    let container = node.try_create(&pod, config).await?;
-    node.try_start(&container).await?;
-    quote(&format!(
-        "pod {} has the address {}, and started in {:.0?}",
-        &pod[..12],
-        node.pod_ip(&pod).await,
-        began.elapsed()
-    ));
-
-    step("Its log");
-    match own_image {
-        Some(_) => tokio::time::sleep(Duration::from_secs(2)).await,
-        None => node.wait_for_log(&container, "ready").await,
+    let before = Census::take();
+    let args = [&["run", "-i", "--name", "demo"][..], &words].concat();
+    let mut run = Service::start(davit(&args).stdin(Stdio::piped()));
+    let container = glance_at(&node, &mut run).await;
+    if let Some(container) = &container {
+        show_family(node.pid(container).await)?;
+        step("Who uses the disk");
+        succeed(&mut davit(&["df"]))?;
     }
-    quote(&node.log(&container).await);
-    let status = node.status(&container).await;
-    if status.state() == ContainerState::ContainerRunning {
-        look_inside(&node, &container, own_image.is_some()).await?;
-    } else {
-        step(format!("The container has exited with code {}", status.exit_code));
-    }
+    step("Where the time went");
+    succeed(&mut davit(&["trace", "demo"]))?;
 
-    step("Stopping and removing the pod");
-    node.delete_pod(&pod).await;
+    if container.is_some() {
+        step("Pressing Ctrl-C");
+        process::signal(run.pid(), Signal::INT);
+    }
+    let code = run.0.wait()?.code().ok_or("davit run was killed")?;
+    println!("davit run exited with {code}");
+    if (125..=127).contains(&code) || (own_image.is_none() && container.is_none()) {
+        return Err("the container did not run".into());
+    }
     before.assert_nothing_added().await;
     assert!(node.pod_files().is_empty());
-    quote("no mount, cgroup, process, address or file is left");
+    println!("no mount, cgroup, process, address or file is left");
     Ok(())
 }
 
-async fn look_inside(node: &Node, container: &str, may_lack_tools: bool) -> Outcome {
-    step("Running `ps` in it");
-    match node.try_exec(container, &["ps"], 10).await {
-        Err(status) if may_lack_tools => quote(status.message()),
-        reply => quote(&String::from_utf8_lossy(&reply?.stdout)),
-    }
+/// The container's id once it has run for a moment, or `None` if it ends before that.
+async fn glance_at(node: &Node, run: &mut Service) -> Option<String> {
+    let mut since = None;
+    davit_tests::eventually("the container", async || {
+        if run.0.try_wait().unwrap().is_some() {
+            return Some(None);
+        }
+        let container = node.containers(Default::default()).await.pop()?;
+        let is_running = container.state() == ContainerState::ContainerRunning;
+        (is_running && since.get_or_insert_with(Instant::now).elapsed() > GLANCE)
+            .then_some(Some(container.id))
+    })
+    .await
+}
 
+fn show_family(pid: i32) -> Outcome {
     step("Its parent is the shim, and the runtime has gone");
-    let process = process::find(node.pid(container).await).ok_or("the container has exited")?;
+    let process = process::find(pid).ok_or("the container has exited")?;
     let shim = process::find(process.parent).ok_or("the container has no parent")?;
     let daemon = process::find(shim.parent).ok_or("the shim has no parent")?;
-    for (depth, process) in [&daemon, &shim, &process].iter().enumerate() {
-        quote(&format!("{}{} (pid {})", ["", "└─ ", "   └─ "][depth], process.name, process.pid));
+    for (branch, process) in ["", "└─ ", "   └─ "].iter().zip([&daemon, &shim, &process]) {
+        println!("{branch}{} (pid {})", process.name.escape_debug(), process.pid);
     }
     let runtimes = process::all().iter().filter(|process| process.name == "davit-runtime").count();
-    quote(&format!("davit-runtime processes: {runtimes}"));
+    println!("davit-runtime processes: {runtimes}");
     assert_eq!((shim.name.as_str(), runtimes), ("davit-shim", 0));
     Ok(())
 }
