@@ -9,6 +9,8 @@ CARGO_BUILD := --locked --profile $(PROFILE)
 
 # With no loader and no relocations these start sooner, and each shim dirties fewer pages.
 STATIC := -C target-feature=+crt-static -C relocation-model=static
+# Without unwind tables; the script says why.
+LEAN := $(if $(filter release,$(PROFILE)),-C link-arg=-Tpackaging/no-unwind-tables.ld -C link-arg=-Xlinker -C link-arg=--no-eh-frame-hdr)
 
 # Containers need root. Building does not, so only the runs are raised.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$$PATH")
@@ -17,18 +19,22 @@ export CARGO_TARGET_$(shell uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_RUNNER := $
 
 SCRIPTS = $(shell git grep -lE '^\#! ?/(usr/bin/env |bin/)(ba)?sh' -- . ':!*.rs' ':!*.md')
 
-.PHONY: help build tools demo test test-native test-vm conformance lint clean
+.PHONY: help build package tools demo test test-native test-vm test-package conformance lint audit clean
 
 help: ## List the targets
 	@sed -nE 's/^([a-z0-9-]+):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
 
 build: ## Put davit, davit-shim and davit-runtime in target/bin
 	@packaging/prerequisites build
-	cargo build $(CARGO_BUILD) -p davit
+	cargo rustc $(CARGO_BUILD) -p davit --bin davit -- $(LEAN)
 	cargo rustc $(CARGO_BUILD) -p davit-shim --bin davit-shim -- $(STATIC)
 	LIBSECCOMP_LINK_TYPE=static LIBSECCOMP_LIB_PATH="$$(dirname "$$(cc -print-file-name=libseccomp.a)")" \
 		cargo rustc $(CARGO_BUILD) -p davit-runtime --bin davit-runtime -- $(STATIC)
 	install -D -t target/bin $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
+
+package: build ## Put a .deb and a tarball in target/package
+	@packaging/prerequisites package
+	@packaging/package
 
 tools: build
 	@packaging/prerequisites run
@@ -37,7 +43,7 @@ tools: build
 demo: tools ## Run a pod on a throwaway node; IMAGE=NAME runs your own
 	@$(AS_ROOT) target/debug/davit-demo $(IMAGE)
 
-test: test-native test-vm test-kubernetes ## Run the native, VM and Kubernetes tests
+test: test-native test-vm test-package test-kubernetes ## Run the native, VM, package and Kubernetes tests
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test
@@ -46,6 +52,10 @@ test-native: tools ## Run the unit tests, and the end-to-end tests in private na
 test-vm: tools ## Run the tests that need limits, systemd or AppArmor in a VM
 	@packaging/prerequisites vm
 	vagrant/vm run tests/in-vm $(or $(FILTER),--ignored vm::)
+
+test-package: build ## Install, upgrade and remove the packages in a fresh VM
+	@packaging/prerequisites package vm
+	vagrant/vm run packaging/test
 
 conformance: tools ## Run Kubernetes' critest, from PATH, in the VM
 	@command -v critest >/dev/null || { echo "critest is not on PATH; it comes with kubernetes-sigs/cri-tools" >&2; exit 1; }
@@ -57,6 +67,9 @@ lint: ## Check formatting, clippy and shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	shellcheck -xa $(SCRIPTS)
+
+audit: ## Check the dependencies' licences and sources, and the GitHub workflow
+	@packaging/audit
 
 clean: ## Delete all that was built
 	cargo clean
