@@ -19,6 +19,8 @@ pub enum Request {
     Begin,
     /// Open the source of the mount with this index, which I may have no right to reach.
     Source(usize),
+    /// Here is the mount with this index. Map its ids, which only the host's root may do.
+    MapIds(usize),
     /// The mounts are made: run the hooks that belong outside.
     Hooks,
     /// Here is my terminal's master.

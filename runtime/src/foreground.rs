@@ -10,8 +10,8 @@ use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use rustix::stdio::{stdin, stdout};
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::{self, OptionalActions, OutputModes, Termios};
 
 pub struct Foreground {
     signals: SignalFd,
@@ -40,8 +40,19 @@ impl Foreground {
     pub fn adopt_terminal(&mut self, master: OwnedFd) -> Result<()> {
         rustix::io::ioctl_fionbio(&master, true)?;
         let saved = termios::tcgetattr(stdin()).ok();
-        if let Some(mut raw) = saved.clone() {
+        // Only a raw terminal needs its lines to end in a carriage return. A file or pipe does not.
+        let to_raw_terminal = saved.is_some() && termios::isatty(stdout());
+        if !to_raw_terminal {
+            let mut inner = termios::tcgetattr(&master)?;
+            inner.output_modes -= OutputModes::ONLCR;
+            termios::tcsetattr(&master, OptionalActions::Now, &inner)?;
+        }
+        if let Some(saved) = &saved {
+            let mut raw = saved.clone();
             raw.make_raw();
+            if !to_raw_terminal {
+                raw.output_modes = saved.output_modes;
+            }
             termios::tcsetattr(stdin(), OptionalActions::Now, &raw)
                 .context("put the terminal in raw mode")?;
         }
@@ -100,9 +111,10 @@ impl Terminal {
     }
 
     fn copy_size(&self) {
-        if let Ok(size) =
-            termios::tcgetwinsize(stdin()).or_else(|_| termios::tcgetwinsize(stdout()))
-        {
+        let of_stream =
+            [stdin(), stdout(), stderr()].into_iter().find_map(|fd| termios::tcgetwinsize(fd).ok());
+        let of_session = || termios::tcgetwinsize(std::fs::File::open("/dev/tty").ok()?).ok();
+        if let Some(size) = of_stream.or_else(of_session) {
             let _ = termios::tcsetwinsize(&self.master, size);
         }
     }

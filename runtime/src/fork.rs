@@ -112,6 +112,10 @@ impl Child {
         Ok(Self { process: Some(Process::open(pid)?), pid, channel: outside })
     }
 
+    pub fn pidfd(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.process.as_ref().context("the child was released")?.as_fd())
+    }
+
     /// Lets it live on.
     pub fn release(mut self) -> Result<Process> {
         self.process.take().context("the child was released twice")
@@ -127,7 +131,16 @@ impl Drop for Child {
 }
 
 fn clone(flags: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> Result<Option<i32>> {
-    sys::clone(flags, cgroup).context("start a process in its namespaces and cgroup")
+    sys::clone(flags, cgroup).map_err(|error| {
+        let step = match error.raw_os_error() {
+            // Such a cgroup hands controllers down, or is threaded. The words are runc's.
+            Some(libc::EBUSY | libc::EOPNOTSUPP) => {
+                "error adding pid of the new process to cgroups"
+            }
+            _ => "start a process in its namespaces and cgroup",
+        };
+        anyhow::Error::from(error).context(step)
+    })
 }
 
 /// Entering a PID namespace affects only later children, and there is no way back out of a user

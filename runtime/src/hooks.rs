@@ -10,7 +10,7 @@ use davit_linux::process::Process;
 use davit_linux::spawn::Spawn;
 use oci_spec::runtime::{Hook, Hooks};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Pid, Signal};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use crate::state::State;
 
@@ -93,11 +93,6 @@ pub fn checked(hooks: Hooks) -> Result<Hooks> {
     Ok(hooks)
 }
 
-/// The runtime's own environment, for the hooks that run outside the container's root.
-pub fn own_environment() -> Vec<std::ffi::OsString> {
-    std::env::vars_os().map(|(key, value)| [key, value].join("=".as_ref())).collect()
-}
-
 fn run(hook: &Hook, state: &State<'_>, env: &[std::ffi::OsString]) -> Result<()> {
     // Files in memory, unlike pipes, block neither side whatever the hook reads or writes.
     let mut input = File::from(memfd_create("state", MemfdFlags::CLOEXEC)?);
@@ -130,15 +125,19 @@ fn run(hook: &Hook, state: &State<'_>, env: &[std::ffi::OsString]) -> Result<()>
         process.reap()?;
         bail!("{} ran past its timeout of {limit:?}", hook.path().display());
     }
-    let code = process.reap()?;
+    let wait = || rustix::process::waitid(WaitId::PidFd(process.as_fd()), WaitIdOptions::EXITED);
+    let status = rustix::io::retry_on_intr(wait)?.context("the hook is not our child")?;
+    let ending = match (status.terminating_signal(), status.exit_status()) {
+        (Some(signal), _) => format!("signal: {}", crate::sys::describe_signal(signal)),
+        (_, Some(0)) => return Ok(()),
+        (_, code) => format!("exit status {}", code.unwrap_or_default()),
+    };
     let mut text = Vec::new();
     output.rewind()?;
     output.take(MAX_OUTPUT).read_to_end(&mut text)?;
-    ensure!(
-        code == 0,
-        "{}: exit status {code}, output: {:?}",
+    bail!(
+        "{}: {ending}, output: {:?}",
         hook.path().display(),
         String::from_utf8_lossy(&text).trim()
-    );
-    Ok(())
+    )
 }

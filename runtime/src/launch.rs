@@ -1,18 +1,18 @@
 //! The runtime's side of starting a process, the same for `create`, `run` and `exec`: it serves
 //! the child's requests until the child has run its program or waits for `start`.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use davit_linux::{executable, socket, spawn};
 use rustix::fs::{FileType, Uid};
-use rustix::process::{DumpableBehavior, Rlimit};
+use rustix::process::{DumpableBehavior, Pid, Rlimit};
+use rustix::thread::CpuSet;
 
 use crate::channel::Request;
 use crate::foreground::Foreground;
 use crate::fork::Child;
-use crate::plan::namespaces::outside_id;
 use crate::plan::process::Process;
 use crate::procfs::Proc;
 use crate::seccomp::Filter;
@@ -23,17 +23,29 @@ use crate::sys;
 #[derive(Default)]
 pub struct Options {
     pub console_socket: Option<PathBuf>,
+    /// The Unix socket that receives a pidfd of the process.
+    pub pidfd_socket: Option<PathBuf>,
     pub pid_file: Option<PathBuf>,
     /// How many descriptors after standard error the process inherits.
     pub preserve_fds: u32,
     pub detach: bool,
 }
 
+impl Options {
+    /// A gap among the preserved descriptors would be filled by one of ours, which leads to the host.
+    pub fn check_descriptors(&self) -> Result<()> {
+        match (3..self.preserve_fds.saturating_add(3)).find(|fd| !sys::is_inherited(*fd)) {
+            Some(fd) => bail!("--preserve-fds {}: descriptor {fd} is not open", self.preserve_fds),
+            None => Ok(()),
+        }
+    }
+}
+
 /// Makes sure that a container cannot write to this program, by running it again if need be.
 pub fn protect_runtime() -> Result<()> {
     if let Some(program) = executable::protect_self().context("protect the runtime's binary")? {
         let args = spawn::c_strings(&std::env::args_os().collect::<Vec<_>>())?;
-        let env = spawn::c_strings(&crate::hooks::own_environment())?;
+        let env = spawn::c_strings(&spawn::own_environment())?;
         let Err(error) = nix::unistd::fexecve(program, &args, &env);
         return Err(std::io::Error::from(error)).context("run the runtime's protected copy");
     }
@@ -45,6 +57,19 @@ pub fn protect_runtime() -> Result<()> {
 /// Closes the `/proc` entries of this process, and of its children until they exec.
 pub fn hide() -> Result<()> {
     Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+/// Binds a process to these CPUs. 0 means this one.
+pub fn set_cpus(pid: i32, cpus: impl IntoIterator<Item = usize>) -> rustix::io::Result<()> {
+    let mut set = CpuSet::new();
+    cpus.into_iter().for_each(|cpu| set.set(cpu));
+    rustix::thread::sched_setaffinity(Pid::from_raw(pid), &set)
+}
+
+/// Frees a process from the CPUs to which our caller is bound. Its cpuset still holds.
+pub fn allow_all_cpus(pid: i32) {
+    // If it has died, the channel will tell why.
+    let _ = set_cpus(pid, 0..CpuSet::MAX_CPU);
 }
 
 pub struct Launch<'a> {
@@ -130,6 +155,9 @@ impl<'a> Launch<'a> {
 
     /// Publishes the pid. In the foreground, also stays with the process and returns its exit code.
     pub fn finish(self, child: Child) -> Result<u8> {
+        if let Some(path) = &self.options.pidfd_socket {
+            send_to(path, b"pidfd", child.pidfd()?).context("send the pidfd to its socket")?;
+        }
         if let Some(path) = &self.options.pid_file {
             let written = davit_linux::file::replace(path, child.pid.to_string().as_bytes(), 0o644);
             written.with_context(|| format!("write the pid file {}", path.display()))?;
@@ -140,17 +168,22 @@ impl<'a> Launch<'a> {
 
     fn finish_from_outside(&self, pid: i32) -> Result<()> {
         if let Some(scheduler) = self.process.scheduler {
-            sys::set_scheduler(pid, scheduler).context("set process.scheduler")?;
+            sys::set_scheduler(pid, scheduler).map_err(|error| {
+                let deadline = scheduler.policy == libc::SCHED_DEADLINE.cast_unsigned();
+                let refused = error.raw_os_error() == Some(libc::EPERM);
+                anyhow::Error::from(error).context(if deadline && refused {
+                    "a deadline process scheduler can't be used together with AllowedCPUs, or without CAP_SYS_NICE"
+                } else {
+                    "set process.scheduler"
+                })
+            })?;
         }
         self.give_pipes_to_user(pid)
     }
 
     /// Opening `/dev/stdout` opens the pipe anew, which only its owner may do.
     fn give_pipes_to_user(&self, pid: i32) -> Result<()> {
-        let map = self.proc.read(&format!("{pid}/uid_map"))?;
-        let uid = outside_id(&map, self.process.uid).with_context(|| {
-            format!("uid {} is not mapped in the user namespace", self.process.uid)
-        })?;
+        let uid = self.proc.outside_uid(pid, self.process.uid)?;
         for fd in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
             let stat = rustix::fs::fstat(fd)?;
             if FileType::from_raw_mode(stat.st_mode) == FileType::Fifo && stat.st_uid != uid {
@@ -164,7 +197,7 @@ impl<'a> Launch<'a> {
     fn hand_over_console(&mut self, master: OwnedFd) -> Result<()> {
         match (&mut self.foreground, &self.options.console_socket) {
             (Some(foreground), _) => foreground.adopt_terminal(master),
-            (None, Some(path)) => send_to(path, b"/dev/ptmx", &master)
+            (None, Some(path)) => send_to(path, b"/dev/ptmx", master.as_fd())
                 .context("send the terminal to the console socket"),
             (None, None) => bail!("nobody takes the terminal"),
         }
@@ -185,15 +218,15 @@ impl<'a> Launch<'a> {
             "ociVersion": OCI_VERSION, "fds": ["seccompFd"], "pid": child.pid, "metadata": metadata,
             "state": container.state(if first { Status::Creating } else { Status::Running }),
         });
-        send_to(path, &serde_json::to_vec(&message)?, listener)
-            .context("send the listener to the seccomp agent")
+        send_to(path, message.to_string().as_bytes(), listener.as_fd())
+            .context("failed to connect with seccomp agent")
     }
 }
 
-fn send_to(path: &Path, message: &[u8], fd: &OwnedFd) -> Result<()> {
+fn send_to(path: &Path, message: &[u8], fd: BorrowedFd<'_>) -> Result<()> {
     let mut stream =
         socket::connect(path).with_context(|| format!("connect to {}", path.display()))?;
     stream.set_nonblocking(false)?;
-    let sent = socket::send(&stream, message, &[fd.as_fd()])?;
+    let sent = socket::send(&stream, message, &[fd])?;
     Ok(std::io::Write::write_all(&mut stream, &message[sent..])?)
 }

@@ -21,19 +21,17 @@ mod placement;
 mod plan;
 mod procfs;
 mod rootless;
+mod scope;
 mod seccomp;
 mod state;
 mod sys;
 
-use std::process::ExitCode;
-
-/// Runs the command in this process's arguments.
-pub fn main() -> ExitCode {
-    match cli::run() {
-        Ok(code) => ExitCode::from(code),
-        Err(error) => {
-            log::error(&davit_linux::error::describe(&error));
-            ExitCode::from(if error.is::<commands::exec::ExecFailed>() { 255 } else { 1 })
-        }
-    }
+/// Runs the command in this process's arguments, and returns the exit code.
+pub fn main() -> u8 {
+    let mut heading = cli::program_name();
+    let ready = sys::fill_standard_streams().and_then(|()| sys::survive_broken_pipes());
+    ready.map_err(Into::into).and_then(|()| cli::run(&mut heading)).unwrap_or_else(|error| {
+        log::error(&heading, &davit_linux::error::describe(&error));
+        if error.is::<commands::exec::ExecFailed>() { 255 } else { 1 }
+    })
 }

@@ -39,14 +39,15 @@ pub fn warn(message: impl Display) {
     write("warning", &message.to_string());
 }
 
-/// Logs the error that ends this run. It also goes to standard error, as plain text.
-pub fn error(message: &str) {
+/// Logs the error that ends this run. It also goes to standard error, as plain text under
+/// the heading.
+pub fn error(heading: &str, message: &str) {
     let log = LOG.get_or_init(Log::default);
     if log.file.is_some() || log.json {
         write("error", message);
     }
     if log.file.is_some() || !log.json {
-        let _ = writeln!(std::io::stderr(), "davit-runtime: {message}");
+        let _ = writeln!(std::io::stderr(), "{heading}: {message}");
     }
 }
 

@@ -4,7 +4,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use libc::{IFLA_IFNAME, IFLA_NET_NS_PID, RTM_GETADDR, RTM_GETLINK, RTM_NEWADDR, RTM_SETLINK};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
@@ -41,6 +41,8 @@ impl Netlink {
         inside: &Self,
     ) -> Result<()> {
         let index = self.index(name)?;
+        ensure!(inside.index(new_name).is_err(), "the container already has a {new_name}");
+        let present = inside.indexes()?;
         let mut addresses = self.call(RTM_GETADDR, DUMP, &[0; 8])?;
         // `struct ifaddrmsg`: family, prefix length, flags, scope, interface.
         addresses.retain(|address| {
@@ -52,7 +54,9 @@ impl Netlink {
         push_attribute(&mut request, IFLA_IFNAME, format!("{new_name}\0").as_bytes());
         self.call(RTM_SETLINK, 0, &request)?;
 
-        let index = inside.index(new_name)?;
+        // The kernel fills in a name such as `net%d`, and may give the interface another index.
+        let index = inside.indexes()?.into_iter().find(|index| !present.contains(index));
+        let index = index.context("it did not arrive")?;
         for address in addresses {
             let mut request = [&address[..4], &index].concat();
             for (kind, value) in
@@ -76,6 +80,11 @@ impl Netlink {
             .first()
             .and_then(|reply| reply.get(4..8)?.try_into().ok())
             .context("empty netlink reply")
+    }
+
+    fn indexes(&self) -> Result<Vec<[u8; 4]>> {
+        let links = self.call(RTM_GETLINK, DUMP, &link(0, None))?;
+        Ok(links.iter().filter_map(|link| link.get(4..8)?.try_into().ok()).collect())
     }
 
     /// Sends one request, and returns the bodies of the replies.

@@ -3,15 +3,16 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use davit_linux::cgroup::{self, Cgroup, Tree};
-use davit_linux::systemd::{self, Manager, Property, Value};
+use davit_linux::error::found;
 use nix::sched::CloneFlags;
 use serde::{Deserialize, Serialize};
 
+use crate::plan::Plan;
 use crate::plan::limits::{self, Setting};
-use crate::plan::{Plan, number_list};
-use crate::{device_filter, rootless};
+use crate::scope::Scope;
+use crate::{device_filter, log, rootless};
 
 /// It is recorded before anything is made, so that `delete` always finds what there is.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -19,14 +20,6 @@ pub struct Placement {
     /// The cgroup's directory. A scope's is known only once systemd has made it.
     pub dir: Option<PathBuf>,
     pub scope: Option<Scope>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Scope {
-    unit: String,
-    slice: String,
-    /// Whether it belongs to the user's manager rather than the system's.
-    pub of_user: bool,
 }
 
 impl Placement {
@@ -54,16 +47,22 @@ impl Placement {
         if rootless::is_rootless()
             && !dir.ancestors().find(|dir| dir.exists()).is_some_and(writable)
         {
-            let asked = plan.limits.iter().any(|setting| !setting.optional);
+            let dir = dir.display();
             ensure!(
-                !asked,
-                "rootless needs a delegated cgroup for limits, and {} is not one: permission denied",
-                dir.display()
+                plan.cgroup.is_none(),
+                "unable to apply cgroup configuration: create {dir}: permission denied"
             );
             ensure!(
-                plan.namespaces.new.contains(CloneFlags::CLONE_NEWPID),
-                "without a cgroup, only a new PID namespace lets all of a container be killed"
+                plan.limits.iter().all(|setting| setting.optional),
+                "rootless needs no limits + no cgrouppath when no permission is granted for cgroups: \
+                 create {dir}: permission denied"
             );
+            if !plan.namespaces.new.contains(CloneFlags::CLONE_NEWPID) {
+                log::warn(
+                    "with neither a cgroup nor a PID namespace, only the container's first process \
+                     can be killed. Such configuration is strongly discouraged",
+                );
+            }
             return Ok(Self::default());
         }
         Ok(Self { dir: Some(dir), scope: None })
@@ -106,7 +105,7 @@ impl Placement {
                 scope.unit
             );
             self.dir = Some(dir);
-            limits::apply(&plan.limits, &self.open()?)?;
+            Scope::write_limits(&plan.limits, &self.open()?)?;
         }
         // An unprivileged user cannot load a filter, and can open no more devices than outside.
         // systemd leaves alone a filter that is not its own, also when it reloads.
@@ -117,6 +116,27 @@ impl Placement {
         }
     }
 
+    /// Lets a user make cgroups beneath a scope. Its own limits stay out of that user's reach.
+    pub fn delegate(&self, uid: u32) -> Result<()> {
+        if self.scope.is_none() || !rustix::process::geteuid().is_root() {
+            return Ok(());
+        }
+        let cgroup = self.open()?;
+        let names = std::fs::read_to_string("/sys/kernel/cgroup/delegate");
+        for name in names.context("read /sys/kernel/cgroup/delegate")?.lines().chain(["."]) {
+            let path = cgroup.path().join(name);
+            found(std::os::unix::fs::chown(&path, Some(uid), None))
+                .with_context(|| format!("give {} to user {uid}", path.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Whether a process is in the cgroup, or beneath it.
+    pub fn holds(&self, pid: i32) -> bool {
+        let of_process = || Tree::find()?.path(&cgroup::name_of(pid)?);
+        self.dir.as_ref().is_some_and(|dir| of_process().is_ok_and(|path| path.starts_with(dir)))
+    }
+
     pub fn open(&self) -> Result<Cgroup> {
         let dir = self.dir.as_ref().context("the container has no cgroup")?;
         Cgroup::open(dir).with_context(|| format!("open the cgroup {}", dir.display()))
@@ -124,158 +144,17 @@ impl Placement {
 
     pub fn update(&self, settings: &[Setting]) -> Result<()> {
         let cgroup = self.open()?;
-        if let Some(scope) = &self.scope {
-            scope.manager()?.set_properties(&scope.unit, &properties(settings, Some(&cgroup))?)?;
+        match &self.scope {
+            Some(scope) => scope.update(settings, &cgroup),
+            None => limits::apply(settings, &cgroup),
         }
-        limits::apply(settings, &cgroup)
     }
 
     pub fn destroy(&self) -> Result<()> {
         // Without a directory the scope may be another container's, whose name we were refused.
         let Some(dir) = &self.dir else { return Ok(()) };
         Cgroup::destroy(dir)?;
-        // It fails if systemd has already noticed that the scope is empty.
-        self.scope
-            .as_ref()
-            .map(|scope| scope.manager().and_then(|mut manager| manager.stop(&scope.unit)));
+        self.scope.iter().for_each(Scope::stop);
         Ok(())
-    }
-}
-
-impl Scope {
-    fn parse(path: &str, of_user: bool) -> Result<Self> {
-        let [slice, prefix, name] = path.split(':').collect::<Vec<_>>()[..] else {
-            bail!(
-                "expected cgroupsPath to be of format \"slice:prefix:name\" for systemd cgroups, got {path:?} instead"
-            )
-        };
-        ensure!(
-            !name.is_empty() && !name.ends_with(".slice") && !path.contains('/'),
-            "linux.cgroupsPath {path:?} does not name a scope"
-        );
-        let slice = if !slice.is_empty() {
-            slice
-        } else if of_user {
-            "user.slice"
-        } else {
-            "system.slice"
-        };
-        systemd::slice_path(slice)?;
-        Ok(Self {
-            unit: format!("{prefix}{}{name}.scope", if prefix.is_empty() { "" } else { "-" }),
-            slice: slice.into(),
-            of_user,
-        })
-    }
-
-    fn manager(&self) -> Result<Manager> {
-        if !self.of_user {
-            return Manager::system();
-        }
-        Manager::connect(
-            &rootless::runtime_dir()
-                .context("XDG_RUNTIME_DIR must be set to reach the user's systemd")?
-                .join("systemd/private"),
-        )
-    }
-
-    fn start(&self, pid: i32, settings: &[Setting]) -> Result<()> {
-        let mut all = systemd::delegated_scope("davit-runtime container", &self.slice, &[pid]);
-        all.extend(properties(settings, None)?);
-        self.manager()?.start_scope(&self.unit, &all)
-    }
-
-    /// Has systemd move a process in, which a user may not do from a login session's cgroup.
-    pub fn attach(&self, pid: i32, below: &Path) -> Result<()> {
-        self.manager()?.attach(&self.unit, &Path::new("/").join(below).to_string_lossy(), pid)
-    }
-}
-
-/// The same limits in systemd's terms. It rewrites these files whenever it reloads.
-fn properties(settings: &[Setting], present: Option<&Cgroup>) -> Result<Vec<Property>> {
-    let mut all = Vec::new();
-    for Setting { file, value, .. } in settings {
-        let number = |text: &str| {
-            if text == "max" {
-                Ok(u64::MAX)
-            } else {
-                text.parse().with_context(|| format!("{file} is not a number: {value:?}"))
-            }
-        };
-        let mut words = value.split_whitespace();
-        let first = words.next().unwrap_or_default();
-        let name = match file.as_str() {
-            "memory.max" => "MemoryMax",
-            "memory.high" => "MemoryHigh",
-            "memory.low" => "MemoryLow",
-            "memory.min" => "MemoryMin",
-            "memory.swap.max" => "MemorySwapMax",
-            "pids.max" => "TasksMax",
-            "cpu.weight" => "CPUWeight",
-            "io.weight" if !first.contains(':') && first != "default" => "IOWeight",
-            "cpu.idle" if first == "1" => {
-                all.push(("CPUWeight", Value::Number(0)));
-                continue;
-            }
-            "cpu.max" => {
-                let kept =
-                    present.and_then(|cgroup| cgroup.read("cpu.max").ok()).unwrap_or_default();
-                let period =
-                    number(words.next().or(kept.split_whitespace().nth(1)).unwrap_or("100000"))?
-                        .max(1);
-                // systemd stores whole percents. Rounding down would starve the container after a reload.
-                let per_second = number(first)?
-                    .checked_mul(1_000_000)
-                    .and_then(|quota| quota.div_ceil(period).checked_next_multiple_of(10_000));
-                all.extend([
-                    ("CPUQuotaPeriodUSec", Value::Number(period)),
-                    ("CPUQuotaPerSecUSec", Value::Number(per_second.unwrap_or(u64::MAX))),
-                ]);
-                continue;
-            }
-            "cpuset.cpus" | "cpuset.mems" => {
-                let mut mask = vec![0u8; 128];
-                number_list(value)?.iter().for_each(|bit| mask[bit / 8] |= 1 << (bit % 8));
-                all.push((
-                    if file == "cpuset.cpus" { "AllowedCPUs" } else { "AllowedMemoryNodes" },
-                    Value::Bytes(mask),
-                ));
-                continue;
-            }
-            _ => continue,
-        };
-        all.push((name, Value::Number(number(first)?)));
-    }
-    Ok(all)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_path_names_a_scope_and_nothing_else() {
-        let scope = Scope::parse(":crio:abc", false).unwrap();
-        assert_eq!((&*scope.slice, &*scope.unit), ("system.slice", "crio-abc.scope"));
-        for path in ["/a/b", "a:b:c", "a.slice:b:c.slice", "a.slice:../b:c"] {
-            assert!(Scope::parse(path, false).is_err(), "{path}");
-        }
-    }
-
-    #[test]
-    fn a_quota_is_rounded_up_to_a_percent() {
-        let quota = |value: &str| {
-            properties(
-                &[Setting { file: "cpu.max".into(), value: value.into(), optional: false }],
-                None,
-            )
-            .unwrap()
-            .remove(1)
-            .1
-        };
-        assert_eq!(
-            [quota("12345"), quota("500 1000"), quota("max 1000")],
-            [130_000, 500_000, u64::MAX].map(Value::Number)
-        );
     }
 }

@@ -11,6 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
+use crate::plan::namespaces::outside_id;
 use crate::plan::sysctl::Sysctl;
 
 pub struct Proc(OwnedFd);
@@ -41,6 +42,12 @@ impl Proc {
         self.file(path, OFlags::WRONLY)
             .and_then(write)
             .with_context(|| format!("write {value:?} to /proc/{path}"))
+    }
+
+    /// What a user id in a process's user namespace is in ours.
+    pub fn outside_uid(&self, pid: i32, uid: u32) -> Result<u32> {
+        outside_id(&self.read(&format!("{pid}/uid_map"))?, uid)
+            .with_context(|| format!("uid {uid} is not mapped in the user namespace"))
     }
 
     /// Sets parameters of the namespaces that this process is in.

@@ -18,7 +18,7 @@ use oci_spec::runtime::Hooks;
 use rustix::fs::{FileType, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::hooks::{self, Stage};
+use crate::hooks::Stage;
 use crate::placement::Placement;
 use crate::plan::Inherited;
 
@@ -27,7 +27,10 @@ pub const OCI_VERSION: &str = "1.3.0";
 
 const RECORD: &str = "state.json";
 const RECORD_VERSION: u32 = 1;
-const START_FIFO: &str = "start.fifo";
+/// It has runc's name, by which tools know a process that waits for `start`.
+const START_FIFO: &str = "exec.fifo";
+/// Its name for a container that an earlier build created.
+const OLD_START_FIFO: &str = "start.fifo";
 
 /// The cache of compiled seccomp filters, beside the containers.
 pub const SECCOMP_CACHE: &str = ".seccomp";
@@ -210,7 +213,8 @@ impl Container {
     /// The FIFO's other end. It opens only while the first process waits, as `execve` closes its end.
     pub fn start_fifo(&self) -> Option<OwnedFd> {
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        rustix::fs::open(self.dir.join(START_FIFO), flags, Mode::empty()).ok()
+        let open = |name| rustix::fs::open(self.dir.join(name), flags, Mode::empty()).ok();
+        open(START_FIFO).or_else(|| open(OLD_START_FIFO))
     }
 
     /// Runs hooks in the runtime's own namespaces.
@@ -218,13 +222,13 @@ impl Container {
         if stage.of(&self.record.hooks).is_empty() {
             return Ok(());
         }
-        stage.run(&self.record.hooks, &self.state(status), &hooks::own_environment())
+        stage.run(&self.record.hooks, &self.state(status), &davit_linux::spawn::own_environment())
     }
 
     /// Kills whatever still runs and removes every trace. It can be repeated after a failure.
     pub fn destroy(&self) -> Result<()> {
-        // Without a cgroup, the end of the first process is the end of its PID namespace.
-        if let Some(init) = self.init().filter(|_| self.record.cgroup.dir.is_none()) {
+        // It may have no cgroup, or have left it. Its end is then the end of its PID namespace.
+        if let Some(init) = self.init().filter(|init| !self.record.cgroup.holds(init.pid())) {
             init.signal(davit_linux::signal::Signal::KILL)?;
             ensure!(
                 init.exits_within(std::time::Duration::from_secs(10)),

@@ -1,4 +1,4 @@
-//! The system calls that no crate wraps safely. All of the runtime's `unsafe` is here.
+//! The system calls that no crate wraps safely. All of the library's `unsafe` is here.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
@@ -6,6 +6,8 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::sched::CloneFlags;
+use nix::sys::signal::{SigHandler, SigSet, Signal};
+use rustix::fs::{Mode, OFlags};
 
 fn check(result: libc::c_long) -> io::Result<i32> {
     i32::try_from(result).ok().filter(|result| *result >= 0).ok_or_else(io::Error::last_os_error)
@@ -59,8 +61,8 @@ pub fn close_from(mut first: u32, keep: &[BorrowedFd<'_>]) -> io::Result<()> {
     Ok(())
 }
 
-/// Gives every signal its default handling and unblocks it. Rust ignores `SIGPIPE`, and both
-/// ignored and blocked signals would outlast `execve`.
+/// Gives every signal its default handling and unblocks it. Both ignored and blocked signals
+/// would outlast `execve`.
 pub fn reset_signals() -> io::Result<()> {
     // The C library would refuse its own two signals, which `posix_spawn` leaves ignored.
     let default_action = [0u64; 4];
@@ -70,7 +72,52 @@ pub fn reset_signals() -> io::Result<()> {
             libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default_action, 0usize, 8usize)
         };
     }
-    Ok(nix::sys::signal::SigSet::empty().thread_set_mask()?)
+    survive_broken_pipes()?;
+    Ok(SigSet::empty().thread_set_mask()?)
+}
+
+/// Makes writing to a reader that has gone a mere error. `execve` undoes this.
+pub fn survive_broken_pipes() -> io::Result<()> {
+    extern "C" fn pass(_: i32) {}
+    catch(Signal::SIGPIPE, pass)
+}
+
+/// Opens `/dev/null` in place of a closed standard stream. Otherwise a file of ours would get its
+/// number, and reach the container.
+pub fn fill_standard_streams() -> io::Result<()> {
+    for _ in (0..3).filter(|fd| !is_inherited(*fd)) {
+        std::mem::forget(rustix::fs::open("/dev/null", OFlags::RDWR, Mode::empty())?);
+    }
+    Ok(())
+}
+
+/// Until `execve`, exits on the signals that ask for it. The first process of a PID namespace
+/// would not even receive them without a handler.
+pub fn exit_when_told() -> io::Result<()> {
+    extern "C" fn obey(signal: i32) {
+        exit(128 + signal)
+    }
+    [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM]
+        .into_iter()
+        .try_for_each(|signal| catch(signal, obey))
+}
+
+fn catch(signal: Signal, handler: extern "C" fn(i32)) -> io::Result<()> {
+    // SAFETY: of the two handlers above, one does nothing and the other only calls `_exit`.
+    unsafe { nix::sys::signal::signal(signal, SigHandler::Handler(handler)) }?;
+    Ok(())
+}
+
+/// A signal in words, such as "bad system call".
+pub fn describe_signal(signal: i32) -> String {
+    // SAFETY: it returns a string for any number, which with one thread stays valid while we copy it.
+    unsafe { CStr::from_ptr(libc::strsignal(signal)) }.to_string_lossy().to_ascii_lowercase()
+}
+
+/// Whether this descriptor came from our caller. All that we open ourselves close at `execve`.
+pub fn is_inherited(fd: u32) -> bool {
+    // SAFETY: `F_GETFD` touches no memory, and fails harmlessly on a closed descriptor.
+    unsafe { libc::fcntl(fd.cast_signed(), libc::F_GETFD) == 0 }
 }
 
 /// Has the kernel reap this process's children, and any orphans that it adopts.

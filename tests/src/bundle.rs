@@ -52,6 +52,8 @@ pub fn bundle_story_on(host: Host, body: impl AsyncFnOnce(&mut Bundle)) {
             .map_or_else(|| crate::program("davit-runtime"), Into::into);
         let mut bundle = Bundle::new(runtime, Layer::busybox().probe());
         body(&mut bundle).await;
+        // runc refuses to list a root that nothing has made.
+        std::fs::create_dir_all("/run/oci").unwrap();
         for id in bundle.call(&["list", "-q"]).ok().lines() {
             bundle.call(&["delete", "--force", id]).ok();
         }
@@ -85,8 +87,12 @@ impl Bundle {
         self.dir.join("rootfs")
     }
 
-    pub fn command(&self, args: &[&str]) -> Command {
+    pub fn save(&self) {
         std::fs::write(self.dir.join("config.json"), self.config.to_string()).unwrap();
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        self.save();
         let mut command = Command::new(&self.runtime);
         command.args(["--root", "/run/oci"]).args(args).current_dir(&self.dir).stdin(Stdio::null());
         command
@@ -124,6 +130,26 @@ impl Bundle {
         self.call(&["exec", "box", "sh", "-ec", script])
     }
 
+    /// Runs a whole process, given as JSON, in `box`.
+    pub fn exec_process(&self, process: Value) -> Outcome {
+        std::fs::write(self.dir.join("process.json"), process.to_string()).unwrap();
+        self.call(&["exec", "--process", "process.json", "box"])
+    }
+
+    /// Runs a shell line in the bundle, in which `$OCI` is the runtime. It must succeed. Returns both streams.
+    pub fn shell(&self, line: &str) -> String {
+        self.save();
+        let output = Command::new("sh")
+            .args(["-ec", &format!("exec 2>&1; {line}")])
+            .env("OCI", format!("{} --root /run/oci", self.runtime.display()))
+            .current_dir(&self.dir)
+            .output()
+            .unwrap();
+        let shown = String::from_utf8_lossy(&output.stdout).into_owned();
+        assert!(output.status.success(), "`{line}` failed: {shown}");
+        shown
+    }
+
     pub fn state(&self) -> Value {
         self.call(&["state", "box"]).ok().parse().unwrap()
     }
@@ -140,6 +166,11 @@ impl Bundle {
 
     pub fn bind(&mut self, source: &Path, destination: &str, options: &[&str]) {
         self.push("/mounts", json!({"source": source, "destination": destination, "type": "bind", "options": options}));
+    }
+
+    pub fn make_cgroups_writable(&mut self) {
+        let mut mounts = self.config["mounts"].as_array_mut().unwrap().iter_mut();
+        mounts.find(|mount| mount["type"] == "cgroup").unwrap()["options"] = json!(["rw"]);
     }
 
     pub fn grant(&mut self, capability: &str) {

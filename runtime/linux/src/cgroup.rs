@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::PollFlags;
-use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags};
+use rustix::fs::{Dir, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::error::found;
@@ -97,7 +97,8 @@ pub struct Cgroup {
 impl Cgroup {
     /// Opens the cgroup at a [`Tree::path`].
     pub fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self { path: path.into(), dir: open_dir(rustix::fs::CWD, path)? })
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(Self { path: path.into(), dir: rustix::fs::open(path, flags, Mode::empty())? })
     }
 
     /// Its directory.
@@ -184,8 +185,11 @@ impl Cgroup {
         }
         let Some(cgroup) = found(Self::open(path))? else { return Ok(()) };
         let removed = cgroup.kill().and_then(|()| cgroup.wait_for("populated", 0)).and_then(|()| {
-            remove_descendants(cgroup.dir)?;
-            Ok(rustix::fs::rmdir(path)?)
+            if rustix::fs::rmdir(path).is_err() {
+                davit_rootdir::remove_directories(cgroup.dir)?;
+                rustix::fs::rmdir(path)?;
+            }
+            Ok(())
         });
         // systemd removes an empty scope by itself, and may get there first.
         removed
@@ -232,11 +236,6 @@ pub fn read_all(file: &File) -> io::Result<String> {
     }
 }
 
-fn open_dir(parent: impl AsFd, name: &Path) -> io::Result<OwnedFd> {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    Ok(rustix::fs::openat(parent, name, flags, Mode::empty())?)
-}
-
 fn children(dir: &OwnedFd) -> io::Result<Vec<PathBuf>> {
     use std::os::unix::ffi::OsStrExt;
     let mut names = Vec::new();
@@ -248,28 +247,6 @@ fn children(dir: &OwnedFd) -> io::Result<Vec<PathBuf>> {
         }
     }
     Ok(names)
-}
-
-/// Walks with one descriptor and no recursion, since a container chooses the depth.
-fn remove_descendants(mut dir: OwnedFd) -> io::Result<()> {
-    let mut trail = Vec::new();
-    loop {
-        let mut busy = None;
-        for child in children(&dir)? {
-            if rustix::fs::unlinkat(&dir, &child, AtFlags::REMOVEDIR) == Err(Errno::BUSY) {
-                busy = Some(child);
-            }
-        }
-        if let Some(child) = busy {
-            dir = open_dir(&dir, &child)?;
-            trail.push(child);
-        } else if let Some(emptied) = trail.pop() {
-            dir = open_dir(&dir, "..".as_ref())?;
-            rustix::fs::unlinkat(&dir, &emptied, AtFlags::REMOVEDIR)?;
-        } else {
-            return Ok(());
-        }
-    }
 }
 
 #[cfg(test)]

@@ -50,6 +50,11 @@ impl Spawn<'_> {
     }
 }
 
+/// This process's environment, as [`Spawn::env`] takes it.
+pub fn own_environment() -> Vec<OsString> {
+    std::env::vars_os().map(|(key, value)| [key, value].join("=".as_ref())).collect()
+}
+
 /// Strings as `execve` takes them. Fails on a NUL byte.
 pub fn c_strings(strings: &[impl AsRef<OsStr>]) -> io::Result<Vec<CString>> {
     strings.iter().map(|string| Ok(CString::new(string.as_ref().as_bytes())?)).collect()

@@ -17,7 +17,7 @@ use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 pub use copy::copy_tree;
-pub use walk::{Usage, measure_tree, remove_tree};
+pub use walk::{Usage, measure_tree, remove_directories, remove_tree};
 
 /// How many dangling symlinks one creation follows. The kernel's own limit is the same.
 const MAX_LINKS: u32 = 40;

@@ -50,6 +50,15 @@ pub fn remove_tree(top: &Path) -> io::Result<()> {
     Ok(fs::rmdir(top)?)
 }
 
+/// Removes every directory beneath `top` and touches no file, which is how cgroups are removed.
+pub fn remove_directories(top: OwnedFd) -> io::Result<()> {
+    let visit = |dir: &OwnedFd, name: &CStr| {
+        let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        Ok(FileType::from_raw_mode(stat.st_mode).is_dir())
+    };
+    walk(top, visit, |dir, name| fs::unlinkat(dir, name, AtFlags::REMOVEDIR))
+}
+
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 /// Calls `visit` on each entry, descends where it returns true, and calls `leave` on the way up.

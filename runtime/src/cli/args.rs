@@ -87,6 +87,11 @@ impl Args {
         }
     }
 
+    /// Passes over the value in `--flag=value`.
+    pub fn skip_value(&mut self) {
+        self.parser.optional_value();
+    }
+
     pub fn pair(&mut self) -> Result<(String, String)> {
         let text: String = self.value()?;
         let (key, value) =

@@ -28,6 +28,7 @@ const CREATE: &str = "
 
 const LAUNCH: &str = "
    --console-socket PATH    the Unix socket that receives the terminal
+   --pidfd-socket PATH      the Unix socket that receives a pidfd of the process
    --pid-file FILE          write the process's pid there
    --preserve-fds N         pass on N descriptors after standard error";
 
@@ -92,14 +93,17 @@ const PAGES: &[Page] = &[
         options: &[BUNDLE, "\n   --rootless               for a user who is not root"], example: "spec --bundle /srv/web" },
     Page { name: "features", usage: "", summary: "print what this runtime supports, as JSON",
         options: &[], example: "features" },
+    Page { name: "checkpoint", usage: "ID", summary: "not supported", options: &[], example: "" },
+    Page { name: "restore", usage: "ID", summary: "not supported", options: &[], example: "" },
 ];
 
 pub fn overview() -> String {
     let commands: String =
-        PAGES.iter().map(|page| format!("\n   {:10}{}", page.name, page.summary)).collect();
+        PAGES.iter().map(|page| format!("\n   {:12}{}", page.name, page.summary)).collect();
+    let program = super::program_name();
     format!(
-        "NAME:\n   davit-runtime - an OCI runtime with runc's command line\n\n\
-         USAGE:\n   davit-runtime [GLOBAL OPTIONS] COMMAND [ARGUMENTS]\n\n\
+        "NAME:\n   {program} - an OCI runtime with runc's command line\n\n\
+         USAGE:\n   {program} [GLOBAL OPTIONS] COMMAND [ARGUMENTS]\n\n\
          COMMANDS:{commands}\n\nGLOBAL OPTIONS:{GLOBAL}"
     )
 }
@@ -108,15 +112,20 @@ pub fn command(name: &str) -> Result<String> {
     let page = PAGES
         .iter()
         .find(|page| page.name == name)
-        .with_context(|| format!("no help topic for {name:?}"))?;
+        .with_context(|| format!("No help topic for '{name}'"))?;
     let Page { usage, summary, options, example, .. } = page;
     let options = if options.is_empty() {
         String::new()
     } else {
         format!("\n\nOPTIONS:{}", options.concat())
     };
+    let program = super::program_name();
+    let example = if example.is_empty() {
+        String::new()
+    } else {
+        format!("\n\nEXAMPLE:\n   {program} {example}")
+    };
     Ok(format!(
-        "NAME:\n   davit-runtime {name} - {summary}\n\nUSAGE:\n   davit-runtime {name} {usage}{options}\n\n\
-         EXAMPLE:\n   davit-runtime {example}"
+        "NAME:\n   {program} {name} - {summary}\n\nUSAGE:\n   {program} {name} {usage}{options}{example}"
     ))
 }

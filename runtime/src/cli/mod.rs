@@ -23,8 +23,14 @@ pub struct Global {
     pub systemd: bool,
 }
 
-/// Runs the command and returns the exit code.
-pub fn run() -> Result<u8> {
+/// The name that it was called by, which is `runc` where it is installed in runc's place.
+pub fn program_name() -> String {
+    let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    path.file_name().map_or("davit-runtime".into(), |name| name.to_string_lossy().into_owned())
+}
+
+/// Runs the command and returns the exit code. It adds to `heading` what should precede an error.
+pub fn run(heading: &mut String) -> Result<u8> {
     let mut args = Args::from_env();
     let run = rootless::runtime_dir().filter(|_| rootless::is_rootless()).unwrap_or("/run".into());
     let mut global = Global { root: run.join("davit-runtime"), systemd: false };
@@ -52,6 +58,9 @@ pub fn run() -> Result<u8> {
     let command =
         args.words.pop().map_or("help".into(), |word| word.to_string_lossy().into_owned());
     log::debug(format_args!("davit-runtime {command}"));
+    if matches!(command.as_str(), "create" | "run") {
+        *heading += &format!(" {command} failed");
+    }
     args.verbatim_after =
         if matches!(command.as_str(), "exec" | "ps" | "pod") { 1 } else { usize::MAX };
     match dispatch(&command, &global, &mut args) {
@@ -109,7 +118,13 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
         "features" => plain(args).and_then(|()| features::features()),
         "pod" => pod::pod(&pod_options(args)?),
         "reaper" => reaper::reaper(),
-        "checkpoint" | "restore" => bail!("{command} is not supported"),
+        "checkpoint" | "restore" => {
+            args.flags(|_, args| {
+                args.skip_value();
+                Ok(true)
+            })?;
+            bail!("{command} is not supported")
+        }
         "help" | "h" => {
             plain(args)?;
             print(
@@ -118,7 +133,7 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
                     .map_or(Ok(help::overview()), |name| help::command(&name.to_string_lossy()))?,
             )
         }
-        _ => bail!("unknown command {command:?}; --help lists them"),
+        _ => plain(args).and_then(|()| bail!("unknown command {command:?}; --help lists them")),
     }
     .map(|()| 0)
 }
@@ -127,6 +142,7 @@ fn launch_flag(options: &mut launch::Options, flag: &str, args: &mut Args) -> Re
     let optional = |path: PathBuf| Some(path).filter(|path| !path.as_os_str().is_empty());
     match flag {
         "--console-socket" => options.console_socket = optional(args.path()?),
+        "--pidfd-socket" => options.pidfd_socket = optional(args.path()?),
         "--pid-file" => options.pid_file = optional(args.path()?),
         "--preserve-fds" => options.preserve_fds = args.value()?,
         _ => return Ok(false),
@@ -223,6 +239,10 @@ fn resources(args: &mut Args) -> Result<serde_json::Value> {
             from_file = Some(update::read(&args.path()?)?);
             return Ok(true);
         }
+        ensure!(
+            !matches!(flag, "--l3-cache-schema" | "--mem-bw-schema"),
+            "{flag}: Intel RDT is not supported"
+        );
         let Some((_, group, field, unit)) =
             update::FLAGS.iter().find(|(name, ..)| flag.strip_prefix("--") == Some(name))
         else {

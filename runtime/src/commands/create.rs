@@ -40,6 +40,7 @@ pub struct Options {
 
 pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
     launch::protect_runtime()?;
+    options.launch.check_descriptors()?;
     let bundle = std::fs::canonicalize(Path::new(".").join(&options.bundle))
         .with_context(|| format!("find the bundle {}", options.bundle.display()))?;
     let plan = Plan::new(Config::load(&bundle)?, &bundle)?;
@@ -114,21 +115,32 @@ fn start(
 
     // This runs while the child builds its root. It cannot get past `Ready` until we serve it.
     container.record.cgroup.confine(child.pid, plan)?;
+    launch::allow_all_cpus(child.pid);
     filter.map(|filter| filter.save(&container.dir)).transpose()?;
     container.record.init = Some((child.pid, Process::open(child.pid)?.start_time()?));
     container.save()?;
 
     let parked = launch.serve(&child, container, |proc, request, fd| match request {
-        Request::Begin => begin(proc, plan, child.pid, fd.map(Netlink)).map(|()| None),
+        Request::Begin => begin(proc, plan, container, child.pid, fd.map(Netlink)).map(|()| None),
         Request::Source(index) => {
             let mount = plan.root.mounts.get(index).context("no such mount")?;
-            open_source(proc, mount, child.pid)
+            open_source(mount, child.pid)
                 .map(Some)
                 .with_context(|| format!("open the source of the mount at {:?}", mount.destination))
         }
+        Request::MapIds(index) => {
+            let (mount, tree) = plan.root.mounts.get(index).zip(fd).context("no such mount")?;
+            map_mount(proc, mount, &tree, child.pid).map(|()| None).with_context(|| {
+                format!(
+                    "map the ids of the mount at {:?}, which its file system must support",
+                    mount.destination
+                )
+            })
+        }
+        // By the specification a container is "creating" only until its environment stands.
         Request::Hooks => {
-            container.run_hooks(Stage::Prestart, Status::Creating)?;
-            container.run_hooks(Stage::CreateRuntime, Status::Creating).map(|()| None)
+            container.run_hooks(Stage::Prestart, Status::Created)?;
+            container.run_hooks(Stage::CreateRuntime, Status::Created).map(|()| None)
         }
         other => bail!("unexpected request {other:?}"),
     });
@@ -172,8 +184,17 @@ fn check_against_host(plan: &Plan, joins: &Joins) -> Result<()> {
     Ok(())
 }
 
-fn begin(proc: &Proc, plan: &Plan, pid: i32, inside: Option<Netlink>) -> Result<()> {
+fn begin(
+    proc: &Proc,
+    plan: &Plan,
+    container: &Container,
+    pid: i32,
+    inside: Option<Netlink>,
+) -> Result<()> {
     plan.namespaces.ids.iter().try_for_each(|maps| rootless::map_ids(proc, pid, maps))?;
+    if plan.manages_cgroups {
+        container.record.cgroup.delegate(proc.outside_uid(pid, plan.process.uid)?)?;
+    }
     let Some(inside) = inside else { return Ok(()) };
     let outside = Netlink::open()?;
     plan.net_devices.iter().try_for_each(|(name, new_name)| {
@@ -183,26 +204,19 @@ fn begin(proc: &Proc, plan: &Plan, pid: i32, inside: Option<Netlink>) -> Result<
     })
 }
 
-/// Opens a bind mount's source with the host's rights.
-fn open_source(proc: &Proc, mount: &Mount, pid: i32) -> Result<OwnedFd> {
-    let Source::Bind { path, recursive } = &mount.source else { bail!("it is not a bind mount") };
-    let Some(id_map) = &mount.id_map else {
-        // The child can bind only what lies in its own mount namespace.
-        return RootDir::open(format!("/proc/{pid}/root"))?
-            .resolve(path)
-            .with_context(|| path.display().to_string());
-    };
-    let source = RootDir::open("/")?.resolve(path).with_context(|| path.display().to_string())?;
-    let tree = mount::clone_tree(source, *recursive)?;
+/// Opens a bind mount's source with the host's rights. The child can bind only what lies in its
+/// own mount namespace.
+fn open_source(mount: &Mount, pid: i32) -> Result<OwnedFd> {
+    let Source::Bind { path, .. } = &mount.source else { bail!("it is not a bind mount") };
+    let source = RootDir::open(format!("/proc/{pid}/root"))?.resolve(path);
+    source.with_context(|| path.display().to_string())
+}
+
+fn map_mount(proc: &Proc, mount: &Mount, tree: &OwnedFd, pid: i32) -> Result<()> {
+    let id_map = mount.id_map.as_ref().context("it is not id-mapped")?;
     let namespace = match &id_map.maps {
         Some(maps) => fork::user_namespace(proc, maps)?,
         None => File::open(format!("/proc/{pid}/ns/user"))?.into(),
     };
-    mount::map_ids(&tree, namespace, id_map.recursive)
-        .context("map its ids, which its file system must support")?;
-    // It was cloned from the host's own mount, and would be its peer.
-    if !mount.propagation.iter().any(|flags| flags & libc::MS_SHARED != 0) {
-        mount::set_propagation(&tree, libc::MS_SLAVE | libc::MS_REC)?;
-    }
-    Ok(tree)
+    Ok(mount::map_ids(tree, namespace, id_map.recursive)?)
 }

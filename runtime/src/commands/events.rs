@@ -14,7 +14,9 @@ use crate::state::Container;
 pub fn events(container: &Container, interval: Option<Duration>) -> Result<()> {
     let init = container.init().context("container not running")?;
     let (id, cgroup) = (&*container.record.id, container.cgroup()?);
-    let report = || print(json!({"type": "stats", "id": id, "data": usage(&cgroup)}));
+    // Scripts match these lines as text, so the keys keep runc's order. An id needs no escaping.
+    let report =
+        || print(format_args!(r#"{{"type":"stats","id":"{id}","data":{}}}"#, usage(&cgroup)));
     let Some(interval) = interval else { return report() };
 
     let memory_events = cgroup.file("memory.events").ok();
@@ -32,7 +34,7 @@ pub fn events(container: &Container, interval: Option<Duration>) -> Result<()> {
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, Some(&wait)))?;
         let (exited, now) = (init.has_exited(), kills());
         if now > std::mem::replace(&mut seen, now) {
-            print(json!({"type": "oom", "id": id}))?;
+            print(format_args!(r#"{{"type":"oom","id":"{id}"}}"#))?;
         }
         if exited {
             return Ok(());
@@ -60,6 +62,12 @@ pub fn interval(text: &str) -> Result<Duration> {
     Ok(Duration::from_secs_f64(seconds))
 }
 
+fn object(fields: impl Iterator<Item = (String, Value)>) -> Value {
+    let mut object = serde_json::Map::new();
+    object.extend(fields);
+    object.into()
+}
+
 fn usage(cgroup: &Cgroup) -> Value {
     let read = |file: &str| cgroup.read(file).unwrap_or_default();
     let (cpu, memory) = (read("cpu.stat"), read("memory.stat"));
@@ -77,7 +85,7 @@ fn usage(cgroup: &Cgroup) -> Value {
                 json!({"avg10": averages[0], "avg60": averages[1], "avg300": averages[2], "total": pair::<u64>(line, "total")}),
             ))
         };
-        Value::Object(read(file).lines().filter_map(line).collect())
+        object(read(file).lines().filter_map(line))
     };
     let io = |keys: [&str; 2]| {
         let entry = |line: &str, key, op| {
@@ -112,10 +120,10 @@ fn usage(cgroup: &Cgroup) -> Value {
         },
         "memory": {
             "cache": field(&memory, "file"), "usage": counter("memory"), "swap": counter("memory.swap"),
-            "raw": Value::Object(raw.collect()), "psi": pressure("memory.pressure"),
+            "raw": object(raw), "psi": pressure("memory.pressure"),
         },
         "pids": {"current": cgroup.number("pids.current"), "limit": cgroup.number("pids.max")},
         "blkio": {"ioServiceBytesRecursive": io(["rbytes", "wbytes"]), "ioServicedRecursive": io(["rios", "wios"]), "psi": pressure("io.pressure")},
-        "hugetlb": Value::Object(sizes.map(|size| (size.clone(), counter(&format!("hugetlb.{size}")))).collect()),
+        "hugetlb": object(sizes.map(|size| (size.clone(), counter(&format!("hugetlb.{size}"))))),
     })
 }

@@ -1,17 +1,15 @@
 //! `exec`: a further process in a running container.
 
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use davit_linux::cgroup::{self, Cgroup, Tree};
 use nix::sched::CloneFlags;
-use rustix::process::Pid;
-use rustix::thread::CpuSet;
 use serde_json::{Value, json};
 
 use crate::cli::Global;
-use crate::config::{self, ProcessConfig};
+use crate::config;
 use crate::fork::{Child, Joins};
 use crate::init::{Init, labels};
 use crate::launch::{self, Launch};
@@ -51,6 +49,7 @@ pub struct Options {
 
 pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
     launch::protect_runtime()?;
+    options.launch.check_descriptors()?;
     let container = Container::load(&global.root, id)?;
     let init =
         container.init().context("cannot exec in a stopped container: container not running")?;
@@ -58,11 +57,13 @@ pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
         container.status() != Status::Paused || options.ignore_paused,
         "cannot exec in a paused container (use --ignore-paused to override)"
     );
+    let typed = |json| config::Process::from_json(json, &container.record.inherited.exec_defaults);
     let process = Process::new(match &options.process {
-        Some(path) => ProcessConfig::load(path)?,
-        None => config::load(&container.record.bundle.join("config.json"), |bundle| {
-            from_flags(bundle, options)
-        })?,
+        Some(path) => config::load(path, typed)?,
+        None => {
+            let bundle = config::load(&container.record.bundle.join("config.json"), Ok)?;
+            typed(from_flags(bundle, options)?)?
+        }
     })?;
     labels::check(&process)?;
     let filter = Filter::saved(&container.dir)?;
@@ -77,7 +78,7 @@ pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
 
     let mut launch = Launch::prepare(&options.launch, &process, filter.as_ref())?;
     launch::hide()?;
-    set_affinity(None, &process.initial_cpus)?;
+    set_affinity(0, &process.initial_cpus)?;
     let init = Init {
         container: &container,
         process: &process,
@@ -93,20 +94,23 @@ pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
     if let (Some(scope), Some(cgroup), Some(top)) = (users_scope, &cgroup, &placement.dir) {
         scope.attach(child.pid, cgroup.path().strip_prefix(top)?)?;
     }
-    set_affinity(Pid::from_raw(child.pid), &process.final_cpus)?;
+    if process.initial_cpus.is_empty() {
+        launch::allow_all_cpus(child.pid);
+    }
+    set_affinity(child.pid, &process.final_cpus)?;
     let served =
         launch.serve(&child, &container, |_, request, _| bail!("unexpected request {request:?}"));
     served.context("unable to start container process")?;
     launch.finish(child)
 }
 
-fn from_flags(mut bundle: Value, options: &Options) -> Result<ProcessConfig> {
+fn from_flags(mut bundle: Value, options: &Options) -> Result<Value> {
     ensure!(!options.args.is_empty(), "process args cannot be empty");
-    let mut process = bundle
-        .get_mut("process")
-        .filter(|process| process.is_object())
-        .context("it has no process")?
-        .take();
+    let mut process = config::take(&mut bundle, "process");
+    // Only those that the bundle makes inheritable can be ambient.
+    let inheritable =
+        process["capabilities"]["inheritable"].as_array().cloned().unwrap_or_default();
+    let ambient = options.capabilities.iter().filter(|name| inheritable.contains(&json!(name)));
     let mut set = |path: &[&str], value: Value, append: bool| {
         let slot = path.iter().fold(&mut process, |json, key| {
             if !json.is_object() {
@@ -128,8 +132,8 @@ fn from_flags(mut bundle: Value, options: &Options) -> Result<ProcessConfig> {
     set(&["apparmorProfile"], json!(options.apparmor), false);
     set(&["selinuxLabel"], json!(options.selinux_label), false);
     set(&["user", "additionalGids"], json!(options.additional_gids), true);
-    // Ambient takes effect only for those that the bundle also makes inheritable.
-    for kind in ["bounding", "effective", "permitted", "ambient"] {
+    set(&["capabilities", "ambient"], ambient.cloned().collect(), true);
+    for kind in ["bounding", "effective", "permitted"] {
         set(&["capabilities", kind], json!(options.capabilities), true);
     }
     for (field, id) in
@@ -141,33 +145,31 @@ fn from_flags(mut bundle: Value, options: &Options) -> Result<ProcessConfig> {
             false,
         );
     }
-    ProcessConfig::from_json(process)
+    Ok(process)
 }
 
 /// A cgroup that hands controllers down cannot hold processes. A container that runs systemd
-/// makes its own so, and the process then goes where the container's first one went.
+/// makes its own so, and the process then goes where the container's first one went. It also
+/// follows one that has left, once the cgroup has been removed behind it.
 fn cgroup_to_join(container: &Container, init: i32, below: Option<&str>) -> Result<Cgroup> {
-    let top = container.cgroup()?;
-    let path = match below {
-        Some(below) => {
-            ensure!(
-                !below.split('/').any(|part| part == ".."),
-                "--cgroup {below:?} is not a sub cgroup path"
-            );
-            top.path().join(Path::new(below.trim_start_matches(':').trim_start_matches('/')))
+    let of_init = || Tree::find()?.path(&cgroup::name_of(init)?);
+    let path = match (below, container.cgroup()) {
+        (Some(below), top) => {
+            ensure!(!below.split('/').any(|part| part == ".."), "bad sub cgroup path {below:?}");
+            top?.path().join(below.trim_start_matches(':').trim_start_matches('/'))
         }
-        None if top.read("cgroup.subtree_control")?.trim().is_empty() => return Ok(top),
-        None => Tree::find()?.path(&cgroup::name_of(init)?)?,
+        (None, Ok(top)) if top.read("cgroup.subtree_control")?.trim().is_empty() => return Ok(top),
+        (None, Ok(top)) => Some(of_init()?)
+            .filter(|path| path.starts_with(top.path()))
+            .context("the container's first process has left its cgroup")?,
+        (None, Err(_)) => of_init()?,
     };
-    ensure!(path.starts_with(top.path()), "the container's first process has left its cgroup");
     Cgroup::open(&path).with_context(|| format!("open the cgroup {}", path.display()))
 }
 
-fn set_affinity(pid: Option<Pid>, cpus: &[usize]) -> Result<()> {
+fn set_affinity(pid: i32, cpus: &[usize]) -> Result<()> {
     if cpus.is_empty() {
         return Ok(());
     }
-    let mut set = CpuSet::new();
-    cpus.iter().for_each(|cpu| set.set(*cpu));
-    rustix::thread::sched_setaffinity(pid, &set).context("set process.execCPUAffinity")
+    launch::set_cpus(pid, cpus.iter().copied()).context("set process.execCPUAffinity")
 }

@@ -24,9 +24,8 @@ pub fn features() -> Result<()> {
         "nomand",
     ];
     mount_options.extend(others.into_iter().chain(IGNORED).map(String::from));
-    mount_options.sort();
-    let mut capabilities: Vec<_> = caps::all().into_iter().collect();
-    capabilities.sort_by_key(caps::Capability::index);
+    let known = caps::all();
+    let capabilities = (0..64).filter_map(|index| known.iter().find(|one| one.index() == index));
 
     let prefixed = |prefix: &str, names: &str| {
         names.split(' ').map(|name| format!("{prefix}{name}")).collect::<Vec<_>>()
@@ -39,7 +38,7 @@ pub fn features() -> Result<()> {
         "mountOptions": mount_options,
         "linux": {
             "namespaces": ["cgroup", "ipc", "mount", "network", "pid", "time", "user", "uts"],
-            "capabilities": capabilities.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "capabilities": capabilities.map(ToString::to_string).collect::<Vec<_>>(),
             "cgroup": {"v1": false, "v2": true, "systemd": true, "systemdUser": true, "rdma": true},
             "seccomp": {
                 "enabled": true,

@@ -27,15 +27,18 @@ pub fn state(container: &Container) -> Result<()> {
 pub fn list(global: &Global, format: Format) -> Result<()> {
     let entries = found(std::fs::read_dir(&global.root))
         .with_context(|| format!("list {}", global.root.display()))?;
-    let mut containers = Vec::new();
+    let mut containers: Vec<Container> = Vec::new();
     for entry in entries.into_iter().flatten() {
         let Ok(id) = entry?.file_name().to_string_lossy().parse() else { continue };
         match Container::find(&global.root, &id) {
-            Ok(container) => containers.extend(container),
+            Ok(Some(container)) => {
+                let place = containers.partition_point(|other| other.dir < container.dir);
+                containers.insert(place, container);
+            }
+            Ok(None) => {}
             Err(error) => log::warn(davit_linux::error::describe(&error)),
         }
     }
-    containers.sort_by(|a, b| a.dir.cmp(&b.dir));
     let states: Vec<_> =
         containers.iter().map(|c| State { owner: owner(c), ..c.state(c.status()) }).collect();
     match format {

@@ -38,7 +38,15 @@ pub fn kill(container: &Container, signal: Signal, all: bool) -> Result<()> {
     );
     match (container.cgroup(), init) {
         // In a shared PID namespace the other processes would outlive the first.
-        (Ok(cgroup), _) if signal == Signal::KILL => cgroup.kill(),
+        (Ok(cgroup), init) if signal == Signal::KILL => {
+            // systemd removes a scope as soon as it is empty.
+            let killed = cgroup
+                .kill()
+                .or_else(|error| if cgroup.path().exists() { Err(error) } else { Ok(()) });
+            // The first may have left the cgroup.
+            init.map(|init| init.signal(signal));
+            killed
+        }
         (Ok(cgroup), _) if all => {
             let processes = cgroup.pids()?.into_iter().filter_map(|pid| Process::open(pid).ok());
             let processes: Vec<Process> = processes.collect();

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use davit_linux::cgroup::{Cgroup, Tree};
-use davit_linux::spawn::c_strings;
+use davit_linux::spawn::{c_strings, own_environment};
 use nix::sched::CloneFlags;
 
 use crate::channel::{Channel, Request};
@@ -133,7 +133,7 @@ fn pin(pid: i32, options: &Options) -> Result<()> {
 
 fn start_keeper(options: &Options, cgroup: Option<&Cgroup>, lifeline: &OwnedFd) -> Result<Child> {
     let args = c_strings(&options.keeper)?;
-    let env = c_strings(&crate::hooks::own_environment())?;
+    let env = c_strings(&own_environment())?;
     let program = args.first().context("no program was given")?;
     let network = options.pins.iter().find(|(kind, _)| *kind == CloneFlags::CLONE_NEWNET);
     let keeper =

@@ -6,16 +6,17 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::state::OCI_VERSION;
+const EXAMPLE: &str = include_str!("spec.json");
 
 pub fn spec(bundle: &Path, rootless: bool) -> Result<()> {
     let path = bundle.join("config.json");
     let file = std::fs::File::create_new(&path);
     let mut file = file.with_context(|| format!("create {}", path.display()))?;
-    let mut config = example();
-    if rootless {
-        make_rootless(&mut config);
+    if !rootless {
+        return Ok(file.write_all(EXAMPLE.as_bytes())?);
     }
+    let mut config = serde_json::from_slice(EXAMPLE.as_bytes())?;
+    make_rootless(&mut config);
     Ok(writeln!(file, "{config:#}")?)
 }
 
@@ -41,43 +42,12 @@ fn make_rootless(config: &mut Value) {
     }
 }
 
-fn example() -> Value {
-    let words = |text: &str| json!(text.split_whitespace().collect::<Vec<_>>());
-    let mount = |destination, kind, source, options| json!({"destination": destination, "type": kind, "source": source, "options": words(options)});
-    let capabilities = words("CAP_AUDIT_WRITE CAP_KILL CAP_NET_BIND_SERVICE");
-    let namespaces =
-        ["pid", "network", "ipc", "uts", "mount", "cgroup"].map(|kind| json!({"type": kind}));
-    json!({
-        "ociVersion": OCI_VERSION,
-        "process": {
-            "terminal": true,
-            "user": {"uid": 0, "gid": 0},
-            "args": ["sh"],
-            "env": ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "TERM=xterm"],
-            "cwd": "/",
-            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
-            "rlimits": [{"type": "RLIMIT_NOFILE", "hard": 1024, "soft": 1024}],
-            "noNewPrivileges": true,
-        },
-        "root": {"path": "rootfs", "readonly": true},
-        "hostname": "davit",
-        "mounts": [
-            {"destination": "/proc", "type": "proc", "source": "proc"},
-            mount("/dev", "tmpfs", "tmpfs", "nosuid strictatime mode=755 size=65536k"),
-            mount("/dev/pts", "devpts", "devpts", "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5"),
-            mount("/dev/shm", "tmpfs", "shm", "nosuid noexec nodev mode=1777 size=65536k"),
-            mount("/dev/mqueue", "mqueue", "mqueue", "nosuid noexec nodev"),
-            mount("/sys", "sysfs", "sysfs", "nosuid noexec nodev ro"),
-            mount("/sys/fs/cgroup", "cgroup", "cgroup", "nosuid noexec nodev relatime ro"),
-        ],
-        "linux": {
-            "resources": {"devices": [{"allow": false, "access": "rwm"}]},
-            "namespaces": namespaces,
-            "maskedPaths": words(
-                "/proc/acpi /proc/asound /proc/kcore /proc/keys /proc/latency_stats /proc/timer_list
-                 /proc/timer_stats /proc/sched_debug /proc/scsi /sys/firmware /sys/devices/virtual/powercap"
-            ),
-            "readonlyPaths": words("/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger"),
-        },
-    })
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_example_is_of_the_version_that_is_implemented() {
+        assert_eq!(EXAMPLE.parse::<Value>().unwrap()["ociVersion"], crate::state::OCI_VERSION);
+    }
 }

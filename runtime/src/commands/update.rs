@@ -18,7 +18,7 @@ pub enum Unit {
 }
 
 /// Each flag, with its place in the OCI resources.
-pub const FLAGS: [(&str, &str, &str, Unit); 14] = [
+pub const FLAGS: [(&str, &str, &str, Unit); 16] = [
     ("blkio-weight", "blockIO", "weight", Unit::Number),
     ("cpu-period", "cpu", "period", Unit::Number),
     ("cpu-quota", "cpu", "quota", Unit::Number),
@@ -29,6 +29,8 @@ pub const FLAGS: [(&str, &str, &str, Unit); 14] = [
     ("cpu-rt-runtime", "cpu", "realtimeRuntime", Unit::Number),
     ("cpuset-cpus", "cpu", "cpus", Unit::Text),
     ("cpuset-mems", "cpu", "mems", Unit::Text),
+    ("kernel-memory", "memory", "kernel", Unit::Bytes),
+    ("kernel-memory-tcp", "memory", "kernelTCP", Unit::Bytes),
     ("memory", "memory", "limit", Unit::Bytes),
     ("memory-reservation", "memory", "reservation", Unit::Bytes),
     ("memory-swap", "memory", "swap", Unit::Bytes),
@@ -82,11 +84,15 @@ pub fn update(container: &Container, resources: Value) -> Result<()> {
         if memory.limit().unwrap_or(0) == 0 && memory.swap().unwrap_or(0) > 0 {
             memory.set_limit(Some(cgroup.number("memory.max").map_or(-1, u64::cast_signed)));
         }
-        let used = cgroup.number("memory.current").unwrap_or(0);
-        let limit =
-            memory.limit().and_then(|limit| u64::try_from(limit).ok()).filter(|limit| *limit > 0);
-        if let (Some(true), Some(limit)) = (memory.check_before_update(), limit) {
-            ensure!(limit > used, "rejecting memory limit {limit} <= usage {used}");
+        if memory.check_before_update() == Some(true) {
+            let used = cgroup.number("memory.current").unwrap_or(0).cast_signed();
+            for (name, limit) in [("memory+swap", memory.swap()), ("memory", memory.limit())] {
+                let limit = limit.unwrap_or(0);
+                ensure!(
+                    limit <= 0 || limit > used,
+                    "rejecting {name} limit {limit} <= usage {used}"
+                );
+            }
         }
     }
     container.record.cgroup.update(&limits::settings(&resources)?)

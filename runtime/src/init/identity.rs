@@ -36,9 +36,7 @@ pub fn become_user(process: &Process, keep_admin: bool) -> Result<()> {
 
     set_capabilities(capabilities, keep_admin && !process.no_new_privileges)?;
     thread::clear_ambient_capability_set()?;
-    // The kernel allows no others, and runc passes over them too.
-    for capability in each(capabilities.ambient & capabilities.permitted & capabilities.inheritable)
-    {
+    for capability in each(capabilities.ambient) {
         thread::configure_capability_in_ambient_set(capability, true)
             .context("raise an ambient capability")?;
     }

@@ -66,7 +66,7 @@ impl Labels {
                 Err(rustix::io::Errno::INVAL) if text == "exec unconfined" => {}
                 result => drop(result.with_context(|| {
                     format!(
-                        "apply the security label {:?} (is it loaded?)",
+                        "apply the AppArmor profile or SELinux label {:?} (is it loaded?)",
                         text.trim_start_matches("exec ")
                     )
                 })?),

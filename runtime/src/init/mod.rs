@@ -10,7 +10,7 @@ mod program;
 pub mod root;
 
 use std::convert::Infallible;
-use std::ffi::CString;
+use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
@@ -22,7 +22,7 @@ use rustix::fs::Mode;
 pub use identity::become_root;
 
 use crate::channel::{Channel, Request};
-use crate::hooks::{self, Stage};
+use crate::hooks::Stage;
 use crate::netlink::Netlink;
 use crate::plan::Plan;
 use crate::plan::namespaces::CLONE_NEWTIME;
@@ -58,6 +58,12 @@ impl Init<'_> {
     ) -> Result<Infallible> {
         let labels = Labels::open(self.proc, self.process)?;
         let host_pid = self.pid_on_host()?;
+        self.build(channel, plan, no_pivot, host_pid).context("error during container init")?;
+        self.run_program(channel, labels, Some((host_pid, fifo)))
+    }
+
+    /// From fresh namespaces to a process inside the finished root.
+    fn build(&self, channel: &Channel, plan: &Plan, no_pivot: bool, host_pid: i32) -> Result<()> {
         let new = plan.namespaces.new;
         rustix::process::umask(Mode::empty());
 
@@ -101,9 +107,7 @@ impl Init<'_> {
             .with_context(|| format!("create the working directory {:?}", self.process.cwd))?;
         unfinished.make_read_only()?;
         root.restrict()?;
-        root.enter(no_pivot)?;
-
-        self.run_program(channel, labels, Some((host_pid, fifo)))
+        root.enter(no_pivot)
     }
 
     /// Runs a further process in a container whose namespaces it has already joined.
@@ -148,6 +152,10 @@ impl Init<'_> {
         let keep: Vec<_> = [channel.as_fd()].into_iter().chain(fifo.map(AsFd::as_fd)).collect();
         sys::close_from(self.preserve_fds.saturating_add(3), &keep).context("close descriptors")?;
         identity::set_rlimits(process)?;
+        sys::reset_signals()?;
+        if fifo.is_some() {
+            sys::exit_when_told()?;
+        }
         if let Some(filter) = early_filter {
             load_filter(filter, channel)?;
             identity::set_capabilities(&process.capabilities, false)?;
@@ -156,17 +164,17 @@ impl Init<'_> {
             channel.tell(&Request::Parked)?;
             rustix::io::retry_on_intr(|| rustix::io::read(fifo, &mut [0]))?;
         }
-        if let Some((pid, _)) = first {
-            let env: Vec<_> = env
-                .iter()
-                .map(|entry| std::ffi::OsStr::from_bytes(entry.as_bytes()).into())
-                .collect();
-            self.run_hooks(Stage::StartContainer, Status::Created, pid, &env)?;
-        }
-        sys::reset_signals()?;
         if let Some(filter) = self.filter.filter(|_| early_filter.is_none()) {
             load_filter(filter, channel)?;
         }
+        // These hooks are programs of the image, so they too run under the filter.
+        let hooked = !Stage::StartContainer.of(&self.container.record.hooks).is_empty();
+        if let Some((pid, _)) = first.filter(|_| hooked) {
+            let env: Vec<_> =
+                env.iter().map(|entry| OsStr::from_bytes(entry.as_bytes()).into()).collect();
+            self.run_hooks(Stage::StartContainer, Status::Created, pid, &env)?;
+        }
+        let program = program.context("the configuration has no \"process\" section")?;
         program::run(&program, &process.args, &env)
     }
 
@@ -183,7 +191,9 @@ impl Init<'_> {
                 result => result.context("create a session keyring")?,
             }
         }
-        rustix::process::umask(Mode::from(self.process.umask));
+        rustix::process::umask(Mode::from(
+            self.process.umask.or(record.inherited.umask).unwrap_or(0o022),
+        ));
         record
             .inherited
             .personality
@@ -211,21 +221,15 @@ impl Init<'_> {
             rustix::process::fchdir(root)?;
             self.run_hooks(
                 Stage::CreateContainer,
-                Status::Creating,
+                Status::Created,
                 pid,
-                &hooks::own_environment(),
+                &davit_linux::spawn::own_environment(),
             )?;
         }
         Ok(())
     }
 
-    fn run_hooks(
-        &self,
-        stage: Stage,
-        status: Status,
-        pid: i32,
-        env: &[std::ffi::OsString],
-    ) -> Result<()> {
+    fn run_hooks(&self, stage: Stage, status: Status, pid: i32, env: &[OsString]) -> Result<()> {
         stage.run(&self.container.record.hooks, &State { pid, ..self.container.state(status) }, env)
     }
 

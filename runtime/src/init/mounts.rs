@@ -102,15 +102,18 @@ impl Mounter<'_> {
     }
 
     fn bind(&self, index: usize, mount: &Mount, path: &Path, recursive: bool) -> Result<OwnedFd> {
-        let source = if (self.user_namespace && self.privileged_parent) || mount.id_map.is_some() {
+        let source = if self.user_namespace && self.privileged_parent {
             self.channel
                 .ask(&Request::Source(index), None)?
                 .context("the runtime sent no source")?
         } else {
             rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?
         };
-        // An id-mapped source comes as a finished tree, since only the host's root may map one.
-        Ok(if mount.id_map.is_some() { source } else { mount::clone_tree(source, recursive)? })
+        let tree = mount::clone_tree(source, recursive)?;
+        if mount.id_map.is_some() {
+            self.channel.ask(&Request::MapIds(index), Some(tree.as_fd()))?;
+        }
+        Ok(tree)
     }
 
     fn filesystem(
@@ -121,7 +124,7 @@ impl Mounter<'_> {
         data: &[String],
         copy_up: bool,
     ) -> Result<OwnedFd> {
-        let mut data = data.to_vec();
+        let mut data: Vec<String> = data.iter().flat_map(|option| in_pieces(option)).collect();
         if mount.attributes.set & libc::MOUNT_ATTR_RDONLY != 0 && !VIRTUAL.contains(&kind) {
             data.push("ro".into());
         }
@@ -172,7 +175,7 @@ impl Mounter<'_> {
             let itself = self.root.open_with(destination, OFlags::PATH | OFlags::NOFOLLOW)?;
             ensure!(
                 FileType::from_raw_mode(rustix::fs::fstat(itself)?.st_mode).is_dir(),
-                "it must be mounted on an ordinary directory"
+                "it must be mounted on ordinary directory"
             );
         }
         let coverable = |name: &&str| {
@@ -188,9 +191,20 @@ impl Mounter<'_> {
     }
 }
 
+/// The kernel takes 255 bytes of an option's value. A longer list of overlay layers goes one by
+/// one, which needs Linux 6.8.
+fn in_pieces(option: &str) -> Vec<String> {
+    match option.strip_prefix("lowerdir=").filter(|list| list.len() > 255 && !list.contains('\\')) {
+        Some(list) => list.split(':').map(|layer| format!("lowerdir+={layer}")).collect(),
+        None => vec![option.into()],
+    }
+}
+
 fn set_flags(tree: &OwnedFd, attributes: Attributes, mount: &Mount) -> Result<()> {
-    attributes
+    let thorough = Attributes { clear: attributes.clear | mount.unwanted, ..attributes };
+    thorough
         .apply(tree, false)
+        .or_else(|_| attributes.apply(tree, false))
         .and_then(|()| mount.recursive.apply(tree, true))
         .context("set the mount's flags")
 }

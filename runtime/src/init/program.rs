@@ -40,18 +40,19 @@ pub fn enter_directory(root: &RootDir, process: &Process) -> Result<()> {
 }
 
 /// Looks the program up with the user's rights, so that `create` fails and not a later `start`.
-pub fn find(process: &Process, env: &[CString]) -> Result<CString> {
-    let name = as_path(&process.args[0]);
+pub fn find(process: &Process, env: &[CString]) -> Result<Option<CString>> {
+    let Some(first) = process.args.first() else { return Ok(None) };
+    let name = as_path(first);
     if name.as_os_str().as_bytes().contains(&b'/') {
         runnable(name).with_context(|| format!("exec: {name:?}"))?;
-        return Ok(process.args[0].clone());
+        return Ok(Some(first.clone()));
     }
     let search = variable(env, "PATH").unwrap_or_default().split(|byte| *byte == b':');
     let mut candidates = search
         .filter(|dir| !dir.is_empty())
         .map(|dir| Path::new(OsStr::from_bytes(dir)).join(name));
     match candidates.find(|path| runnable(path).is_ok()) {
-        Some(path) => Ok(CString::new(path.as_os_str().as_bytes())?),
+        Some(path) => Ok(Some(CString::new(path.as_os_str().as_bytes())?)),
         None => bail!("exec: {name:?}: executable file not found in $PATH"),
     }
 }
@@ -73,12 +74,13 @@ pub fn run(program: &CStr, args: &[CString], env: &[CString]) -> Result<Infallib
         Errno::ENOEXEC => Some(wrong_format(path)),
         _ => None,
     };
-    let error = anyhow!(io::Error::from(errno));
-    Err(match hint {
-        Some(hint) => error.context(hint),
-        None => error,
-    }
-    .context(format!("exec {}", path.display())))
+    // Engines match the kernel's words, so those come first.
+    let error = davit_linux::error::describe(&anyhow!(io::Error::from(errno)));
+    bail!(
+        "exec {}: {error}{}",
+        path.display(),
+        hint.map_or(String::new(), |hint| format!(" ({hint})"))
+    )
 }
 
 fn as_path(string: &CStr) -> &Path {

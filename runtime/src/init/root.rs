@@ -25,6 +25,11 @@ impl<'a> Root<'a> {
     pub fn isolate(plan: &'a plan::Root, private: bool) -> Result<Self> {
         if private {
             let propagation = plan.propagation.unwrap_or(libc::MS_SLAVE | libc::MS_REC);
+            // The root and the sources have yet to be bound. Only the new root becomes unbindable.
+            let propagation = match propagation & libc::MS_UNBINDABLE {
+                0 => propagation,
+                _ => libc::MS_PRIVATE | libc::MS_REC,
+            };
             mount::set_propagation(RootDir::open("/")?, propagation)
                 .context("set the propagation of /")?;
             if propagation != libc::MS_SLAVE | libc::MS_REC {
@@ -108,12 +113,15 @@ impl<'a> Root<'a> {
             }
             rustix::process::chroot(".").context("chroot")?;
         }
-        match self.plan.propagation.filter(|flags| self.private && flags & libc::MS_PRIVATE == 0) {
-            Some(flags) => {
-                mount::set_propagation(&self.dir, flags).context("set rootfsPropagation")
-            }
-            None => Ok(()),
+        let Some(flags) = self.plan.propagation.filter(|_| self.private) else { return Ok(()) };
+        if flags & libc::MS_SHARED != 0 {
+            // It starts a peer group of its own, and stops following the host's.
+            mount::set_propagation(&self.dir, libc::MS_PRIVATE).context("set rootfsPropagation")?;
         }
+        if flags & libc::MS_PRIVATE == 0 {
+            mount::set_propagation(&self.dir, flags).context("set rootfsPropagation")?;
+        }
+        Ok(())
     }
 
     /// Without a pivot the host's mounts stay in the namespace, and while an unmasked `/proc` or

@@ -113,7 +113,10 @@ fn rule(spec: &LinuxDeviceCgroup) -> Result<Rule> {
             'r' => READ,
             'w' => WRITE,
             'm' => MKNOD,
-            _ => bail!("a device rule has the unknown access {letter:?}"),
+            _ => {
+                crate::log::warn(format_args!("ignoring the unknown device access {letter:?}"));
+                0
+            }
         };
     }
     Ok(Rule {

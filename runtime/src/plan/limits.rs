@@ -1,5 +1,7 @@
 //! OCI resources, which are written in cgroup v1's terms, as writes to cgroup v2 files.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, bail, ensure};
 use davit_linux::cgroup::Cgroup;
 use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
@@ -7,7 +9,7 @@ use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 use crate::log;
 
 /// One write to a cgroup file.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Setting {
     pub file: String,
     pub value: String,
@@ -54,9 +56,9 @@ pub fn settings(resources: &LinuxResources) -> Result<Vec<Setting>> {
         let (handles, objects) = (text(rdma.hca_handles()), text(rdma.hca_objects()));
         all.push("rdma.max", format!("{device} hca_handle={handles} hca_object={objects}"), false);
     }
-    let mut unified: Vec<_> = resources.unified().iter().flatten().collect();
-    unified.sort();
-    for (file, value) in unified {
+    let mut unified = BTreeMap::new();
+    unified.extend(resources.unified().clone().into_iter().flatten());
+    for (file, value) in &unified {
         ensure!(
             file.contains('.'),
             "the unified resource {file:?} must be in the form CONTROLLER.PARAMETER"
@@ -73,11 +75,27 @@ pub fn settings(resources: &LinuxResources) -> Result<Vec<Setting>> {
     if let Some(setting) = all.0.iter().find(|setting| setting.file.contains('/')) {
         bail!("the resource {:?} must be a file name, without slashes", setting.file);
     }
+    // The kernel gives an idle cgroup no weight.
+    if all.0.iter().any(|setting| setting.file == "cpu.idle" && setting.value.trim() == "1")
+        && all.0.extract_if(.., |setting| setting.file == "cpu.weight").count() > 0
+    {
+        log::warn("unable to apply both cpu.idle and a CPU weight; ignoring the weight");
+    }
     Ok(all.0)
 }
 
 fn memory(spec: &LinuxMemory, all: &mut Settings) -> Result<()> {
     ensure!(spec.disable_oom_killer() != Some(true), "memory.disableOOMKiller needs cgroup v1");
+    #[allow(deprecated)]
+    let of_v1 = [
+        ("kernel", spec.kernel() > Some(0)),
+        ("kernelTCP", spec.kernel_tcp() > Some(0)),
+        // Engines write -1 for "as on the host".
+        ("swappiness", spec.swappiness().is_some_and(|value| value <= 100)),
+    ];
+    for (name, _) in of_v1.iter().filter(|(_, asked)| *asked) {
+        log::warn(format_args!("ignoring memory.{name}, which cgroup v2 does not have"));
+    }
     let limit = spec.limit().unwrap_or(0);
     // OCI's swap counts memory and swap together; v2 counts swap alone.
     match spec.swap().unwrap_or(0) {
@@ -228,6 +246,11 @@ mod tests {
         let cpu = |quota| written(json!({"cpu": {"shares": 1024, "quota": quota, "period": 1000}}));
         assert_eq!(cpu(500).unwrap(), ["cpu.weight=100?", "cpu.max=500 1000"]);
         assert_eq!(cpu(-1).unwrap(), ["cpu.weight=100?", "cpu.max=max 1000?"]);
+    }
+
+    #[test]
+    fn an_idle_cgroup_gets_no_weight() {
+        assert_eq!(written(json!({"cpu": {"shares": 1024, "idle": 1}})).unwrap(), ["cpu.idle=1?"]);
     }
 
     #[test]

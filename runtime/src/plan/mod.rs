@@ -16,7 +16,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use nix::sched::CloneFlags;
 use oci_spec::runtime::{
-    Hooks, Linux, LinuxPersonalityDomain, MemoryPolicyFlagType, MemoryPolicyModeType,
+    Hooks, Linux, LinuxMemoryPolicy, LinuxPersonality, LinuxPersonalityDomain, LinuxResources,
+    MemoryPolicyFlagType, MemoryPolicyModeType,
 };
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +35,8 @@ pub struct Plan {
     pub root: Root,
     pub cgroup: Option<PathBuf>,
     pub limits: Vec<limits::Setting>,
+    /// Whether it is meant to manage cgroups: it has a namespace for them, and a writable mount.
+    pub manages_cgroups: bool,
     pub device_rules: Vec<devices::Rule>,
     pub process: process::Process,
     pub inherited: Inherited,
@@ -63,40 +66,54 @@ pub struct Inherited {
     pub personality: Option<u32>,
     /// The `MPOL_*` mode with its flags, and the nodes.
     pub memory_policy: Option<(u32, Vec<usize>)>,
+    /// The first process's umask.
+    pub umask: Option<u32>,
+    /// Fields of the first process, for an `exec` that leaves them unsaid.
+    #[serde(default)]
+    pub exec_defaults: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Plan {
     /// Plans the bundle at the absolute path `bundle`.
-    pub fn new(config: Config, bundle: &Path) -> Result<Self> {
-        let spec = &config.spec;
-        let linux = spec.linux().as_ref().context("the configuration has no \"linux\" section")?;
+    pub fn new(mut config: Config, bundle: &Path) -> Result<Self> {
+        let linux = &config.linux.take().context("the configuration has no \"linux\" section")?;
         ensure!(linux.intel_rdt().is_none(), "linux.intelRdt is not supported");
         let namespaces = namespaces::Namespaces::new(linux)?;
-        for (field, value) in [("hostname", spec.hostname()), ("domainname", spec.domainname())] {
+        for (field, value) in [("hostname", &config.hostname), ("domainname", &config.domainname)] {
             ensure!(
                 value.is_none() || namespaces.has(CloneFlags::CLONE_NEWUTS),
                 "unable to set {field} without a private UTS namespace"
             );
         }
-        let process = config.process.context("the configuration has no \"process\" section")?;
-        let resources = linux.resources().clone().unwrap_or_default();
+        let root = Root::new(&config, linux, bundle, &namespaces)?;
+        let process =
+            config.process.map_or_else(process::Process::absent, process::Process::new)?;
+        let no_resources = LinuxResources::default();
+        let resources = linux.resources().as_ref().unwrap_or(&no_resources);
         let sysctls = linux.sysctl().iter().flatten();
         Ok(Self {
-            hostname: spec.hostname().clone(),
-            domainname: spec.domainname().clone(),
+            hostname: config.hostname,
+            domainname: config.domainname,
             sysctls: sysctls
                 .map(|(key, value)| sysctl::Sysctl::new(key, value, namespaces.all()))
                 .collect::<Result<_>>()?,
             net_devices: net_devices(linux, &namespaces)?,
-            root: Root::new(spec, linux, bundle, &namespaces)?,
             cgroup: linux.cgroups_path().clone(),
-            limits: limits::settings(&resources)?,
-            device_rules: devices::rules(&resources)?,
-            process: process::Process::new(process)?,
-            inherited: Inherited::new(linux)?,
+            limits: limits::settings(resources)?,
+            manages_cgroups: namespaces.new.contains(CloneFlags::CLONE_NEWCGROUP)
+                && root.mounts.iter().any(mounts::Mount::is_writable_cgroup_tree),
+            device_rules: devices::rules(resources)?,
+            inherited: Inherited {
+                personality: linux.personality().as_ref().map(personality).transpose()?,
+                memory_policy: linux.memory_policy().as_ref().map(memory_policy).transpose()?,
+                umask: process.umask,
+                exec_defaults: config.exec_defaults,
+            },
             seccomp: config.seccomp,
-            hooks: crate::hooks::checked(spec.hooks().clone().unwrap_or_default())?,
-            annotations: spec.annotations().clone().into_iter().flatten().collect(),
+            hooks: crate::hooks::checked(config.hooks)?,
+            annotations: config.annotations,
+            root,
+            process,
             namespaces,
         })
     }
@@ -104,17 +121,18 @@ impl Plan {
 
 impl Root {
     fn new(
-        spec: &oci_spec::runtime::Spec,
+        config: &Config,
         linux: &Linux,
         bundle: &Path,
         namespaces: &namespaces::Namespaces,
     ) -> Result<Self> {
-        let root = spec.root().as_ref().filter(|root| !root.path().as_os_str().is_empty());
+        let root = config.root.as_ref().filter(|root| !root.path().as_os_str().is_empty());
         let root = root.context("the configuration has no root.path")?;
+        let path = bundle.join(root.path());
         let label =
             linux.mount_label().as_deref().filter(|_| crate::init::labels::selinux_enabled());
-        let mounts = spec.mounts().iter().flatten().map(|mount| {
-            let planned = mounts::Mount::new(mount, bundle, label, namespaces);
+        let mounts = config.mounts.iter().map(|mount| {
+            let planned = mounts::Mount::new(mount, bundle, &path, label, namespaces);
             planned.with_context(|| format!("mount {:?}", mount.destination()))
         });
         let mounts: Vec<_> = mounts.collect::<Result<_>>()?;
@@ -127,7 +145,7 @@ impl Root {
         });
         let paths = |list: &Option<Vec<String>>| list.iter().flatten().map(PathBuf::from).collect();
         Ok(Self {
-            path: bundle.join(root.path()),
+            path,
             read_only: root.readonly().unwrap_or(false),
             propagation: propagation.transpose()?,
             mounts,
@@ -138,44 +156,42 @@ impl Root {
     }
 }
 
-impl Inherited {
-    fn new(linux: &Linux) -> Result<Self> {
-        let personality = linux.personality().as_ref().map(|personality| {
-            ensure!(
-                personality.flags().iter().flatten().next().is_none(),
-                "linux.personality.flags are not supported"
-            );
-            Ok(match personality.domain() {
-                LinuxPersonalityDomain::PerLinux => 0,
-                LinuxPersonalityDomain::PerLinux32 => 8,
-            })
-        });
-        let memory_policy = linux.memory_policy().as_ref().map(|policy| {
-            let mode = match policy.mode() {
-                MemoryPolicyModeType::MpolDefault => 0,
-                MemoryPolicyModeType::MpolPreferred => 1,
-                MemoryPolicyModeType::MpolBind => 2,
-                MemoryPolicyModeType::MpolInterleave => 3,
-                MemoryPolicyModeType::MpolLocal => 4,
-                MemoryPolicyModeType::MpolPreferredMany => 5,
-                MemoryPolicyModeType::MpolWeightedInterleave => 6,
-            };
-            let flags = policy.flags().iter().flatten().map(|flag| match flag {
-                MemoryPolicyFlagType::MpolFNumaBalancing => 1 << 13,
-                MemoryPolicyFlagType::MpolFRelativeNodes => 1 << 14,
-                MemoryPolicyFlagType::MpolFStaticNodes => 1 << 15,
-            });
-            let nodes = number_list(policy.nodes().as_deref().unwrap_or_default());
-            anyhow::Ok((
-                flags.fold(mode, |all, flag| all | flag),
-                nodes.context("invalid memory policy node")?,
-            ))
-        });
-        Ok(Self {
-            personality: personality.transpose()?,
-            memory_policy: memory_policy.transpose()?,
-        })
+fn personality(spec: &LinuxPersonality) -> Result<u32> {
+    ensure!(
+        spec.flags().iter().flatten().next().is_none(),
+        "linux.personality.flags are not supported"
+    );
+    Ok(match spec.domain() {
+        LinuxPersonalityDomain::PerLinux => 0,
+        LinuxPersonalityDomain::PerLinux32 => 8,
+    })
+}
+
+fn memory_policy(spec: &LinuxMemoryPolicy) -> Result<(u32, Vec<usize>)> {
+    let nodes = number_list(spec.nodes().as_deref().unwrap_or_default());
+    let nodes = nodes.context("invalid memory policy node")?;
+    let (mode, needs_nodes) = match spec.mode() {
+        MemoryPolicyModeType::MpolDefault => (0, Some(false)),
+        MemoryPolicyModeType::MpolPreferred => (1, None),
+        MemoryPolicyModeType::MpolBind => (2, Some(true)),
+        MemoryPolicyModeType::MpolInterleave => (3, Some(true)),
+        MemoryPolicyModeType::MpolLocal => (4, Some(false)),
+        MemoryPolicyModeType::MpolPreferredMany => (5, Some(true)),
+        MemoryPolicyModeType::MpolWeightedInterleave => (6, Some(true)),
+    };
+    match (needs_nodes, nodes.len()) {
+        (Some(true), 0) => bail!("invalid memory policy: its mode requires at least one node"),
+        (Some(false), count @ 1..) => {
+            bail!("invalid memory policy: its mode requires 0 nodes but got {count}")
+        }
+        _ => {}
     }
+    let flags = spec.flags().iter().flatten().map(|flag| match flag {
+        MemoryPolicyFlagType::MpolFNumaBalancing => 1 << 13,
+        MemoryPolicyFlagType::MpolFRelativeNodes => 1 << 14,
+        MemoryPolicyFlagType::MpolFStaticNodes => 1 << 15,
+    });
+    Ok((flags.fold(mode, |all, flag| all | flag), nodes))
 }
 
 fn net_devices(

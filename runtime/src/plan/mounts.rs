@@ -36,6 +36,8 @@ pub const ATTRIBUTES: [(&str, u64, u64); 18] = [
     ("nostrictatime", ATIME, MOUNT_ATTR_RELATIME),
 ];
 
+const ATIME_MODES: [&str; 4] = ["noatime", "relatime", "strictatime", "nodiratime"];
+
 /// Options of mount(8) that change nothing about a mount.
 pub const IGNORED: [&str; 5] = ["defaults", "silent", "loud", "iversion", "noiversion"];
 
@@ -45,6 +47,8 @@ pub struct Mount {
     pub source: Source,
     /// For the mount itself.
     pub attributes: Attributes,
+    /// Flags of a bind mount's source that go too, unless a user namespace has locked them.
+    pub unwanted: u64,
     /// For it and all mounts beneath it; applied last.
     pub recursive: Attributes,
     /// `MS_*` propagation changes, in order.
@@ -81,13 +85,17 @@ impl Mount {
     pub fn new(
         spec: &oci_spec::runtime::Mount,
         bundle: &Path,
+        root: &Path,
         selinux_label: Option<&str>,
         namespaces: &Namespaces,
     ) -> Result<Self> {
+        // runc lets a destination be given as the host sees it.
+        let destination = spec.destination().strip_prefix(root).unwrap_or(spec.destination());
         let mut mount = Self {
-            destination: Path::new("/").join(spec.destination()),
+            destination: Path::new("/").join(destination),
             source: Source::Remount,
             attributes: Attributes::default(),
+            unwanted: 0,
             recursive: Attributes::default(),
             propagation: Vec::new(),
             id_map: None,
@@ -99,6 +107,7 @@ impl Mount {
             .flat_map(|option| split(option))
             .map(str::to_owned)
             .collect();
+        let sets_atime = data.iter().any(|option| ATIME_MODES.contains(&option.as_str()));
         data.retain(|option| !mount.absorb(option));
         let mut has = |flag: &str| data.extract_if(.., |option| option == flag).count() > 0;
         let (bind, rbind, remount) = (has("bind"), has("rbind"), has("remount"));
@@ -124,6 +133,10 @@ impl Mount {
             Source::Filesystem { kind: kind.to_owned(), device, data, copy_up }
         };
 
+        if matches!(mount.source, Source::Bind { .. } | Source::Remount) {
+            mount.replace_sources_flags(sets_atime);
+        }
+
         let maps = IdMaps::new(spec.uid_mappings(), spec.gid_mappings())?;
         if maps.is_some() || idmap || ridmap {
             ensure!(
@@ -137,6 +150,25 @@ impl Mount {
             mount.id_map = Some(IdMap { maps, recursive: ridmap });
         }
         Ok(mount)
+    }
+
+    pub fn is_writable_cgroup_tree(&self) -> bool {
+        self.source == Source::Cgroup
+            && self.destination == Path::new("/sys/fs/cgroup")
+            && (self.attributes.set | self.recursive.set) & MOUNT_ATTR_RDONLY == 0
+    }
+
+    /// As with `MS_REMOUNT`, on which runc's callers count: options that name any flag replace all
+    /// of the source's, but access times stay as they are unless a mode is named.
+    fn replace_sources_flags(&mut self, sets_atime: bool) {
+        let clear = &mut self.attributes.clear;
+        if *clear == 0 {
+            return;
+        }
+        let atime = ATIME | MOUNT_ATTR_NODIRATIME;
+        *clear = *clear & !atime | MOUNT_ATTR_NOSYMFOLLOW | if sets_atime { atime } else { 0 };
+        self.unwanted =
+            MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC;
     }
 
     /// Takes in an option that is an attribute or a propagation, and says whether it was one.

@@ -4,16 +4,17 @@ use std::ffi::CString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use base64::Engine;
 use oci_spec::runtime::{self as oci, IOPriorityClass, LinuxSchedulerFlag, LinuxSchedulerPolicy};
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::CapabilitySet;
 
-use crate::config::ProcessConfig;
 use crate::sys::SchedAttr;
+use crate::{config, log};
 
 #[derive(Debug)]
 pub struct Process {
-    /// Never empty.
+    /// Empty only if the bundle has no process.
     pub args: Vec<CString>,
     /// Each key once.
     pub env: Vec<CString>,
@@ -24,7 +25,7 @@ pub struct Process {
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<u32>,
-    pub umask: u32,
+    pub umask: Option<u32>,
     pub capabilities: Capabilities,
     pub no_new_privileges: bool,
     pub rlimits: Vec<(Resource, Rlimit)>,
@@ -48,15 +49,19 @@ pub struct Capabilities {
 }
 
 impl Process {
-    pub fn new(ProcessConfig { spec, env }: ProcessConfig) -> Result<Self> {
-        let args = spec.args().as_deref().unwrap_or_default();
-        ensure!(!args.is_empty(), "process.args must not be empty");
-        ensure!(
-            spec.cwd().is_absolute(),
-            "process.cwd must be an absolute path, not {:?}",
-            spec.cwd()
-        );
-        let user = spec.user();
+    pub fn new(spec: config::Process) -> Result<Self> {
+        ensure!(!spec.args.is_empty(), "process.args must not be empty");
+        Self::plan(spec)
+    }
+
+    /// What holds the namespaces of a bundle without a process, which can be created but not run.
+    pub fn absent() -> Result<Self> {
+        Self::plan(config::typed(serde_json::json!({"cwd": "/", "noNewPrivileges": true}))?)
+    }
+
+    fn plan(spec: config::Process) -> Result<Self> {
+        ensure!(spec.cwd.is_absolute(), "process.cwd must be an absolute path, not {:?}", spec.cwd);
+        let user = &spec.user;
         let groups = user.additional_gids().clone().unwrap_or_default();
         // The kernel reads this id as "leave unchanged", which would leave the process root.
         ensure!(
@@ -64,60 +69,71 @@ impl Process {
             "process.user has the invalid id {}",
             u32::MAX
         );
-        let size = spec.console_size().map(|size| {
+        let size = spec.console_size.map(|size| {
             Ok::<_, std::num::TryFromIntError>((
                 size.height().try_into()?,
                 size.width().try_into()?,
             ))
         });
-        let affinity = spec.exec_cpu_affinity().clone().unwrap_or_default();
-        let cpus = |list: &Option<String>| {
-            super::number_list(list.as_deref().unwrap_or_default())
-                .context("process.execCPUAffinity")
-        };
+        let cpus = |list| super::number_list(list).context("process.execCPUAffinity");
+        let mut env: Vec<_> = spec.env.into_iter().map(String::into_bytes).collect();
+        for entry in &spec.env_base64 {
+            let decoded = base64::prelude::BASE64_STANDARD.decode(entry);
+            env.push(decoded.ok().context("process.envBase64 is not base64")?);
+        }
         Ok(Self {
-            args: davit_linux::spawn::c_strings(args)
+            args: davit_linux::spawn::c_strings(&spec.args)
                 .ok()
                 .context("process.args contains a NUL byte")?,
             env: environment(env)?,
-            cwd: spec.cwd().clone(),
-            terminal: spec.terminal().unwrap_or(false),
+            cwd: spec.cwd,
+            terminal: spec.terminal,
             console_size: size.transpose().context("process.consoleSize")?,
             uid: user.uid(),
             gid: user.gid(),
             groups,
-            umask: user.umask().unwrap_or(0o022) & 0o777,
-            capabilities: Capabilities::new(spec.capabilities().as_ref()),
-            no_new_privileges: spec.no_new_privileges().unwrap_or(false),
-            rlimits: spec.rlimits().iter().flatten().map(rlimit).collect::<Result<_>>()?,
-            oom_score_adj: spec.oom_score_adj(),
-            apparmor_profile: spec.apparmor_profile().clone(),
-            selinux_label: spec.selinux_label().clone(),
-            scheduler: spec.scheduler().as_ref().map(scheduler).transpose()?,
-            io_priority: spec.io_priority().as_ref().map(io_priority).transpose()?,
-            initial_cpus: cpus(affinity.initial())?,
-            final_cpus: cpus(affinity.cpu_affinity_final())?,
+            umask: user.umask().map(|umask| umask & 0o777),
+            capabilities: Capabilities::new(&spec.capabilities),
+            no_new_privileges: spec.no_new_privileges,
+            rlimits: spec.rlimits.iter().map(rlimit).collect::<Result<_>>()?,
+            oom_score_adj: spec.oom_score_adj,
+            apparmor_profile: spec.apparmor_profile,
+            selinux_label: spec.selinux_label,
+            scheduler: spec.scheduler.as_ref().map(scheduler).transpose()?,
+            io_priority: spec.io_priority.as_ref().map(io_priority).transpose()?,
+            initial_cpus: cpus(&spec.exec_cpu_affinity.initial)?,
+            final_cpus: cpus(&spec.exec_cpu_affinity.r#final)?,
         })
     }
 }
 
 impl Capabilities {
-    fn new(spec: Option<&oci::LinuxCapabilities>) -> Self {
-        let set = |pick: fn(&oci::LinuxCapabilities) -> &Option<oci::Capabilities>| {
-            let names = spec.into_iter().flat_map(pick).flatten();
-            let known =
-                names.filter_map(|name| format!("CAP_{name}").parse::<caps::Capability>().ok());
-            CapabilitySet::from_bits_retain(
-                known.fold(0, |bits, capability| bits | capability.bitmask()),
-            )
+    /// The specification asks only for a warning where a capability cannot be granted.
+    fn new(spec: &config::Capabilities) -> Self {
+        let mut unknown = Vec::new();
+        let mut set = |names: &[String]| {
+            let mut bits = 0;
+            for name in names {
+                match name.parse::<caps::Capability>() {
+                    Ok(capability) => bits |= capability.bitmask(),
+                    Err(_) if unknown.contains(name) => {}
+                    Err(_) => unknown.push(name.clone()),
+                }
+            }
+            CapabilitySet::from_bits_retain(bits)
         };
-        Self {
-            bounding: set(oci::LinuxCapabilities::bounding),
-            effective: set(oci::LinuxCapabilities::effective),
-            permitted: set(oci::LinuxCapabilities::permitted),
-            inheritable: set(oci::LinuxCapabilities::inheritable),
-            ambient: set(oci::LinuxCapabilities::ambient),
+        let (bounding, effective) = (set(&spec.bounding), set(&spec.effective));
+        let (permitted, inheritable) = (set(&spec.permitted), set(&spec.inheritable));
+        let (ambient, raisable) = (set(&spec.ambient), permitted & inheritable);
+        if !unknown.is_empty() {
+            log::warn(format_args!("ignoring unknown or unavailable capabilities: {unknown:?}"));
         }
+        for (name, _) in (ambient - raisable).iter_names() {
+            log::warn(format_args!(
+                "can't raise ambient capability CAP_{name}: it must also be permitted and inheritable"
+            ));
+        }
+        Self { bounding, effective, permitted, inheritable, ambient: ambient & raisable }
     }
 }
 
@@ -226,6 +242,12 @@ mod tests {
     fn the_last_value_of_a_variable_wins() {
         let plan = plan(|c| c["process"]["env"] = json!(["A=1", "B=", "A=2=3"])).unwrap();
         assert_eq!(plan.process.env, [c"B=", c"A=2=3"]);
+    }
+
+    #[test]
+    fn variables_that_are_not_text_arrive_as_bytes() {
+        let plan = plan(|c| c["process"]["envBase64"] = json!(["Qj3/"])).unwrap();
+        assert_eq!(plan.process.env, [c"B=\xff"]);
     }
 
     #[test]

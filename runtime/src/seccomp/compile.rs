@@ -10,7 +10,6 @@ use libseccomp::{
 use oci_spec::runtime::{Arch, LinuxSeccomp, LinuxSeccompAction, LinuxSeccompArg};
 use oci_spec::runtime::{LinuxSeccompFilterFlag, LinuxSeccompOperator, LinuxSyscall};
 use rustix::fs::MemfdFlags;
-use serde::Deserialize;
 
 use super::{Filter, Options};
 
@@ -22,7 +21,7 @@ pub fn library_version() -> String {
 }
 
 pub fn compile(profile: &serde_json::Value) -> Result<Filter> {
-    let profile = LinuxSeccomp::deserialize(profile)?;
+    let profile: LinuxSeccomp = crate::config::typed(profile.clone())?;
     let rules = profile.syscalls().as_deref().unwrap_or_default();
     let default = action(profile.default_action(), profile.default_errno_ret())?;
     ensure!(default != ScmpAction::Notify, "SCMP_ACT_NOTIFY cannot be used as default action");

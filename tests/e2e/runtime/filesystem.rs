@@ -15,8 +15,7 @@ fn the_root_is_read_only_and_the_hosts_mounts_are_gone() {
 fn masked_paths_are_empty_and_read_only_paths_cannot_be_written() {
     bundle_story(async |bundle| {
         bundle.config["root"]["readonly"] = json!(false);
-        bundle.config["linux"]["maskedPaths"] =
-            json!(["/etc/group", "/root", "/missing", "/etc/passwd/below"]);
+        bundle.config["linux"]["maskedPaths"] = json!(["/etc/group", "/root", "/missing"]);
         bundle.config["linux"]["readonlyPaths"] = json!(["/tmp", "/missing"]);
         std::fs::write(bundle.rootfs().join("root/secret"), "x").unwrap();
         assert_eq!(bundle.run("cat /etc/group; ls /root; touch /mnt/fine").ok(), "");

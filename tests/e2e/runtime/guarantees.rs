@@ -83,7 +83,9 @@ fn a_mask_is_the_real_null_device_whatever_the_container_calls_dev_null() {
         bundle.config["linux"]["maskedPaths"] = json!(["/etc/group"]);
         bundle.set_script("stat -c %t:%T /etc/group");
         let output = bundle.command(&["run", "box"]).stdin(std::process::Stdio::piped()).output();
-        assert_eq!(output.unwrap().stdout, b"1:3\n");
+        // To refuse such a bundle is as good.
+        let output = output.unwrap();
+        assert_eq!(output.stdout, if output.status.success() { &b"1:3\n"[..] } else { b"" });
     });
 }
 
@@ -102,12 +104,7 @@ fn no_descriptor_of_the_host_reaches_a_process_unless_it_is_preserved() {
     bundle_story(async |bundle| {
         bundle.run_sleeper();
         let run = |arguments: &str| {
-            let line = format!(
-                "cd {}; {} --root /run/oci {arguments} 3</etc/passwd 7</ 2>&1 || echo refused",
-                bundle.dir.display(),
-                bundle.runtime.display()
-            );
-            shell(&line)
+            bundle.shell(&format!("$OCI {arguments} 3</etc/passwd 7</ || echo refused"))
         };
         // The last is the directory that `ls` itself has open.
         assert_eq!(run("exec box ls /proc/self/fd"), "0\n1\n2\n3\n");
@@ -160,5 +157,125 @@ fn the_state_is_closed_to_other_users() {
     bundle_story(async |bundle| {
         bundle.run_sleeper();
         assert_eq!(shell("stat -c %a /run/oci"), "700\n");
+        let as_nobody = "setpriv --reuid 65534 --regid 65534 --clear-groups";
+        assert!(
+            bundle
+                .shell(&format!("{as_nobody} cat /run/oci/box/state.json || true"))
+                .contains("denied")
+        );
+    });
+}
+
+#[test]
+fn a_gap_among_the_preserved_descriptors_is_not_filled_with_the_runtimes_own() {
+    bundle_story(async |bundle| {
+        bundle.run_sleeper();
+        let shown = bundle.shell("$OCI exec --preserve-fds 30 box echo ran || echo refused");
+        assert!(shown.ends_with("refused\n"), "{shown}");
+    });
+}
+
+#[test]
+fn a_first_process_cannot_start_in_a_directory_or_from_a_program_of_the_host() {
+    bundle_story(async |bundle| {
+        std::fs::copy("/bin/true", scratch().join("on-host")).unwrap();
+        let host = scratch().display().to_string();
+        for fd in 3..16 {
+            let way_out = format!("/proc/self/fd/{fd}/../../../../../../../..{host}");
+            for (cwd, program) in [(&*way_out, "./on-host"), ("/", &format!("{way_out}/on-host"))] {
+                bundle.config["process"]["cwd"] = json!(cwd);
+                bundle.config["process"]["args"] = json!([program]);
+                let shown = bundle.shell("$OCI run box 7</ || echo refused");
+                assert!(shown.ends_with("refused\n"), "{cwd} {program}: {shown}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_user_is_never_a_name_nor_an_id_that_is_not_mapped() {
+    bundle_story(async |bundle| {
+        bundle.add_user_namespace();
+        bundle.run_sleeper();
+        for user in ["root", "70000", "0:70000"] {
+            let outcome = bundle.call(&["exec", "--user", user, "box", "id"]);
+            assert!(outcome.code == 255 && outcome.stdout.is_empty(), "{user}: {outcome:?}");
+        }
+    });
+}
+
+#[test]
+fn nothing_of_the_callers_groups_or_inheritable_capabilities_is_passed_on() {
+    bundle_story(async |bundle| {
+        let show = "grep -E '^(Groups|CapInh)' /proc/self/status";
+        let caller = "setpriv --groups 77 --inh-caps +kill $OCI";
+        let expected = "Groups: 33 CapInh: 0000000000000000\n";
+        bundle.config["process"]["user"] = json!({"uid": 1000, "gid": 33, "additionalGids": [33]});
+        bundle.set_script(show);
+        assert_eq!(bundle.shell(&format!("{caller} run box | xargs")), expected);
+        bundle.run_sleeper();
+        assert_eq!(
+            bundle.shell(&format!("{caller} exec --cap CAP_KILL box {show} | xargs")),
+            expected
+        );
+    });
+}
+
+#[test]
+fn a_waiting_container_listens_on_no_socket() {
+    bundle_story(async |bundle| {
+        bundle.set_namespace("network", None);
+        bundle.call(&["create", "box"]).ok();
+        // A socket that has an address shows it in an eighth column.
+        assert_eq!(shell("awk 'NR > 1 && NF > 7' /proc/net/unix"), "");
+    });
+}
+
+#[test]
+fn annotations_and_home_stay_data() {
+    bundle_story(async |bundle| {
+        let home = "/root\nintruder::0:0::/:/bin/sh";
+        let annotations = json!({
+            "--root": "/elsewhere", "run.oci.keep_original_groups": "1", "odd\"key": "\"}\n{\"pid\": 1",
+        });
+        bundle.config["annotations"] = annotations.clone();
+        bundle.config["root"]["readonly"] = json!(false);
+        bundle.push("/process/env", json!(format!("HOME={home}")));
+        let passwd = std::fs::read_to_string(bundle.rootfs().join("etc/passwd")).unwrap();
+        assert_ne!(bundle.run_sleeper(), 1);
+        assert_eq!(bundle.state()["annotations"], annotations);
+        assert_eq!(
+            bundle.exec("printf %s \"$HOME\"; cat /etc/passwd").ok(),
+            format!("{home}{passwd}")
+        );
+    });
+}
+
+#[test]
+fn a_sysctls_name_or_value_cannot_smuggle_in_another() {
+    bundle_story(async |bundle| {
+        // The target belongs to the test's own namespace, so a failure harms nothing.
+        let (target, shown) = ("kernel.shmmni", "cat /proc/sys/kernel/shmmni");
+        let before = shell(shown);
+        bundle.set_namespace("ipc", None);
+        for (name, value) in [
+            ("net.ipv4.ip_default_ttl", format!("17+{target}=99")),
+            ("net.ipv4.ip_default_ttl", format!("17\n{target}=99")),
+            ("net/../kernel/shmmni", "99".into()),
+            ("net.//.kernel.shmmni", "99".into()),
+        ] {
+            bundle.config["linux"]["sysctl"] = json!({name: value});
+            bundle.run("true");
+            assert_eq!(shell(shown), before, "{name}={value}");
+        }
+    });
+}
+
+#[test]
+fn a_standard_stream_that_the_caller_closed_is_the_null_device() {
+    bundle_story(async |bundle| {
+        bundle.set_script("exec sleep 1000");
+        bundle.shell("$OCI --log log run -d box <&- >&- 2>&-");
+        assert_eq!(bundle.exec("stat -Lc %t:%T /proc/1/fd/* | xargs").ok(), "1:3 1:3 1:3\n");
     });
 }

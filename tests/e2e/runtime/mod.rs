@@ -1,8 +1,12 @@
-//! `davit-runtime` alone, through runc's command line.
+//! `davit-runtime` alone, through runc's command line. All but `beyond_runc` also pass on runc.
 
+mod beyond_runc;
+mod command_line;
 mod filesystem;
 mod guarantees;
 mod lifecycle;
+mod mounts;
 mod namespaces;
 mod process;
-mod rootless;
+pub mod rootless;
+mod seccomp;

@@ -2,4 +2,5 @@
 
 mod apparmor;
 mod limits;
+mod runtime;
 mod systemd;

@@ -23,6 +23,26 @@ fn main() {
                 }
             );
         }
+        // Prints the flags of the newest seccomp filter of the process with this pid.
+        Some("seccomp-flags") => {
+            const PTRACE_SECCOMP_GET_METADATA: libc::c_long = 0x420d;
+            let (pid, mut metadata) = (numbers().next().unwrap(), [0u64; 2]);
+            // SAFETY: only the last call is given a pointer, along with the size of what it points to.
+            let result = unsafe {
+                libc::syscall(libc::SYS_ptrace, libc::PTRACE_ATTACH, pid, 0usize, 0usize);
+                libc::syscall(libc::SYS_wait4, pid, 0usize, libc::__WALL, 0usize);
+                let size = size_of_val(&metadata);
+                libc::syscall(
+                    libc::SYS_ptrace,
+                    PTRACE_SECCOMP_GET_METADATA,
+                    pid,
+                    size,
+                    &raw mut metadata,
+                )
+            };
+            assert!(result > 0, "{}", std::io::Error::last_os_error());
+            println!("{}", metadata[1]);
+        }
         // Touches this many MiB, and keeps them for that many seconds.
         Some("eat") => {
             let n: Vec<_> = numbers().take(2).collect();
