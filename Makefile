@@ -43,7 +43,7 @@ tools: build
 demo: tools ## Run a pod on a throwaway node; IMAGE=NAME runs your own
 	@$(AS_ROOT) target/debug/davit-demo $(IMAGE)
 
-test: test-native test-vm test-package test-kubernetes ## Run the native, VM, package and Kubernetes tests
+test: test-native test-vm test-package test-kubernetes ## Run the native, VM, package, Kubernetes and power tests
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test

@@ -17,7 +17,7 @@ use crate::plan::process::Process;
 use crate::procfs::Proc;
 use crate::seccomp::Filter;
 use crate::state::{Container, OCI_VERSION, Status};
-use crate::sys;
+use crate::{log, sys};
 
 /// The flags that `create`, `run` and `exec` share.
 #[derive(Default)]
@@ -133,6 +133,7 @@ impl<'a> Launch<'a> {
                 }
                 (Request::Ready, _) => {
                     ready = true;
+                    log::step("drop privileges and run the program");
                     self.finish_from_outside(child.pid).map(|()| None)
                 }
                 (request, fd) => other(&self.proc, request, fd),

@@ -35,6 +35,21 @@ pub fn debug(message: impl Display) {
     }
 }
 
+/// With `--debug`, notes that a step of a container's start begins. In JSON the line also has
+/// the time as a number, `step`, by which the shim knows it.
+pub fn step(name: &'static str) {
+    match LOG.get() {
+        Some(log) if log.debug && log.json => {
+            let now = clock::now();
+            let time = clock::rfc3339(now);
+            log.append(&format!(
+                "{{\"level\":\"debug\",\"msg\":{name:?},\"time\":\"{time}\",\"step\":{now}}}\n"
+            ));
+        }
+        _ => debug(name),
+    }
+}
+
 pub fn warn(message: impl Display) {
     write("warning", &message.to_string());
 }
@@ -59,9 +74,15 @@ fn write(level: &str, message: &str) {
     } else {
         format!("time=\"{time}\" level={level} msg={message:?}\n")
     };
-    // There is nowhere left to report a log that cannot be written.
-    let _ = match log.file.as_ref() {
-        Some(mut file) => file.write_all(line.as_bytes()),
-        None => std::io::stderr().write_all(line.as_bytes()),
-    };
+    log.append(&line);
+}
+
+impl Log {
+    fn append(&self, line: &str) {
+        // There is nowhere left to report a log that cannot be written.
+        let _ = match self.file.as_ref() {
+            Some(mut file) => file.write_all(line.as_bytes()),
+            None => std::io::stderr().write_all(line.as_bytes()),
+        };
+    }
 }

@@ -29,8 +29,6 @@ const RECORD: &str = "state.json";
 const RECORD_VERSION: u32 = 1;
 /// It has runc's name, by which tools know a process that waits for `start`.
 const START_FIFO: &str = "exec.fifo";
-/// Its name for a container that an earlier build created.
-const OLD_START_FIFO: &str = "start.fifo";
 
 /// The cache of compiled seccomp filters, beside the containers.
 pub const SECCOMP_CACHE: &str = ".seccomp";
@@ -213,8 +211,7 @@ impl Container {
     /// The FIFO's other end. It opens only while the first process waits, as `execve` closes its end.
     pub fn start_fifo(&self) -> Option<OwnedFd> {
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let open = |name| rustix::fs::open(self.dir.join(name), flags, Mode::empty()).ok();
-        open(START_FIFO).or_else(|| open(OLD_START_FIFO))
+        rustix::fs::open(self.dir.join(START_FIFO), flags, Mode::empty()).ok()
     }
 
     /// Runs hooks in the runtime's own namespaces.

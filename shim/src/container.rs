@@ -12,7 +12,7 @@ use davit_linux::cgroup::{self, Cgroup};
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_proto::shim::session::Descriptors;
-use davit_proto::shim::{Exit, StartRequest, Status, Streams};
+use davit_proto::shim::{Exit, StartRequest, Status, Step, Streams};
 use rustix::pty::OpenptFlags;
 use tokio::sync::{oneshot, watch};
 
@@ -86,8 +86,9 @@ impl Pod {
         lock(&self.containers).insert(bundle.clone(), container.clone());
         let pod = self.clone();
         tokio::spawn(async move {
-            let last =
-                container.live(&pod.runtime).await.unwrap_or_else(|error| never_started(&error));
+            let mut steps = Vec::new();
+            let lived = container.live(&pod.runtime, &mut steps).await;
+            let last = Status { steps, ..lived.unwrap_or_else(|error| never_started(&error)) };
             // If the file cannot be written, memory is the only place that holds the exit.
             if container.publish(last) {
                 lock(&pod.containers).remove(&bundle);
@@ -116,7 +117,7 @@ impl Pod {
 
 impl Container {
     /// Runs the container, and returns its final status.
-    async fn live(&self, runtime: &Runtime) -> Result<Status> {
+    async fn live(&self, runtime: &Runtime, steps: &mut Vec<Step>) -> Result<Status> {
         let request = &self.request;
         let log =
             Log::open(Some(Path::new(&request.log_path)).filter(|_| !request.log_path.is_empty()))?;
@@ -128,7 +129,7 @@ impl Container {
         };
         let started_at = davit_linux::clock::now();
         let (mut child, Descriptors { stdin, mut stdout, mut stderr, terminal }) =
-            runtime.launch(request, None, streams).await?;
+            runtime.launch(request, None, streams, steps).await?;
 
         let output = Arc::new(Mutex::new(Output::new(log)));
         let (_waiting, claimed) = oneshot::channel();
@@ -151,7 +152,7 @@ impl Container {
             unclaimed,
         });
         let status = Status { pid: child.pid, started_at, ..Status::default() };
-        self.publish(status.clone());
+        self.publish(Status { steps: steps.clone(), ..status.clone() });
         let _ = tokio::time::timeout(CLIENT, claimed).await;
 
         let mut copying = pin!(async {

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail};
 use davit_linux::socket;
-use davit_linux::spawn::{Spawn, path_of};
+use davit_linux::spawn::{Spawn, own_environment, path_of};
 use davit_proto::shim::session::Descriptors;
-use davit_proto::shim::{StartRequest, Streams};
+use davit_proto::shim::{StartRequest, Step, Streams};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::reaper::{Child, Reaper};
@@ -46,12 +46,14 @@ impl Runtime {
     }
 
     /// Starts the container's first process or, given its JSON, a further one. By the time this
-    /// returns the runtime has exited, and the process is our child.
+    /// returns the runtime has exited, and the process is our child. `steps` gets those of a
+    /// first process, also if it fails.
     pub async fn launch(
         &self,
         container: &StartRequest,
         exec: Option<&[u8]>,
         streams: Streams,
+        steps: &mut Vec<Step>,
     ) -> Result<(Child, Descriptors)> {
         let call = self.calls.fetch_add(1, Ordering::Relaxed);
         let scratch = Scratch(Path::new(&container.bundle).join(format!("call-{call}")));
@@ -67,6 +69,8 @@ impl Runtime {
                 .map(Into::into)
                 .into();
         args.extend(["--log".into(), scratch.file("log").into()]);
+        let tells_steps = exec.is_none() && container.runtime.is_empty();
+        args.extend(tells_steps.then(|| "--debug".into()));
         if let Some(process) = exec {
             std::fs::write(scratch.file("json"), process).context("write the process")?;
             args.extend(["exec".into(), "--process".into(), scratch.file("json").into()]);
@@ -82,23 +86,25 @@ impl Runtime {
         args.push(container.id.clone().into());
 
         let (theirs, ours) = pipes(if streams.terminal { Streams::default() } else { streams })?;
-        let env: Vec<_> =
-            std::env::vars_os().map(|(key, value)| [key, value].join("=".as_ref())).collect();
         let watch = self.reaper.watch();
         let spawned = Spawn {
             program: &program,
             args: &args,
-            env: &env,
+            env: &own_environment(),
             fds: &theirs.each_ref().map(AsFd::as_fd),
         }
         .start();
         drop(theirs);
         let exit = watch.claim(spawned.with_context(|| format!("run {name}"))?)?.exit().await;
+        if tells_steps {
+            let step = |line: Line| Some(Step { began_at: line.step?, name: line.msg });
+            steps.extend(read_log(&scratch.file("log")).into_iter().filter_map(step));
+        }
         if exit.code != 0 {
-            bail!(
-                last_error(&scratch.file("log"))
-                    .unwrap_or_else(|| format!("{name} exited with code {}", exit.code))
-            );
+            match read_log(&scratch.file("log")).into_iter().rfind(|line| line.level == "error") {
+                Some(line) => bail!(line.msg),
+                None => bail!("{name} exited with code {}", exit.code),
+            }
         }
 
         let pid = std::fs::read_to_string(scratch.file("pid")).context("read the pid file")?;
@@ -161,14 +167,16 @@ impl Console {
     }
 }
 
-/// The last error in a runtime's JSON log.
-fn last_error(log: &Path) -> Option<String> {
-    #[derive(serde::Deserialize)]
-    struct Line {
-        level: String,
-        msg: String,
-    }
-    let text = std::fs::read_to_string(log).ok()?;
-    let mut lines = text.lines().filter_map(|line| serde_json::from_str::<Line>(line).ok());
-    Some(lines.rfind(|line| line.level == "error")?.msg)
+/// A line of a runtime's JSON log.
+#[derive(serde::Deserialize)]
+struct Line {
+    level: String,
+    msg: String,
+    /// When the step that `msg` names began.
+    step: Option<i64>,
+}
+
+fn read_log(log: &Path) -> Vec<Line> {
+    let text = std::fs::read_to_string(log).unwrap_or_default();
+    text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
 }

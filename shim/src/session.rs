@@ -70,7 +70,7 @@ async fn exec(
     container.while_running(|_| Ok(()))?;
     let Exec { process, kill_on_hangup } = command;
     let (mut child, descriptors) =
-        pod.runtime.launch(&container.request, Some(&process), streams).await?;
+        pod.runtime.launch(&container.request, Some(&process), streams, &mut Vec::new()).await?;
     drop(process);
     // If the daemon has gone, that shows as a hangup below.
     let _ = descriptors.send(connection).await;

@@ -54,7 +54,10 @@ impl Node {
                 started = start().await;
             }
             match started {
-                Ok(status) => self.publish(container, status, ""),
+                Ok(status) => {
+                    container.trace.runtime_steps(&status);
+                    self.publish(container, status, "");
+                }
                 Err(error) => {
                     self.give_up_on(container, &davit_linux::error::describe(&error)).await
                 }
@@ -94,6 +97,8 @@ impl Node {
 
     /// Makes a new status visible. An exit is final.
     pub fn publish(&self, container: &Container, status: Status, lost: &str) {
+        // The steps belong to the trace, and are not recorded.
+        let status = Status { steps: Vec::new(), ..status };
         let (before, started, exit) = (container.state(), status.pid != 0, status.exit.clone());
         let changed = container.record.send_if_modified(|record| {
             let open = state_of(record) != ContainerState::ContainerExited

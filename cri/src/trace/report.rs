@@ -86,7 +86,7 @@ fn aftermath(status: &ContainerStatus, recorded: &[admin::Step]) -> Vec<admin::S
     };
     let start = recorded.iter().find(|step| {
         let spans = step.began <= status.started_at && step.ended >= Some(status.started_at);
-        step.container == container && spans
+        step.container == container && !step.is_part && spans
     });
     let mut steps = Vec::new();
     if let Some(running) = start.and_then(|step| step.ended)

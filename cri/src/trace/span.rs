@@ -1,6 +1,7 @@
 //! Steps that begin and end at another's word, such as a pull's layers and CNI's plugins.
 
 use davit_linux::clock;
+use davit_proto::shim::Status;
 
 use super::{Step, Tracer, excerpt};
 use crate::task::lock;
@@ -22,6 +23,19 @@ impl Tracer {
         let last = lock(&self.trace.steps).back().and_then(|step| step.error.clone());
         if !last.is_some_and(|last| message.contains(&last)) {
             self.span(name).end(Some(&message));
+        }
+    }
+
+    /// What the runtime did within a start that has just ended. If that failed, so did its last step.
+    pub fn runtime_steps(&self, status: &Status) {
+        let error =
+            status.exit.as_ref().map(|exit| &exit.start_error).filter(|why| !why.is_empty());
+        let ends = status.steps.iter().skip(1).map(|next| (next.began_at, None));
+        for (past, (ended, error)) in status.steps.iter().zip(ends.chain([(clock::now(), error)])) {
+            self.part(&past.name).change(|step| {
+                (step.began, step.ended) = (past.began_at, Some(ended));
+                step.error = error.map(|why| excerpt(why));
+            });
         }
     }
 

@@ -55,10 +55,12 @@ mod tests {
     #[test]
     fn version_1_has_these_bytes() {
         let exit = Exit { code: 3, finished_at: 4, oom_killed: true, start_error: "e".into() };
-        let status = Status { pid: 1, started_at: 2, exit: Some(exit), dropped_log_bytes: 5 };
+        let steps = vec![Step { name: "s".into(), began_at: 6 }];
+        let status =
+            Status { pid: 1, started_at: 2, exit: Some(exit), dropped_log_bytes: 5, steps };
         assert_eq!(
             status.encode_to_vec(),
-            b"\x08\x01\x10\x02\x1a\x09\x08\x03\x10\x04\x18\x01\x22\x01e\x20\x05"
+            b"\x08\x01\x10\x02\x1a\x09\x08\x03\x10\x04\x18\x01\x22\x01e\x20\x05\x2a\x05\x0a\x01s\x10\x06"
         );
 
         let [id, bundle, runtime, runtime_root, cgroup, log_path] =

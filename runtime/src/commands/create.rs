@@ -41,6 +41,7 @@ pub struct Options {
 pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
     launch::protect_runtime()?;
     options.launch.check_descriptors()?;
+    log::step("read the bundle");
     let bundle = std::fs::canonicalize(Path::new(".").join(&options.bundle))
         .with_context(|| format!("find the bundle {}", options.bundle.display()))?;
     let plan = Plan::new(Config::load(&bundle)?, &bundle)?;
@@ -54,6 +55,7 @@ pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
         .map(|profile| Filter::for_profile(profile, &global.root))
         .transpose()?;
 
+    log::step("create the cgroup");
     let record = Record {
         cgroup: Placement::choose(&plan, &id, global.systemd)?,
         id,
@@ -105,6 +107,7 @@ fn start(
     } else {
         CloneFlags::empty()
     };
+    log::step("enter the namespaces");
     let child = Child::start(
         joins,
         plan.namespaces.new - later,
@@ -112,6 +115,7 @@ fn start(
         |channel| init.first(channel, plan, options.no_pivot, fifo.as_ref()),
     )?;
     drop(fifo);
+    log::step("build the root");
 
     // This runs while the child builds its root. It cannot get past `Ready` until we serve it.
     container.record.cgroup.confine(child.pid, plan)?;
@@ -139,6 +143,7 @@ fn start(
         }
         // By the specification a container is "creating" only until its environment stands.
         Request::Hooks => {
+            log::step("run the hooks and finish the root");
             container.run_hooks(Stage::Prestart, Status::Created)?;
             container.run_hooks(Stage::CreateRuntime, Status::Created).map(|()| None)
         }
