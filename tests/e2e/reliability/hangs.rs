@@ -29,11 +29,12 @@ fn both_hang(node: &Node) -> bool {
 #[test]
 fn a_hung_mount_holds_up_only_the_pods_that_use_it() {
     story(async |node| {
-        let path = scratch().join("hung");
-        let device = hung_mount(&path);
+        // One each: on a shared one the second to come would wait for a lock, beyond any signal.
+        let [path, other] = ["hung", "also-hung"].map(|name| scratch().join(name));
+        let devices = [hung_mount(&path), hung_mount(&other)];
         let reader = node.run_pod(host_pod("volume")).await;
         let logs = host_pod("logs")
-            .with(|config| config.log_directory = path.join("logs").to_str().unwrap().into());
+            .with(|config| config.log_directory = other.join("logs").to_str().unwrap().into());
         let logger = node.run_pod(logs).await;
         let id = node.try_create(&logger, sleeper("a")).await.unwrap();
         let with_volume =
@@ -45,11 +46,13 @@ fn a_hung_mount_holds_up_only_the_pods_that_use_it() {
                 look_around(node).await;
                 live(node, pod("bystander")).await;
                 node.delete_pod(&logger).await;
-                drop(device);
+                drop(devices);
             });
         assert_refused(created, Code::Unknown, "hung/data");
         started.unwrap_err();
-        rustix::mount::unmount(&path, rustix::mount::UnmountFlags::DETACH).unwrap();
+        for path in [path, other] {
+            rustix::mount::unmount(&path, rustix::mount::UnmountFlags::DETACH).unwrap();
+        }
     });
 }
 

@@ -309,7 +309,7 @@ async fn a_full_disk_fails_a_pull_but_not_opening_or_removal() {
 #[tokio::test]
 async fn a_torn_record_costs_only_its_own_image_until_the_next_pull() {
     for harm in
-        ["truncate -s 9 images/*", ": >l/0.json", "rm -r l/0", "sed -i s/:1,/:99,/ images/*"]
+        ["truncate -s 9 images/*", ": >l/0.json", "rm -r l/0", "sed -i s/:1,/:xx,/ images/*"]
     {
         let mut node = Node::new();
         let harmed = node.pull_fixture(&Fixture::hello("harmed")).await.unwrap();
