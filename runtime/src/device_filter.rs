@@ -22,7 +22,7 @@ const LOAD: u8 = 0x61;
 const MOVE: u8 = 0xb7;
 const AND: u8 = 0x57;
 const SHIFT_RIGHT: u8 = 0x77;
-const SKIP: u8 = 0x05;
+const SKIP_IF_EQUAL: u8 = 0x15;
 const SKIP_IF_DIFFERENT: u8 = 0x55;
 const SKIP_IF_ANY_BIT: u8 = 0x45;
 const EXIT: u8 = 0x95;
@@ -33,12 +33,12 @@ pub fn attach(rules: &[Rule], cgroup: &Cgroup) -> Result<()> {
     if rules.iter().rev().take_while(|rule| rule.allow).any(|rule| *rule == everything) {
         return Ok(());
     }
-    sys::attach_device_filter(&compile(rules), cgroup.as_fd())
+    sys::attach_device_filter(&compile(rules)?, cgroup.as_fd())
         .context("attach the eBPF device filter")
 }
 
 /// Walks the rules from last to first, until one denies a wanted access or none is left wanted.
-fn compile(rules: &[Rule]) -> Vec<u64> {
+fn compile(rules: &[Rule]) -> Result<Vec<u64>> {
     let load = |register, offset| instruction(LOAD, register, REQUEST, offset, 0);
     let mut program = vec![
         load(KIND, 0),
@@ -48,38 +48,47 @@ fn compile(rules: &[Rule]) -> Vec<u64> {
         load(MAJOR, 4),
         load(MINOR, 8),
     ];
+    // The kernel's verifier is slow, so the rules share two verdicts at the end.
+    let mut leaps = Vec::new();
     for rule in rules.iter().rev() {
-        let mut block = if rule.allow {
-            vec![
-                operation(AND, WANTED, 0, ANY_ACCESS & !rule.access),
-                operation(SKIP_IF_DIFFERENT, WANTED, 2, 0),
-            ]
-        } else {
-            vec![operation(SKIP_IF_ANY_BIT, WANTED, 1, rule.access), operation(SKIP, 0, 2, 0)]
-        };
-        block.extend(verdict(rule.allow));
-        let mut length = 4;
-        for (register, value) in [(MINOR, rule.minor), (MAJOR, rule.major), (KIND, rule.kind)] {
-            if let Some(value) = value {
-                block.insert(0, operation(SKIP_IF_DIFFERENT, register, length, value));
-                length += 1;
+        let numbers = [(KIND, rule.kind), (MAJOR, rule.major), (MINOR, rule.minor)];
+        let mut tests: Vec<_> =
+            numbers.into_iter().filter_map(|(register, value)| Some((register, value?))).collect();
+        let grants_all = rule.allow && rule.access == ANY_ACCESS;
+        let (step, leap) = match tests.pop_if(|_| grants_all) {
+            Some((register, value)) => (None, (SKIP_IF_EQUAL, register, value)),
+            None if rule.allow => {
+                let grant = operation(AND, WANTED, 0, ANY_ACCESS & !rule.access);
+                (Some(grant), (SKIP_IF_EQUAL, WANTED, 0))
             }
+            None => (None, (SKIP_IF_ANY_BIT, WANTED, rule.access)),
+        };
+        let last = program.len() + tests.len() + step.iter().len();
+        for (register, value) in tests {
+            let skip = (last - program.len()).try_into()?;
+            program.push(operation(SKIP_IF_DIFFERENT, register, skip, value));
         }
-        program.extend(block);
+        program.extend(step.into_iter().chain([0]));
+        leaps.push((last, leap, rule.allow));
     }
-    program.extend(verdict(false));
-    program
+    for (index, (opcode, register, operand), allow) in leaps {
+        let skip = program.len() - index - 1 + if allow { 2 } else { 0 };
+        let skip = skip.try_into().context("there are too many device rules")?;
+        program[index] = operation(opcode, register, skip, operand);
+    }
+    program.extend([verdict(false), verdict(true)].concat());
+    Ok(program)
 }
 
 fn verdict(allow: bool) -> [u64; 2] {
     [operation(MOVE, VERDICT, 0, allow.into()), operation(EXIT, 0, 0, 0)]
 }
 
-fn operation(opcode: u8, register: u8, skip: u16, operand: u32) -> u64 {
+fn operation(opcode: u8, register: u8, skip: i16, operand: u32) -> u64 {
     instruction(opcode, register, 0, skip, operand)
 }
 
-fn instruction(opcode: u8, target: u8, source: u8, offset: u16, operand: u32) -> u64 {
+fn instruction(opcode: u8, target: u8, source: u8, offset: i16, operand: u32) -> u64 {
     let registers =
         if cfg!(target_endian = "little") { source << 4 | target } else { target << 4 | source };
     let ([a, b], [c, d, e, f]) = (offset.to_ne_bytes(), operand.to_ne_bytes());

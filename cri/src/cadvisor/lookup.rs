@@ -27,7 +27,7 @@ const START_PATIENCE: Duration = Duration::from_secs(5);
 pub fn container(node: &Node, id: &str) -> Result<Container> {
     let id = parse(id)?;
     if let Some(container) = node.containers.find(&id)? {
-        let spec = container.spec()?;
+        let spec: serde_json::Value = container.spec()?;
         let record = container.record();
         let labels = with_kind(&record.config.labels, "container");
         return Ok(describe(&id, labels, &record.image_name, &spec, record.created_at));

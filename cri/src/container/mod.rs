@@ -141,7 +141,7 @@ impl Container {
     }
 
     /// Its OCI configuration, which is kept in the bundle and not in memory.
-    pub fn spec(&self) -> Result<serde_json::Value> {
+    pub fn spec<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
         let path = self.bundle.join("config.json");
         Ok(serde_json::from_slice(
             &std::fs::read(&path).with_context(|| format!("read {}", path.display()))?,

@@ -35,6 +35,12 @@ const KILL_PATIENCE: Duration = Duration::from_secs(2);
 
 type Exit = Shared<BoxFuture<'static, Result<i32, String>>>;
 
+/// A bundle's `config.json`, without the cost of building the rest.
+#[derive(serde::Deserialize)]
+struct ProcessOnly {
+    process: serde_json::Value,
+}
+
 impl Container {
     pub async fn exec(
         &self,
@@ -90,7 +96,7 @@ impl Container {
     ) -> Result<Vec<u8>> {
         require!(!command.is_empty(), InvalidArgument, "no command was given");
         self.running_shim()?;
-        let mut process = self.spec()?["process"].take();
+        let ProcessOnly { mut process } = self.spec()?;
         process["args"] = json!(command);
         process["terminal"] = json!(terminal);
         if terminal {

@@ -35,7 +35,7 @@ impl Node {
                 container.trace.step("change the limits", handler.call(&args, &input)).await;
             updated.context("update the container's limits")?;
         }
-        let mut spec = container.spec()?;
+        let mut spec: serde_json::Value = container.spec()?;
         limits["devices"] = spec["linux"]["resources"]["devices"].take();
         spec["linux"]["resources"] = limits;
         let (path, spec) = (container.bundle.join("config.json"), serde_json::to_vec(&spec)?);

@@ -74,6 +74,6 @@ pub fn container_details(container: &Container, dropped: u64) -> Value {
         "pid": container.pid().unwrap_or(0),
         "bundle": container.bundle,
         "droppedLogBytes": dropped,
-        "runtimeSpec": container.spec().ok(),
+        "runtimeSpec": container.spec::<serde_json::Value>().ok(),
     })
 }

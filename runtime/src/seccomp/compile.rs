@@ -11,6 +11,7 @@ use oci_spec::runtime::{Arch, LinuxSeccomp, LinuxSeccompAction, LinuxSeccompArg}
 use oci_spec::runtime::{LinuxSeccompFilterFlag, LinuxSeccompOperator, LinuxSyscall};
 use rustix::fs::MemfdFlags;
 
+use super::bpf::{IF_ABOVE, IF_EQUAL, LOAD, RETURN, instruction};
 use super::{Filter, Options};
 
 /// Set in the number of every x32 call, which shares x86-64's architecture token.
@@ -156,14 +157,6 @@ fn export(context: &ScmpFilterContext) -> Result<Vec<u64>> {
 /// A prefix that answers ENOSYS for calls numbered above all that the profile names. A C library
 /// that tries a new call falls back to an old one on ENOSYS, but gives up on EPERM.
 fn enosys_for_newer_calls(architectures: &[ScmpArch], rules: &[LinuxSyscall]) -> Vec<u64> {
-    const LOAD: u16 = 0x20;
-    const IF_EQUAL: u16 = 0x15;
-    const IF_ABOVE: u16 = 0x25;
-    const RETURN: u16 = 0x06;
-    let instruction = |code: u16, then: u8, otherwise: u8, operand: u32| {
-        let ([a, b], [c, d, e, f]) = (code.to_ne_bytes(), operand.to_ne_bytes());
-        u64::from_ne_bytes([a, b, then, otherwise, c, d, e, f])
-    };
     let mut program = Vec::new();
     for &architecture in architectures {
         // Each one's token, and where its ordinary numbers end. x32's and Arm's own lie beyond.

@@ -1,5 +1,6 @@
 //! Seccomp filters, and the cache that spares each start from compiling one.
 
+mod bpf;
 mod compile;
 
 use std::hash::{DefaultHasher, Hasher};
@@ -18,7 +19,7 @@ use crate::state::SECCOMP_CACHE;
 const MAX_CACHED: usize = 256;
 
 /// Part of every cache key. Raise it when the same profile would compile or be stored differently.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 /// A container's copy of its filter, which `exec` shares.
 const SAVED: &str = "seccomp";
@@ -51,7 +52,8 @@ impl Filter {
         if let Some(filter) = entry.strip_prefix(key.as_bytes()).and_then(Self::decode) {
             return Ok(filter);
         }
-        let filter = compile::compile(profile).context("linux.seccomp")?;
+        let mut filter = compile::compile(profile).context("linux.seccomp")?;
+        filter.program = bpf::shorten(&filter.program).unwrap_or(filter.program);
         if let Err(error) = store(&cache, &path, &[key.into_bytes(), filter.encode()?].concat()) {
             crate::log::debug(format_args!("cannot cache the seccomp filter: {error}"));
         }

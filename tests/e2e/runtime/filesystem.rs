@@ -68,7 +68,8 @@ fn the_device_filter_allows_only_what_the_rules_do() {
         bundle.run(": </dev/test").fails_with(denied);
 
         let rule = |allow, kind, minor, access| json!({"allow": allow, "type": kind, "major": 60, "minor": minor, "access": access});
-        for wrong in [rule(true, "b", 7, "rw"), rule(true, "c", 8, "rw")] {
+        let misses = ["rw", "rwm"].map(|all| [rule(true, "b", 7, all), rule(true, "c", 8, all)]);
+        for wrong in misses.concat() {
             bundle.push("/linux/resources/devices", wrong);
             bundle.run(": </dev/test").fails_with(denied);
         }
@@ -77,5 +78,7 @@ fn the_device_filter_allows_only_what_the_rules_do() {
         bundle.push("/linux/resources/devices", rule(false, "c", 7, "w"));
         bundle.run(": </dev/test").fails_with(allowed);
         bundle.run(": <>/dev/test").fails_with(denied);
+        bundle.push("/linux/resources/devices", rule(true, "c", 7, "rwm"));
+        bundle.run(": <>/dev/test").fails_with(allowed);
     });
 }
