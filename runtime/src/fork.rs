@@ -1,7 +1,7 @@
 //! Forking a child into its namespaces and its cgroup.
 
 use std::convert::Infallible;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -15,13 +15,15 @@ use nix::sched::{CloneFlags, setns};
 use crate::channel::{Channel, Request};
 use crate::plan::namespaces::{CLONE_NEWTIME, IdMaps, KINDS};
 use crate::procfs::Proc;
+use crate::rootless::{self, is_rootless};
 use crate::sys;
 
-/// Existing namespaces to enter. Those that the runtime is in already are left out.
+/// Existing namespaces to enter. Each is reached by its own file, or by the pidfd of a member.
 #[derive(Default)]
-pub struct Joins(Vec<(CloneFlags, &'static str, File)>);
+pub struct Joins(Vec<(CloneFlags, &'static str, OwnedFd)>);
 
 impl Joins {
+    /// Those that the runtime is in already are left out.
     pub fn open(paths: &[(CloneFlags, impl AsRef<Path>)]) -> Result<Self> {
         let mut joins = Vec::new();
         for (kind, name) in KINDS {
@@ -31,10 +33,8 @@ impl Joins {
             let path = path.as_ref();
             let file = File::open(path)
                 .with_context(|| format!("open the {name} namespace {}", path.display()))?;
-            let (theirs, ours) =
-                (file.metadata()?, std::fs::metadata(format!("/proc/self/ns/{name}"))?);
-            if (theirs.dev(), theirs.ino()) != (ours.dev(), ours.ino()) {
-                joins.push((kind, name, file));
+            if !is_ours(&file.metadata()?, name)? {
+                joins.push((kind, name, file.into()));
             }
         }
         Ok(Self(joins))
@@ -42,13 +42,20 @@ impl Joins {
 
     /// All namespaces of a running process.
     pub fn of(process: &Process) -> Result<Self> {
-        let paths = KINDS.map(|(kind, name)| (kind, format!("/proc/{}/ns/{name}", process.pid())));
+        let path = |name| format!("/proc/{}/ns/{name}", process.pid());
         // The kernel may have been built without time namespaces.
-        let paths: Vec<_> = paths
-            .into_iter()
-            .filter(|(kind, path)| *kind != CLONE_NEWTIME || Path::new(path).exists())
-            .collect();
-        let joins = Self::open(&paths);
+        let kinds = KINDS.into_iter().filter(|(kind, _)| {
+            *kind != CLONE_NEWTIME || std::fs::symlink_metadata("/proc/self/ns/time").is_ok()
+        });
+        let same_user = || std::fs::metadata(path("user")).and_then(|user| is_ours(&user, "user"));
+        // While it stays the host's root it may enter even its own again, so none need be opened.
+        let joins = if !is_rootless() && same_user().unwrap_or(false) {
+            let join = |(kind, name)| Ok((kind, name, process.as_fd().try_clone_to_owned()?));
+            let others = kinds.filter(|(kind, _)| *kind != CloneFlags::CLONE_NEWUSER);
+            others.map(join).collect::<Result<_>>().map(Self)
+        } else {
+            Self::open(&kinds.map(|(kind, name)| (kind, path(name))).collect::<Vec<_>>())
+        };
         ensure!(!process.has_exited(), "container not running");
         joins
     }
@@ -79,6 +86,11 @@ impl Joins {
                 .with_context(|| format!("join the {name} namespace"))
         })
     }
+}
+
+fn is_ours(namespace: &Metadata, name: &str) -> std::io::Result<bool> {
+    let ours = std::fs::metadata(format!("/proc/self/ns/{name}"))?;
+    Ok((namespace.dev(), namespace.ino()) == (ours.dev(), ours.ino()))
 }
 
 /// A child that is killed when dropped, unless it is released first.
@@ -176,6 +188,6 @@ pub fn user_namespace(proc: &Proc, maps: &IdMaps) -> Result<OwnedFd> {
         rustix::io::read(channel.as_fd(), &mut [0])?;
         sys::exit(0)
     })?;
-    crate::rootless::map_ids(proc, holder.pid, maps)?;
+    rootless::map_ids(proc, holder.pid, maps)?;
     Ok(File::open(format!("/proc/{}/ns/user", holder.pid))?.into())
 }

@@ -171,12 +171,16 @@ impl Container {
         self.record.cgroup.open()
     }
 
+    pub fn is_paused(&self) -> bool {
+        self.cgroup().is_ok_and(|cgroup| cgroup.is_frozen())
+    }
+
     pub fn status(&self) -> Status {
         if self.record.init.is_none() {
             Status::Creating
         } else if self.init().is_none() {
             Status::Stopped
-        } else if self.cgroup().is_ok_and(|cgroup| cgroup.is_frozen()) {
+        } else if self.is_paused() {
             Status::Paused
         } else if self.start_fifo().is_some() {
             Status::Created

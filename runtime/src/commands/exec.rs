@@ -15,7 +15,7 @@ use crate::init::{Init, labels};
 use crate::launch::{self, Launch};
 use crate::plan::process::Process;
 use crate::seccomp::Filter;
-use crate::state::{Container, Id, Status};
+use crate::state::{Container, Id};
 
 /// Marks the errors of `exec`, which exits with 255 to set them apart from its process's codes.
 #[derive(Debug)]
@@ -54,7 +54,7 @@ pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
     let init =
         container.init().context("cannot exec in a stopped container: container not running")?;
     ensure!(
-        container.status() != Status::Paused || options.ignore_paused,
+        options.ignore_paused || !container.is_paused(),
         "cannot exec in a paused container (use --ignore-paused to override)"
     );
     let typed = |json| config::Process::from_json(json, &container.record.inherited.exec_defaults);
