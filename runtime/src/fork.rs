@@ -111,14 +111,15 @@ impl Child {
         let (outside, inside) = Channel::pair()?;
         // A time namespace takes its offsets only while empty, so the child makes that one itself.
         let new = new - CLONE_NEWTIME;
+        let late = entered_after_birth(new);
         let forked = if joins.0.is_empty() {
             clone(new, cgroup)?
         } else {
-            clone_through(joins, new, cgroup)?
+            clone_through(|| joins.enter(joins.kinds() - late), new, cgroup)?
         };
         let Some(pid) = forked else {
             drop(outside);
-            let Err(error) = joins.enter(CloneFlags::CLONE_NEWCGROUP).and_then(|()| body(&inside));
+            let Err(error) = joins.enter(late).and_then(|()| body(&inside));
             inside.fail(&error)
         };
         Ok(Self { process: Some(Process::open(pid)?), pid, channel: outside })
@@ -142,6 +143,18 @@ impl Drop for Child {
     }
 }
 
+/// The namespaces from which a child could not be placed in its cgroup. In a cgroup namespace the
+/// cgroup that we come from is out of sight. In a user namespace root loses its right to a cgroup
+/// that the container owns, so that one comes first only where it must: to own new namespaces, or
+/// to let a user enter any.
+fn entered_after_birth(new: CloneFlags) -> CloneFlags {
+    if new.is_empty() && !is_rootless() {
+        CloneFlags::CLONE_NEWCGROUP | CloneFlags::CLONE_NEWUSER
+    } else {
+        CloneFlags::CLONE_NEWCGROUP
+    }
+}
+
 fn clone(flags: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> Result<Option<i32>> {
     sys::clone(flags, cgroup).map_err(|error| {
         let step = match error.raw_os_error() {
@@ -159,7 +172,7 @@ fn clone(flags: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> Result<Option<i32
 /// namespace. So a go-between enters them, and forks the real child as its sibling. That child is
 /// also inside the mount namespace from the moment that the container can see it.
 fn clone_through(
-    joins: &Joins,
+    enter: impl FnOnce() -> Result<()>,
     new: CloneFlags,
     cgroup: Option<BorrowedFd<'_>>,
 ) -> Result<Option<i32>> {
@@ -173,9 +186,7 @@ fn clone_through(
         };
         return Ok(Some(pid));
     }
-    // From inside a cgroup namespace, the cgroup that we come from would be out of sight.
-    let entered = joins.enter(joins.kinds() - CloneFlags::CLONE_NEWCGROUP);
-    match entered.and_then(|()| clone(new | CloneFlags::CLONE_PARENT, cgroup)) {
+    match enter().and_then(|()| clone(new | CloneFlags::CLONE_PARENT, cgroup)) {
         Ok(None) => Ok(None),
         Ok(Some(pid)) => sys::exit(inside.tell(&Request::Forked(pid)).is_err().into()),
         Err(error) => inside.fail(&error),

@@ -2,9 +2,11 @@
 //! shows whether a test checks the specification or only our habits.
 
 use std::fs::File;
+use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use futures_util::FutureExt;
 use serde_json::{Value, json};
 
 use crate::image::Layer;
@@ -51,12 +53,14 @@ pub fn bundle_story_on(host: Host, body: impl AsyncFnOnce(&mut Bundle)) {
         let runtime = std::env::var_os("OCI_RUNTIME")
             .map_or_else(|| crate::program("davit-runtime"), Into::into);
         let mut bundle = Bundle::new(runtime, Layer::busybox().probe());
-        body(&mut bundle).await;
+        // Also after a failure, whose scope would otherwise stand in the way of later tests.
+        let outcome = AssertUnwindSafe(body(&mut bundle)).catch_unwind().await;
         // runc refuses to list a root that nothing has made.
         std::fs::create_dir_all("/run/oci").unwrap();
         for id in bundle.call(&["list", "-q"]).ok().lines() {
             bundle.call(&["delete", "--force", id]).ok();
         }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic));
     });
 }
 

@@ -193,7 +193,7 @@ fn a_user_gets_a_scope_with_limits_from_their_own_systemd() {
         let scope = "/system.slice/test-user.service/user.slice/oci-box.scope";
         let line = format!(
             "oci --systemd-cgroup run -d box >log 2>&1 || cat log; oci update --pids-limit 25 box
-            oci exec box cat /sys/fs/cgroup{scope}/pids.max /sys/fs/cgroup{scope}/memory.max /proc/self/cgroup
+            cat /sys/fs/cgroup{scope}/pids.max; oci exec box cat /sys/fs/cgroup/memory.max /proc/self/cgroup
             oci pause box; oci resume box; oci delete -f box; test ! -e /sys/fs/cgroup{scope}"
         );
         let shown = as_nobody(
