@@ -98,14 +98,18 @@ impl Placement {
     pub fn confine(&mut self, pid: i32, plan: &Plan) -> Result<()> {
         if let Some(scope) = &self.scope {
             scope.start(pid, &plan.limits)?;
-            let dir = Tree::find()?.path(&cgroup::name_of(pid)?)?;
+            let tree = Tree::find()?;
+            let dir = tree.path(&cgroup::name_of(pid)?)?;
             ensure!(
                 dir.ends_with(&scope.unit),
                 "systemd did not move the process into {}",
                 scope.unit
             );
             self.dir = Some(dir);
-            Scope::write_limits(&plan.limits, &self.open()?)?;
+            let cgroup = self.open()?;
+            // systemd delegates only the controllers that it knows, which leaves out hugetlb.
+            tree.hand_controllers_down(&cgroup)?;
+            Scope::write_limits(&plan.limits, &cgroup)?;
         }
         // An unprivileged user cannot load a filter, and can open no more devices than outside.
         // systemd leaves alone a filter that is not its own, also when it reloads.

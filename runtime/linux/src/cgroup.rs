@@ -64,9 +64,15 @@ impl Tree {
         let context = || format!("create the cgroup {}", path.display());
         std::fs::create_dir_all(path).with_context(context)?;
         let cgroup = Cgroup::open(path).with_context(context)?;
+        self.hand_controllers_down(&cgroup)?;
+        Ok(cgroup)
+    }
+
+    /// Gives a cgroup every controller that its parents can pass on.
+    pub fn hand_controllers_down(&self, cgroup: &Cgroup) -> Result<()> {
         let (offered, present) = (self.root()?.controllers()?, cgroup.controllers()?);
         let parents: Vec<&Path> =
-            path.ancestors().skip(1).take_while(|dir| dir.starts_with(&self.0)).collect();
+            cgroup.path.ancestors().skip(1).take_while(|dir| dir.starts_with(&self.0)).collect();
         for controller in offered.iter().filter(|controller| !present.contains(controller)) {
             for parent in parents.iter().rev() {
                 // A parent that holds processes, or is not ours, refuses. That matters only if a
@@ -75,7 +81,7 @@ impl Tree {
                     std::fs::write(parent.join("cgroup.subtree_control"), format!("+{controller}"));
             }
         }
-        Ok(cgroup)
+        Ok(())
     }
 }
 
@@ -170,8 +176,9 @@ impl Cgroup {
     }
 
     /// Sends `SIGKILL` to every process in it and beneath it, with no race against forks.
+    /// Having been removed meanwhile is fine.
     pub fn kill(&self) -> Result<()> {
-        self.write("cgroup.kill", "1")
+        unless_removed(self.write("cgroup.kill", "1"))
     }
 
     /// Kills its processes, waits for them to go, and removes it with all beneath it.
@@ -179,19 +186,19 @@ impl Cgroup {
     pub fn destroy(path: &Path) -> Result<()> {
         let context = || format!("remove the cgroup {}", path.display());
         match rustix::fs::rmdir(path) {
-            Ok(()) | Err(Errno::NOENT) => return Ok(()),
+            Ok(()) | Err(Errno::NOENT | Errno::NODEV) => return Ok(()),
             Err(Errno::BUSY) => {}
             Err(error) => return Err(error).with_context(context),
         }
         let Some(cgroup) = found(Self::open(path))? else { return Ok(()) };
-        let removed = cgroup.kill().and_then(|()| cgroup.wait_for("populated", 0)).and_then(|()| {
+        let emptied = cgroup.kill().and_then(|()| unless_removed(cgroup.wait_for("populated", 0)));
+        let removed = emptied.and_then(|()| {
             if rustix::fs::rmdir(path).is_err() {
                 davit_rootdir::remove_directories(cgroup.dir)?;
                 rustix::fs::rmdir(path)?;
             }
             Ok(())
         });
-        // systemd removes an empty scope by itself, and may get there first.
         removed
             .or_else(|error| if path.exists() { Err(error) } else { Ok(()) })
             .with_context(context)
@@ -212,6 +219,15 @@ impl AsFd for Cgroup {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.dir.as_fd()
     }
+}
+
+/// systemd removes a scope as soon as it is empty. Its files fail first, so the directory's
+/// presence says nothing about such an error.
+fn unless_removed(result: Result<()>) -> Result<()> {
+    result.or_else(|error| match error.downcast_ref().and_then(io::Error::raw_os_error) {
+        Some(libc::ENOENT | libc::ENODEV) => Ok(()),
+        _ => Err(error),
+    })
 }
 
 /// The value in a file of `key value` lines, such as `memory.events`.

@@ -39,10 +39,7 @@ pub fn kill(container: &Container, signal: Signal, all: bool) -> Result<()> {
     match (container.cgroup(), init) {
         // In a shared PID namespace the other processes would outlive the first.
         (Ok(cgroup), init) if signal == Signal::KILL => {
-            // systemd removes a scope as soon as it is empty.
-            let killed = cgroup
-                .kill()
-                .or_else(|error| if cgroup.path().exists() { Err(error) } else { Ok(()) });
+            let killed = cgroup.kill();
             // The first may have left the cgroup.
             init.map(|init| init.signal(signal));
             killed
