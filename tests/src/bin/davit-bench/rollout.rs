@@ -22,7 +22,7 @@ pub fn measure(report: &mut Report) {
             ));
             cluster("kubectl rollout status deployment/app --timeout 10m");
             let time = began.elapsed();
-            cluster("kubectl delete deployment app --cascade foreground --timeout 10m");
+            cluster("kubectl delete deployment app --cascade=foreground --timeout 10m");
             time
         };
         cluster("down");
