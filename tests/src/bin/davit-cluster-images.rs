@@ -28,7 +28,7 @@ fn main() {
     let fixtures = [
         ("library/nginx:latest", nginx(nginx_tar)),
         ("library/nginx:v1", nginx(nginx_tar)),
-        ("library/pause:latest", busybox.clone().with("Cmd", json!(["sleep", "1000000"]))),
+        ("library/pause:latest", busybox.clone().with("Cmd", json!(["/bin/sleep", "1000000"]))),
         ("private/app:v1", marked("private")),
         ("library/garbage:v1", marked("garbage")),
         ("library/busybox:latest", busybox),
