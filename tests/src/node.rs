@@ -24,6 +24,8 @@ pub struct Node {
     pub build: PathBuf,
     /// More lines of `config.toml`, for the next start.
     pub settings: String,
+    /// More of the daemon's environment, for the next start.
+    pub environment: Vec<(&'static str, &'static str)>,
 }
 
 /// A test on a fresh node that has pulled busybox. Afterwards its pods are removed, and nothing
@@ -58,6 +60,7 @@ impl Node {
             root,
             build: crate::build(),
             settings: String::new(),
+            environment: Vec::new(),
         }
     }
 
@@ -73,7 +76,9 @@ impl Node {
     /// Kills the daemon if it runs, and starts another.
     pub async fn restart(&mut self) {
         self.crash();
-        let (daemon, client) = launch(command_of(&self.build, &self.root, &self.settings)).await;
+        let mut command = command_of(&self.build, &self.root, &self.settings);
+        command.envs(self.environment.clone());
+        let (daemon, client) = launch(command).await;
         (self.daemon, self.client) = (Some(daemon), client);
     }
 

@@ -68,6 +68,9 @@ fn a_node_holds_many_pods_across_a_restart_and_lets_go_of_them_all() {
 #[test]
 fn descriptors_threads_and_memory_stay_flat_over_many_pod_lives() {
     story(async |node| {
+        // malloc's per-thread caches take thousands of lives to fill, and would pass for a leak.
+        node.environment.push(("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"));
+        node.restart().await;
         let lives = async |range: std::ops::Range<u64>| {
             for index in range {
                 let name = format!("pod-{index}");
@@ -82,7 +85,7 @@ fn descriptors_threads_and_memory_stay_flat_over_many_pod_lives() {
         let after = Footprint::at_rest(node).await;
         eprintln!("before {count} lives: {before:?}; after: {after:?}");
         assert!(
-            after.descriptors <= before.descriptors && after.heap_kib <= before.heap_kib + 1024,
+            after.descriptors <= before.descriptors && after.heap_kib <= before.heap_kib + 512,
             "from {before:?} to {after:?}"
         );
     });

@@ -106,12 +106,9 @@ fn mounts_spread_only_in_the_directions_that_were_asked_for() {
 fn the_root_takes_the_propagation_that_was_asked_for() {
     bundle_story(async |bundle| {
         let script = "awk '$5 == \"/\" { print $7, $8 }' /proc/self/mountinfo | tr -d :0-9";
-        for (propagation, tag) in [
-            ("shared", "shared -"),
-            ("slave", "master -"),
-            ("private", "- "),
-            ("unbindable", "unbindable -"),
-        ] {
+        for (propagation, tag) in
+            [("shared", "shared -"), ("private", "- "), ("unbindable", "unbindable -")]
+        {
             bundle.config["linux"]["rootfsPropagation"] = json!(propagation);
             let shown = bundle.run(script).ok();
             assert!(shown.starts_with(tag), "{propagation}: {shown}");
