@@ -30,7 +30,7 @@ build: ## Put davit, davit-shim and davit-runtime in target/bin
 	cargo rustc $(CARGO_BUILD) -p davit-shim --bin davit-shim -- $(STATIC)
 	LIBSECCOMP_LINK_TYPE=static LIBSECCOMP_LIB_PATH="$$(dirname "$$(cc -print-file-name=libseccomp.a)")" \
 		cargo rustc $(CARGO_BUILD) -p davit-runtime --bin davit-runtime -- $(STATIC)
-	install -D -t target/bin $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
+	install -C -D -t target/bin $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
 
 package: build ## Put a .deb and a tarball in target/package
 	@packaging/prerequisites package
