@@ -78,6 +78,8 @@ impl Machine {
             .await;
         assert_eq!(format!("sha256:{}", &self.0.sh(&id, script).await[..64]), sample.digest);
         self.0.delete_pod(&pod).await;
+        // A removal is not synced, so the next cut could bring this pod back.
+        in_guest("sync");
     }
 }
 
