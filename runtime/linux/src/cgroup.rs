@@ -199,6 +199,7 @@ impl Cgroup {
             }
             Ok(())
         });
+        // systemd may also get to the directory first.
         removed
             .or_else(|error| if path.exists() { Err(error) } else { Ok(()) })
             .with_context(context)

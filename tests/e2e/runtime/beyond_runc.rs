@@ -211,7 +211,6 @@ fn an_exec_keeps_the_containers_rlimits_and_no_id_wraps_round_to_root() {
 fn a_root_that_is_to_be_a_slave_follows_the_hosts_mount() {
     bundle_story(async |bundle| {
         bundle.config["linux"]["rootfsPropagation"] = json!("slave");
-        let shown = bundle.run("awk '$5 == \"/\" { print $7 }' /proc/self/mountinfo").ok();
-        assert!(shown.starts_with("master:"), "{shown}");
+        assert_eq!(bundle.run(super::mounts::ROOT_PROPAGATION).ok(), "master -\n");
     });
 }

@@ -102,15 +102,18 @@ fn mounts_spread_only_in_the_directions_that_were_asked_for() {
     });
 }
 
+/// Prints the root's tags in `mountinfo`, without their numbers.
+pub const ROOT_PROPAGATION: &str =
+    "awk '$5 == \"/\" { print $7, $8 }' /proc/self/mountinfo | tr -d :0-9";
+
 #[test]
 fn the_root_takes_the_propagation_that_was_asked_for() {
     bundle_story(async |bundle| {
-        let script = "awk '$5 == \"/\" { print $7, $8 }' /proc/self/mountinfo | tr -d :0-9";
         for (propagation, tag) in
             [("shared", "shared -"), ("private", "- "), ("unbindable", "unbindable -")]
         {
             bundle.config["linux"]["rootfsPropagation"] = json!(propagation);
-            let shown = bundle.run(script).ok();
+            let shown = bundle.run(ROOT_PROPAGATION).ok();
             assert!(shown.starts_with(tag), "{propagation}: {shown}");
         }
     });
