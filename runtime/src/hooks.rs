@@ -1,21 +1,16 @@
 //! OCI hooks: programs that get the container's state on standard input.
 
-use std::fs::File;
-use std::io::{Read, Seek, Write};
-use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use davit_linux::process::Process;
-use davit_linux::spawn::Spawn;
+use davit_linux::job::Job;
 use oci_spec::runtime::{Hook, Hooks};
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use crate::state::State;
 
 /// How much of a failed hook's output goes into the error.
-const MAX_OUTPUT: u64 = 1024;
+const MAX_OUTPUT: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Stage {
@@ -94,50 +89,32 @@ pub fn checked(hooks: Hooks) -> Result<Hooks> {
 }
 
 fn run(hook: &Hook, state: &State<'_>, env: &[std::ffi::OsString]) -> Result<()> {
-    // Files in memory, unlike pipes, block neither side whatever the hook reads or writes.
-    let mut input = File::from(memfd_create("state", MemfdFlags::CLOEXEC)?);
-    let mut output = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
-    input.write_all(&serde_json::to_vec(state)?)?;
-    input.rewind()?;
-
     let strings = |list: &Option<Vec<String>>| {
         Some(list.iter().flatten().map(Into::into).collect::<Vec<_>>())
             .filter(|list| !list.is_empty())
     };
     let args = strings(hook.args()).unwrap_or_else(|| vec![hook.path().into()]);
     let own_env = strings(hook.env());
-    let fds = [input.as_fd(), output.as_fd(), output.as_fd()];
-    let spawn = Spawn {
+    let seconds = hook.timeout().map_or(u64::MAX, i64::unsigned_abs);
+    let job = Job {
         program: hook.path(),
         args: &args,
         env: own_env.as_deref().unwrap_or(env),
-        fds: &fds,
+        input: &serde_json::to_vec(state)?,
+        deadline: Duration::from_secs(seconds.min(u32::MAX.into())),
     };
-    let process =
-        Process::open(spawn.start().with_context(|| format!("run {}", hook.path().display()))?)?;
-
-    let limit = hook
-        .timeout()
-        .map(|seconds| Duration::from_secs(seconds.unsigned_abs().min(u32::MAX.into())));
-    if let Some(limit) = limit.filter(|limit| !process.exits_within(*limit)) {
-        Pid::from_raw(process.pid())
-            .map(|group| rustix::process::kill_process_group(group, Signal::KILL));
-        process.reap()?;
-        bail!("{} ran past its timeout of {limit:?}", hook.path().display());
-    }
-    let wait = || rustix::process::waitid(WaitId::PidFd(process.as_fd()), WaitIdOptions::EXITED);
-    let status = rustix::io::retry_on_intr(wait)?.context("the hook is not our child")?;
-    let ending = match (status.terminating_signal(), status.exit_status()) {
+    let path = hook.path().display();
+    let mut output = match job.run_blocking() {
+        Err(error) if error.kind() == std::io::ErrorKind::TimedOut => {
+            bail!("{path} ran past its timeout of {:?}", job.deadline)
+        }
+        ended => ended.with_context(|| format!("run {path}"))?,
+    };
+    let ending = match (output.status.signal(), output.status.code()) {
         (Some(signal), _) => format!("signal: {}", crate::sys::describe_signal(signal)),
         (_, Some(0)) => return Ok(()),
         (_, code) => format!("exit status {}", code.unwrap_or_default()),
     };
-    let mut text = Vec::new();
-    output.rewind()?;
-    output.take(MAX_OUTPUT).read_to_end(&mut text)?;
-    bail!(
-        "{}: {ending}, output: {:?}",
-        hook.path().display(),
-        String::from_utf8_lossy(&text).trim()
-    )
+    output.stderr.truncate(MAX_OUTPUT);
+    bail!("{path}: {ending}, output: {:?}", String::from_utf8_lossy(&output.stderr).trim())
 }

@@ -9,7 +9,6 @@ mod config;
 mod error;
 mod plugin;
 mod pod;
-mod process;
 mod result;
 mod version;
 

@@ -1,21 +1,26 @@
 //! One plugin of a network, and the protocol for calling it.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Output;
 use std::time::Duration;
 
+use davit_linux::job::Job;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use tokio::process::Command;
 
 use crate::config::field;
-use crate::{Error, Network, Observer, process};
+use crate::{Error, Network, Observer};
 
 /// How many characters of a plugin's words an error repeats.
 const MAX_QUOTE: usize = 2000;
+
+/// How often a plugin that is being written is tried again, and the pause in between.
+const BUSY_TRIES: u32 = 20;
+const BUSY_PAUSE: Duration = Duration::from_millis(100);
 
 /// A plugin's configuration. It is stored as it was written, with the fields we do not know.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -145,21 +150,45 @@ impl<'a> Call<'a> {
 
     /// Runs the plugin and returns its reply.
     pub async fn run(&self, bin_dirs: &[PathBuf]) -> Result<Vec<u8>, Error> {
-        let search_path: Vec<_> = bin_dirs.iter().map(|dir| dir.as_os_str()).collect();
-        let mut command = Command::new(self.plugin.locate(bin_dirs)?);
-        command
-            .env("CNI_COMMAND", self.verb.name())
-            .env("CNI_CONTAINERID", self.subject.id)
-            .env("CNI_NETNS", self.subject.netns.unwrap_or(Path::new("")))
-            .env("CNI_IFNAME", self.subject.interface)
-            .env("CNI_ARGS", self.subject.args)
-            .env("CNI_PATH", search_path.join(OsStr::new(":")));
-        let input = json!(self.input).to_string();
-        match process::run(command, input.as_bytes(), self.verb.deadline()).await {
+        let (program, input) = (self.plugin.locate(bin_dirs)?, json!(self.input).to_string());
+        let job = Job {
+            program: &program,
+            args: &[program.clone().into()],
+            env: &self.environment(bin_dirs),
+            input: input.as_bytes(),
+            deadline: self.verb.deadline(),
+        };
+        let mut ended = job.run().await;
+        // Network agents overwrite their plugins in place as they start, and the kernel will not
+        // run a file that is open for writing.
+        for _ in 0..BUSY_TRIES {
+            if !ended.as_ref().is_err_and(|error| error.kind() == ErrorKind::ExecutableFileBusy) {
+                break;
+            }
+            tokio::time::sleep(BUSY_PAUSE).await;
+            ended = job.run().await;
+        }
+        match ended {
             Ok(output) if output.status.success() => Ok(output.stdout),
             Ok(output) => Err(self.error(complaint(&output))),
-            Err(error) => Err(self.error(error.to_string())),
+            Err(error) if error.raw_os_error().is_none() => Err(self.error(error.to_string())),
+            Err(error) => Err(self.error(format!("cannot run {}: {error}", program.display()))),
         }
+    }
+
+    /// Our own, and the call's variables.
+    fn environment(&self, bin_dirs: &[PathBuf]) -> Vec<OsString> {
+        let search_path: Vec<_> = bin_dirs.iter().map(|dir| dir.as_os_str()).collect();
+        let mut variables: BTreeMap<OsString, OsString> = std::env::vars_os().collect();
+        variables.extend([
+            ("CNI_COMMAND".into(), self.verb.name().into()),
+            ("CNI_CONTAINERID".into(), self.subject.id.into()),
+            ("CNI_NETNS".into(), self.subject.netns.unwrap_or(Path::new("")).into()),
+            ("CNI_IFNAME".into(), self.subject.interface.into()),
+            ("CNI_ARGS".into(), self.subject.args.into()),
+            ("CNI_PATH".into(), search_path.join(OsStr::new(":"))),
+        ]);
+        variables.into_iter().map(|(key, value)| [key, value].join("=".as_ref())).collect()
     }
 
     pub async fn run_observed(

@@ -107,6 +107,11 @@ impl Cgroup {
         Ok(Self { path: path.into(), dir: rustix::fs::open(path, flags, Mode::empty())? })
     }
 
+    /// A second hold on it, which also outlasts its removal.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { path: self.path.clone(), dir: self.dir.try_clone()? })
+    }
+
     /// Its directory.
     pub fn path(&self) -> &Path {
         &self.path

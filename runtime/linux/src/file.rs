@@ -37,17 +37,9 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
 }
 
 /// Reads a text file as UTF-8, or as UTF-16 if its byte order mark says so, without the mark.
+/// What is malformed becomes U+FFFD, as in Go's readers.
 pub fn read_text(path: &Path) -> io::Result<Vec<u8>> {
-    let bytes = std::fs::read(path)?;
-    let unit: fn([u8; 2]) -> u16 = match bytes.as_slice() {
-        [0xEF, 0xBB, 0xBF, rest @ ..] => return Ok(rest.to_vec()),
-        [0xFF, 0xFE, ..] => u16::from_le_bytes,
-        [0xFE, 0xFF, ..] => u16::from_be_bytes,
-        _ => return Ok(bytes),
-    };
-    let units: Vec<u16> = bytes.as_chunks().0.iter().skip(1).map(|pair| unit(*pair)).collect();
-    let text = String::from_utf16(&units);
-    Ok(text.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?.into_bytes())
+    Ok(encoding_rs::UTF_8.decode(&std::fs::read(path)?).0.into_owned().into_bytes())
 }
 
 #[cfg(test)]

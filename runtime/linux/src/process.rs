@@ -73,6 +73,20 @@ impl Process {
         poll_until(self.as_fd(), PollFlags::IN, Instant::now() + patience).unwrap_or(false)
     }
 
+    /// Resolves at its exit.
+    #[cfg(feature = "async")]
+    pub async fn exited(&self) {
+        // A pidfd turns readable as a pipe does, and this is tokio's safe way to wait for that.
+        let watch = async || {
+            let copy = self.pidfd.try_clone()?;
+            tokio::net::unix::pipe::Receiver::from_owned_fd_unchecked(copy)?.readable().await
+        };
+        // Running out of descriptors must not pass for a death.
+        while watch().await.is_err() && !self.has_exited() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
     /// Waits for a child and returns its exit code, as [`exit_code`] gives it.
     pub fn reap(&self) -> io::Result<i32> {
         let wait = || rustix::process::waitid(WaitId::PidFd(self.as_fd()), WaitIdOptions::EXITED);

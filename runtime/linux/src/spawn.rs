@@ -55,6 +55,14 @@ pub fn own_environment() -> Vec<OsString> {
     std::env::vars_os().map(|(key, value)| [key, value].join("=".as_ref())).collect()
 }
 
+/// Finds a program on PATH, or in the system directories that a service's PATH may lack.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let dirs =
+        std::env::split_paths(&path).chain(["/usr/sbin", "/usr/bin", "/sbin"].map(Into::into));
+    dirs.filter(|dir| dir.is_absolute()).map(|dir| dir.join(name)).find(|program| program.is_file())
+}
+
 /// Strings as `execve` takes them. Fails on a NUL byte.
 pub fn c_strings(strings: &[impl AsRef<OsStr>]) -> io::Result<Vec<CString>> {
     strings.iter().map(|string| Ok(CString::new(string.as_ref().as_bytes())?)).collect()

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use davit_linux::cgroup::{Cgroup, field, pair, read_all};
+use davit_linux::cgroup::{field, read_all};
+use davit_linux::figures::{Figures, Pressure};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use serde_json::{Value, json};
 
@@ -15,8 +16,10 @@ pub fn events(container: &Container, interval: Option<Duration>) -> Result<()> {
     let init = container.init().context("container not running")?;
     let (id, cgroup) = (&*container.record.id, container.cgroup()?);
     // Scripts match these lines as text, so the keys keep runc's order. An id needs no escaping.
-    let report =
-        || print(format_args!(r#"{{"type":"stats","id":"{id}","data":{}}}"#, usage(&cgroup)));
+    let report = || {
+        let usage = usage(&Figures::of(cgroup.try_clone()?));
+        print(format_args!(r#"{{"type":"stats","id":"{id}","data":{usage}}}"#))
+    };
     let Some(interval) = interval else { return report() };
 
     let memory_events = cgroup.file("memory.events").ok();
@@ -68,43 +71,37 @@ fn object(fields: impl Iterator<Item = (String, Value)>) -> Value {
     object.into()
 }
 
-fn usage(cgroup: &Cgroup) -> Value {
-    let read = |file: &str| cgroup.read(file).unwrap_or_default();
-    let (cpu, memory) = (read("cpu.stat"), read("memory.stat"));
-    let nanos = |key| field(&cpu, key).unwrap_or(0) * 1000;
+fn usage(figures: &Figures) -> Value {
+    let (cpu, memory) = (|key| figures.field("cpu.stat", key), figures.text("memory.stat"));
+    let nanos = |key| cpu(key).unwrap_or(0) * 1000;
     let counter = |prefix: &str| {
-        let number = |name| cgroup.number(&format!("{prefix}.{name}"));
-        let failures = field(&read(&format!("{prefix}.events")), "max").unwrap_or(0);
+        let number = |name| figures.number(&format!("{prefix}.{name}"));
+        let failures = figures.field(&format!("{prefix}.events"), "max").unwrap_or(0);
         json!({"usage": number("current").unwrap_or(0), "max": number("peak").unwrap_or(0), "limit": number("max").unwrap_or(u64::MAX), "failcnt": failures})
     };
     let pressure = |file| {
-        let line = |line: &str| {
-            let averages = ["avg10", "avg60", "avg300"].map(|key| pair::<f64>(line, key));
-            Some((
-                line.split(' ').next()?.to_owned(),
-                json!({"avg10": averages[0], "avg60": averages[1], "avg300": averages[2], "total": pair::<u64>(line, "total")}),
-            ))
-        };
-        object(read(file).lines().filter_map(line))
+        object(["some", "full"].into_iter().filter_map(|kind| {
+            let Pressure { averages, total_micros } = figures.pressure(file, kind)?;
+            let line = json!({"avg10": averages[0], "avg60": averages[1], "avg300": averages[2], "total": total_micros});
+            Some((kind.to_owned(), line))
+        }))
     };
-    let io = |keys: [&str; 2]| {
-        let entry = |line: &str, key, op| {
-            let (major, minor) = line.split(' ').next()?.split_once(':')?;
-            Some(
-                json!({"major": major.parse::<u64>().ok()?, "minor": minor.parse::<u64>().ok()?, "op": op, "value": pair::<u64>(line, key)?}),
-            )
+    let io = |[reads, writes]: [&str; 2]| {
+        let entry = |(device, value): (String, u64), op| {
+            let (major, minor) = device.split_once(':')?;
+            let (major, minor) = (major.parse::<u64>().ok()?, minor.parse::<u64>().ok()?);
+            Some(json!({"major": major, "minor": minor, "op": op, "value": value}))
         };
-        read("io.stat")
-            .lines()
-            .flat_map(|line| [entry(line, keys[0], "Read"), entry(line, keys[1], "Write")])
-            .flatten()
-            .collect::<Vec<_>>()
+        let devices = figures.io(reads).into_iter().zip(figures.io(writes));
+        let entries =
+            devices.flat_map(|(read, write)| [entry(read, "Read"), entry(write, "Write")]);
+        entries.flatten().collect::<Vec<_>>()
     };
     let raw = memory
         .lines()
         .filter_map(|line| line.split_once(' '))
         .map(|(key, value)| (key.to_owned(), json!(value.parse::<u64>().ok())));
-    let files = std::fs::read_dir(cgroup.path())
+    let files = std::fs::read_dir(figures.cgroup().path())
         .into_iter()
         .flatten()
         .flatten()
@@ -115,14 +112,14 @@ fn usage(cgroup: &Cgroup) -> Value {
     json!({
         "cpu": {
             "usage": {"total": nanos("usage_usec"), "kernel": nanos("system_usec"), "user": nanos("user_usec")},
-            "throttling": {"periods": field(&cpu, "nr_periods"), "throttledPeriods": field(&cpu, "nr_throttled"), "throttledTime": nanos("throttled_usec")},
+            "throttling": {"periods": cpu("nr_periods"), "throttledPeriods": cpu("nr_throttled"), "throttledTime": nanos("throttled_usec")},
             "psi": pressure("cpu.pressure"),
         },
         "memory": {
             "cache": field(&memory, "file"), "usage": counter("memory"), "swap": counter("memory.swap"),
             "raw": object(raw), "psi": pressure("memory.pressure"),
         },
-        "pids": {"current": cgroup.number("pids.current"), "limit": cgroup.number("pids.max")},
+        "pids": {"current": figures.number("pids.current"), "limit": figures.number("pids.max")},
         "blkio": {"ioServiceBytesRecursive": io(["rbytes", "wbytes"]), "ioServicedRecursive": io(["rios", "wios"]), "psi": pressure("io.pressure")},
         "hugetlb": object(sizes.map(|size| (size.clone(), counter(&format!("hugetlb.{size}"))))),
     })

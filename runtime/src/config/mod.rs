@@ -137,8 +137,7 @@ pub fn load<T>(path: &Path, convert: impl FnOnce(Value) -> Result<T>) -> Result<
 }
 
 fn read(path: &Path) -> Result<Value> {
-    let bytes = davit_linux::file::read_text(path)?;
-    Ok(serde_json::from_slice(String::from_utf8_lossy(&bytes).as_bytes())?)
+    Ok(serde_json::from_slice(&davit_linux::file::read_text(path)?)?)
 }
 
 /// `oci-spec` would read an absent pids limit as 0.
