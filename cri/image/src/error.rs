@@ -27,10 +27,20 @@ pub enum ErrorKind {
     Storage,
 }
 
+/// Why a registry is [`ErrorKind::Unavailable`], where that has a remedy of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    /// Its certificate is not trusted.
+    Certificate,
+    /// It limits the rate of requests.
+    RateLimit,
+}
+
 /// A failure. Its `Display` is one complete line that holds no secret.
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
+    trouble: Option<Trouble>,
     message: String,
 }
 
@@ -40,9 +50,18 @@ impl Error {
         self.kind
     }
 
+    /// What is known of it beyond its class.
+    pub fn trouble(&self) -> Option<Trouble> {
+        self.trouble
+    }
+
+    pub(crate) fn because(self, trouble: Option<Trouble>) -> Self {
+        Self { trouble, ..self }
+    }
+
     /// Messages quote registries and archives, which must not get to write to a terminal.
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string().replace(char::is_control, " ") }
+        Self { kind, trouble: None, message: message.to_string().replace(char::is_control, " ") }
     }
 
     pub(crate) fn corrupt(message: impl Display) -> Self {
@@ -59,7 +78,7 @@ impl Error {
 
     /// Puts what was being done in front of the cause.
     pub(crate) fn during(self, what: impl Display) -> Self {
-        Self::new(self.kind, format!("{what}: {}", self.message))
+        Self::new(self.kind, format!("{what}: {}", self.message)).because(self.trouble)
     }
 }
 

@@ -27,7 +27,7 @@ pub mod tarball;
 
 pub use config::RunConfig;
 pub use digest::Digest;
-pub use error::{Error, ErrorKind};
+pub use error::{Error, ErrorKind, Trouble};
 pub use limits::Limits;
 pub use login::{Credentials, Login};
 pub use options::Options;

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use super::hosts::is_loopback;
 use super::retry::{Fault, retry_after};
 use super::tls::{self, Tls};
-use crate::error::{Error, ErrorKind, Result, excerpt};
+use crate::error::{Error, ErrorKind, Result, Trouble, excerpt};
 use crate::limits::Limit;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -59,7 +59,9 @@ impl Transport {
         match timeout(self.stall_timeout, request.send()).await {
             Ok(Ok(response)) => Ok(response),
             Ok(Err(error)) if error.is_connect() => {
-                Err(Error::unavailable(format!("cannot connect: {}", root_cause(error))).into())
+                let trouble = is_about_certificate(&error).then_some(Trouble::Certificate);
+                let message = format!("cannot connect: {}", root_cause(error));
+                Err(Error::unavailable(message).because(trouble).into())
             }
             Ok(Err(error)) => Err(Fault::passing(root_cause(error))),
             Err(_) => Err(Fault::passing(format!("no answer in {:?}", self.stall_timeout))),
@@ -84,7 +86,10 @@ impl Transport {
         match status.as_u16() {
             401 | 403 => Error::new(ErrorKind::Denied, message).into(),
             404 | 410 => Error::new(ErrorKind::NotFound, message).into(),
-            408 | 429 | 500 | 502.. => Fault::Passing(Error::unavailable(message), wait),
+            408 | 429 | 500 | 502.. => {
+                let trouble = (status == 429).then_some(Trouble::RateLimit);
+                Fault::Passing(Error::unavailable(message).because(trouble), wait)
+            }
             _ => Error::unavailable(message).into(),
         }
     }
@@ -119,6 +124,13 @@ pub(super) fn redirect(response: &Response) -> Result<Option<Url>> {
 /// A URL for a message. The rest of it may be a signature.
 pub(super) fn origin(url: &Url) -> String {
     url.origin().ascii_serialization()
+}
+
+fn is_about_certificate(error: &(dyn std::error::Error + 'static)) -> bool {
+    // An I/O error's `source` passes over the error that it wraps.
+    let wrapped = error.downcast_ref().and_then(std::io::Error::get_ref).map(|inner| inner as _);
+    matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_)))
+        || wrapped.or(error.source()).is_some_and(is_about_certificate)
 }
 
 fn root_cause(error: reqwest::Error) -> String {

@@ -108,6 +108,12 @@ impl Disk {
         }
     }
 
+    pub fn torn_records(&self) -> Result<Vec<PathBuf>> {
+        let mut paths = [self.list(IMAGES)?, self.list(LAYERS)?].concat();
+        paths.retain(|path| *path == torn(path));
+        Ok(paths)
+    }
+
     /// Before anything is changed: an image whose layer we could not read would be set aside.
     fn refuse_newer_records(&self) -> Result<()> {
         #[derive(Deserialize)]

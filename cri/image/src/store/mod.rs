@@ -109,6 +109,11 @@ impl Store {
         self.catalog().usage()
     }
 
+    /// The damaged records that have been set aside. Blocks.
+    pub fn torn_records(&self) -> Result<Vec<PathBuf>> {
+        self.0.disk.torn_records()
+    }
+
     /// Gives an image another tag, taking it from any image that has it.
     pub async fn tag(&self, name: &str, tag: &Reference) -> Result<Image> {
         if tag.digest().is_some() {
