@@ -266,6 +266,7 @@ fn pod_options(args: &mut Args) -> Result<pod::Options> {
                     KINDS.iter().find(|(_, known)| *known == name).context("unknown namespace")?;
                 options.pins.push((*kind, path.into()));
             }
+            "--network" => options.network = Some(args.path()?),
             "--uid-map" => options.ids.uids = args.value()?,
             "--gid-map" => options.ids.gids = args.value()?,
             "--hostname" => options.hostname = Some(args.value()?),

@@ -27,6 +27,8 @@ use crate::{init, launch, sys};
 pub struct Options {
     /// The namespaces to make, and the file at which to pin each.
     pub pins: Vec<(CloneFlags, PathBuf)>,
+    /// A network namespace to use, in place of a new one.
+    pub network: Option<PathBuf>,
     pub ids: IdMaps,
     pub hostname: Option<String>,
     pub sysctls: Vec<(String, String)>,
@@ -41,7 +43,13 @@ pub struct Options {
 /// Both are children of our caller.
 pub fn pod(options: &Options) -> Result<()> {
     launch::protect_runtime()?;
-    let kinds: CloneFlags = options.pins.iter().map(|(kind, _)| *kind).collect();
+    let new: CloneFlags = options.pins.iter().map(|(kind, _)| *kind).collect();
+    let mut kinds = new;
+    if let Some(path) = &options.network {
+        let join = || anyhow::Ok(nix::sched::setns(File::open(path)?, CloneFlags::CLONE_NEWNET)?);
+        join().with_context(|| format!("join the network namespace {}", path.display()))?;
+        kinds |= CloneFlags::CLONE_NEWNET;
+    }
     let sysctls = options.sysctls.iter().map(|(key, value)| Sysctl::new(key, value, kinds));
     let sysctls: Vec<Sysctl> = sysctls.collect::<Result<_>>()?;
     let cgroup = options.cgroup.as_ref().map(|name| Tree::find()?.create(name)).transpose()?;
@@ -50,7 +58,7 @@ pub fn pod(options: &Options) -> Result<()> {
 
     let reaps = kinds.contains(CloneFlags::CLONE_NEWPID);
     let (flags, home) =
-        if reaps { (kinds | CloneFlags::CLONE_PARENT, cgroup.as_ref()) } else { (kinds, None) };
+        if reaps { (new | CloneFlags::CLONE_PARENT, cgroup.as_ref()) } else { (new, None) };
     let holder = Child::start(&Joins::default(), flags, home.map(AsFd::as_fd), |channel| {
         rustix::stdio::dup2_stdin(&lifeline)?;
         hold(channel, &proc, options, kinds, &sysctls)
