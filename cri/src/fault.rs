@@ -2,19 +2,22 @@
 
 use std::fmt;
 
+pub use davit_proto::admin::Reason;
 pub use tonic::Code;
 
 /// An error with the gRPC code that the kubelet expects for it.
 #[derive(Clone, Debug)]
 pub struct Fault {
     pub code: Code,
+    /// For a client that has a remedy for it.
+    pub reason: Reason,
     pub message: String,
 }
 
 /// Makes an `anyhow` error that carries a code: `fault!(NotFound, "no pod {id}")`.
 macro_rules! fault {
     ($code:ident, $($message:tt)+) => {
-        anyhow::Error::new($crate::fault::Fault { code: $crate::fault::Code::$code, message: format!($($message)+) })
+        $crate::fault::Fault::error($crate::fault::Code::$code, Default::default(), format!($($message)+))
     };
 }
 
@@ -30,10 +33,21 @@ macro_rules! require {
 
 pub(crate) use {fault, require};
 
+impl Fault {
+    pub fn error(code: Code, reason: Reason, message: String) -> anyhow::Error {
+        Self { code, reason, message }.into()
+    }
+}
+
 impl From<&anyhow::Error> for Fault {
     fn from(error: &anyhow::Error) -> Self {
         let code = error.chain().find_map(code_of).unwrap_or(Code::Unknown);
-        Self { code, message: davit_linux::error::describe(error) }
+        let reason = error.chain().find_map(|cause| Some(cause.downcast_ref::<Self>()?.reason));
+        Self {
+            code,
+            reason: reason.unwrap_or_default(),
+            message: davit_linux::error::describe(error),
+        }
     }
 }
 

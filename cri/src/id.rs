@@ -5,14 +5,22 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Id(Arc<str>);
+pub type PodId = Id<'p'>;
+pub type ContainerId = Id<'c'>;
 
-impl Id {
+/// `KIND` only keeps the two apart.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id<const KIND: char>(Arc<str>);
+
+pub fn random_hex() -> Result<String> {
+    let mut bytes = [0; 32];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+impl<const KIND: char> Id<KIND> {
     pub fn random() -> Result<Self> {
-        let mut bytes = [0; 32];
-        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-        Ok(Self(bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>().into()))
+        Ok(Self(random_hex()?.into()))
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -22,7 +30,7 @@ impl Id {
     }
 }
 
-impl std::ops::Deref for Id {
+impl<const KIND: char> std::ops::Deref for Id<KIND> {
     type Target = str;
 
     fn deref(&self) -> &str {
@@ -30,13 +38,13 @@ impl std::ops::Deref for Id {
     }
 }
 
-impl std::borrow::Borrow<str> for Id {
+impl<const KIND: char> std::borrow::Borrow<str> for Id<KIND> {
     fn borrow(&self) -> &str {
         self
     }
 }
 
-impl fmt::Display for Id {
+impl<const KIND: char> fmt::Display for Id<KIND> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self)
     }

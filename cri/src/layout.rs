@@ -1,5 +1,6 @@
 //! Where everything lives on disk. `docs/architecture.md` has the picture.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use davit_linux::{file, mount};
 use rustix::fs::FlockOperation;
 use rustix::io::Errno;
 
-use crate::id::Id;
+use crate::id::{ContainerId, Id, PodId};
 
 pub struct Layout {
     /// Kept across boots.
@@ -22,9 +23,6 @@ pub struct Layout {
 impl Layout {
     /// Makes the directories, closed to other users, and claims them for this daemon.
     pub fn open(root: &Path, state: &Path) -> Result<Self> {
-        let create = |dir: &Path| {
-            file::create_private_dir(dir).with_context(|| format!("create {}", dir.display()))
-        };
         let claim = |dir: &Path| {
             create(dir)?;
             // A POSIX lock ends with its process. A flock would live on in a child that a killed
@@ -52,49 +50,82 @@ impl Layout {
         self.root.join("images")
     }
 
-    pub fn pod_record(&self, id: &Id) -> PathBuf {
+    pub fn pod_record(&self, id: &PodId) -> PathBuf {
         self.root.join("pods").join(&**id)
     }
 
     /// Exists from before CNI's ADD until after its DEL.
-    pub fn network_record(&self, id: &Id) -> PathBuf {
-        self.root.join("networks").join(&**id)
+    pub fn network_record(&self, id: &PodId) -> PathBuf {
+        self.network_records().join(&**id)
     }
 
     /// A pod's files of `/etc`. Its containers can write to them, so they are not under the state,
     /// which is small and which every pod needs.
-    pub fn etc_dir(&self, id: &Id) -> PathBuf {
+    pub fn etc_dir(&self, id: &PodId) -> PathBuf {
         self.root.join("etc").join(&**id)
     }
 
     /// A pod's sockets, namespace pins and shared memory.
-    pub fn pod_dir(&self, id: &Id) -> PathBuf {
+    pub fn pod_dir(&self, id: &PodId) -> PathBuf {
         self.state.join("pods").join(&**id)
     }
 
     /// Where CNI plugins and `ip netns` expect a network namespace.
-    pub fn network_namespace(&self, id: &Id) -> PathBuf {
+    pub fn network_namespace(&self, id: &PodId) -> PathBuf {
         format!("/run/netns/davit-{id}").into()
     }
 
     /// A container's record, writable layer and anonymous volumes.
-    pub fn container_dir(&self, id: &Id) -> PathBuf {
+    pub fn container_dir(&self, id: &ContainerId) -> PathBuf {
         self.root.join("containers").join(&**id)
     }
 
-    pub fn container_record(&self, id: &Id) -> PathBuf {
+    pub fn container_record(&self, id: &ContainerId) -> PathBuf {
         self.container_dir(id).join("record")
     }
 
-    pub fn bundle(&self, id: &Id) -> PathBuf {
+    pub fn bundle(&self, id: &ContainerId) -> PathBuf {
         self.state.join("containers").join(&**id)
     }
 
-    /// The ids that have an entry in a directory.
-    pub fn ids(dir: &Path) -> Result<Vec<Id>> {
-        let entries = std::fs::read_dir(dir).with_context(|| format!("list {}", dir.display()))?;
-        Ok(entries.flatten().filter_map(|entry| Id::parse(entry.file_name().to_str()?)).collect())
+    /// A runtime's `--root`.
+    pub fn runtime_root(&self, handler: &str) -> PathBuf {
+        self.state.join("runtimes").join(handler)
     }
+
+    pub fn network_records(&self) -> PathBuf {
+        self.root.join("networks")
+    }
+
+    /// The directories in which a pod can have an entry.
+    pub fn pod_places(&self) -> [PathBuf; 4] {
+        let root = &self.root;
+        [root.join("pods"), self.network_records(), root.join("etc"), self.state.join("pods")]
+    }
+
+    /// The directories in which a container can have an entry.
+    pub fn container_places(&self) -> [PathBuf; 2] {
+        [self.root.join("containers"), self.state.join("containers")]
+    }
+}
+
+/// The ids that have an entry in any of the directories.
+pub fn ids<const KIND: char>(dirs: &[PathBuf]) -> Result<BTreeSet<Id<KIND>>> {
+    let mut ids = BTreeSet::new();
+    for dir in dirs {
+        let entries = std::fs::read_dir(dir).with_context(|| format!("list {}", dir.display()))?;
+        ids.extend(entries.flatten().filter_map(|entry| Id::parse(entry.file_name().to_str()?)));
+    }
+    Ok(ids)
+}
+
+/// A directory's entries, or none if it cannot be listed.
+pub fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+pub fn create(dir: &Path) -> Result<()> {
+    file::create_private_dir(dir).with_context(|| format!("create {}", dir.display()))
 }
 
 /// Unmounts whatever is mounted on a directory's entries, which is where all our mounts are.
@@ -114,9 +145,4 @@ pub fn remove_file(path: &Path) -> Result<()> {
     davit_linux::error::found(std::fs::remove_file(path))
         .map(drop)
         .with_context(|| format!("remove {}", path.display()))
-}
-
-/// A path as protocols and bundles carry it. The configuration allows only UTF-8 directories.
-pub fn text(path: &Path) -> String {
-    path.to_string_lossy().into_owned()
 }

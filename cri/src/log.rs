@@ -13,24 +13,23 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber};
 
-use crate::config::{Config, LogFormat, LogLevel};
 use crate::task::lock;
 use crate::text::inert;
 
 /// A value is cut after this many characters. A request may hold megabytes.
 const MAX_VALUE: usize = 4096;
 
-static STYLE: Mutex<(Level, LogFormat)> = Mutex::new((Level::INFO, LogFormat::Text));
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+static STYLE: Mutex<(Level, Format)> = Mutex::new((Level::INFO, Format::Text));
 
 /// Starts the log, or changes its level and format.
-pub fn configure(config: &Config) {
-    let level = match config.log_level {
-        LogLevel::Error => Level::ERROR,
-        LogLevel::Warn => Level::WARN,
-        LogLevel::Info => Level::INFO,
-        LogLevel::Debug => Level::DEBUG,
-    };
-    *lock(&STYLE) = (level, config.log_format);
+pub fn configure(level: Level, format: Format) {
+    *lock(&STYLE) = (level, format);
     let _already_set = tracing::subscriber::set_global_default(Log);
 }
 
@@ -49,7 +48,7 @@ impl Subscriber for Log {
     fn event(&self, event: &Event<'_>) {
         let (mut fields, level) = (Fields::default(), *event.metadata().level());
         event.record(&mut fields);
-        crate::metrics::count_log_line(level);
+        crate::counts::count_log_line(level);
         let format = lock(&STYLE).1;
         // One write, so that lines from different threads stay whole.
         let _ = std::io::stderr().write_all(fields.into_line(level, format).as_bytes());
@@ -72,22 +71,22 @@ struct Fields {
 }
 
 impl Fields {
-    fn into_line(self, level: Level, format: LogFormat) -> String {
+    fn into_line(self, level: Level, format: Format) -> String {
         let time = clock::rfc3339(clock::now());
         let mut line = match format {
-            LogFormat::Text => format!("{time} {level:>5} {}", self.message),
-            LogFormat::Json => {
+            Format::Text => format!("{time} {level:>5} {}", self.message),
+            Format::Json => {
                 let (level, message) = (level.as_str().to_lowercase(), json!(self.message));
                 format!(r#"{{"time":"{time}","level":"{level}","message":{message}"#)
             }
         };
         for (key, value) in self.others {
             let _ = match format {
-                LogFormat::Text => write!(line, " {key}={value}"),
-                LogFormat::Json => write!(line, r#","{key}":{value}"#),
+                Format::Text => write!(line, " {key}={value}"),
+                Format::Json => write!(line, r#","{key}":{value}"#),
             };
         }
-        inert(&line) + if format == LogFormat::Json { "}\n" } else { "\n" }
+        inert(&line) + if format == Format::Json { "}\n" } else { "\n" }
     }
 }
 

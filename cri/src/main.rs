@@ -1,41 +1,41 @@
 //! `davit`: the daemon that serves the CRI, and the operator's commands.
 //!
-//! To follow a pod: `grpc` translates a call, `pod` and `container` hold the lifecycles, `spec`
-//! turns a request into an OCI bundle, and `shim` talks to the process that runs it.
+//! To follow a pod: `api` translates a call, and `node` takes the pod through its life. It has
+//! `storage` prepare a root, `spec` describe the container, and `sandbox` run it.
+//!
+//! A module imports only those in the paragraphs beneath its own, which a test checks.
 
-mod cadvisor;
-mod cgroups;
 mod cli;
-mod config;
-mod container;
-mod events;
-mod fault;
-mod grpc;
-mod handlers;
-mod health;
-mod host;
-mod id;
-mod layout;
-mod log;
-mod metrics;
-mod names;
-mod node;
-mod notify;
-mod pod;
-mod pull;
-mod record;
-mod recovery;
-mod reload;
 mod serve;
-mod shim;
+
+mod api;
+
+mod node;
+
+mod sandbox;
+
+mod cdi;
+mod network;
+mod storage;
+
 mod spec;
-mod stats;
-mod table;
+
+mod host;
+
+mod config;
+mod log;
+mod request;
+mod trace;
+
+mod counts;
+mod layout;
+
+mod fault;
+mod id;
+mod record;
 mod task;
 mod text;
-mod trace;
-mod usage;
 
 fn main() -> std::process::ExitCode {
-    cli::main()
+    cli::main(serve::serve)
 }

@@ -1,11 +1,16 @@
 //! Where work runs.
 
-use std::os::fd::AsFd;
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::Output;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use anyhow::Result;
-use davit_linux::process::Process;
-use tokio::net::unix::pipe;
+use anyhow::{Context, Result, ensure};
+use davit_linux::job::Job;
+use nix::sched::CloneFlags;
+use rustix::mount::{MountPropagationFlags, mount_change};
 
 /// Runs a mutation to its end even if the caller hangs up, which drops the handler.
 pub async fn detached<T: Send + 'static>(
@@ -29,24 +34,29 @@ pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result
     })
 }
 
-/// Waits for a process to exit.
-pub async fn exited(process: &Process) {
-    // A pidfd turns readable as a pipe does, and this is tokio's safe way to wait for that.
-    let watch = async || {
-        pipe::Receiver::from_owned_fd_unchecked(process.as_fd().try_clone_to_owned()?)?
-            .readable()
-            .await
-    };
-    // Running out of descriptors must not pass for a death.
-    while watch().await.is_err() && !process.has_exited() {
-        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-    }
+/// As [`on_own_thread`], in a mount namespace that ends with the thread, even if we are killed.
+pub fn with_own_mounts<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    on_own_thread(|| {
+        nix::sched::unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
+        mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        work()
+    })
 }
 
-/// Waits for a child of ours, and returns its exit code.
-pub async fn reap(process: &Process) -> Result<i32> {
-    exited(process).await;
-    Ok(process.reap()?)
+/// Runs a program to its end and returns its output. What it says on failure is the error.
+pub async fn run_program(program: &Path, args: &[OsString], input: &[u8]) -> Result<Vec<u8>> {
+    // Hooks can make a runtime's `delete` slow.
+    let deadline = Duration::from_secs(60);
+    let ended = Job { program, args, env: &environment(), input, deadline }.run().await;
+    let Output { status, stdout, stderr } = ended.with_context(|| format!("run {args:?}"))?;
+    let code = status.code().unwrap_or(128 + status.signal().unwrap_or(0));
+    ensure!(code == 0, "{} (exit code {code})", String::from_utf8_lossy(&stderr).trim());
+    Ok(stdout)
+}
+
+/// For shims and runtimes. Nothing else of ours, such as proxy passwords or `NOTIFY_SOCKET`.
+pub fn environment() -> Vec<OsString> {
+    Vec::from_iter(std::env::var_os("PATH").map(|path| ["PATH".into(), path].join("=".as_ref())))
 }
 
 /// Locks guard short updates that cannot be left half done, so poison means nothing.

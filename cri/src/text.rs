@@ -1,4 +1,9 @@
-//! Keeping text from pods, images and plugins from acting on the terminal or log that shows it.
+//! Paths as text, and keeping the text of pods, images and plugins from acting on a terminal.
+
+/// A path as protocols and bundles carry it. The configuration allows only UTF-8 directories.
+pub fn text(path: &std::path::Path) -> String {
+    path.to_string_lossy().into_owned()
+}
 
 /// Whether a character can move the cursor, end a line or reorder what follows it.
 fn acts(c: char) -> bool {

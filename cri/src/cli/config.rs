@@ -3,9 +3,10 @@
 use anyhow::Result;
 use davit_proto::admin::SettingsRequest;
 
-use super::args::{ConfigCommand, Endpoint, Settings};
+use super::args::{ConfigCommand, Endpoint};
 use super::output::{explain, say, tell};
 use crate::config::Sources;
+use crate::config::flags::Settings;
 
 pub async fn run(command: ConfigCommand, endpoint: &Endpoint) -> Result<()> {
     match command {

@@ -74,7 +74,7 @@ fn read_password() -> Result<String> {
     Ok(line.trim_start_matches('\u{feff}').into())
 }
 
-pub async fn load(mut admin: AdminClient<Daemon>, path: &Path) -> Result<Vec<Imported>> {
+async fn load(mut admin: AdminClient<Daemon>, path: &Path) -> Result<Vec<Imported>> {
     let (sender, mut receiver) = tokio::sync::mpsc::channel(4);
     let message = |source| LoadRequest { source: Some(source) };
     let open = || {

@@ -1,6 +1,7 @@
-//! The command line: `args` has its grammar, and each command a module.
+//! The command line: `args` has its grammar, and each command a module. The commands are only
+//! clients of the daemon's socket, apart from `doctor`'s checks of the host.
 
-pub mod args;
+mod args;
 mod config;
 mod daemon;
 mod df;
@@ -14,7 +15,7 @@ mod trace;
 
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{CommandFactory, FromArgMatches};
@@ -22,7 +23,8 @@ use clap::{CommandFactory, FromArgMatches};
 use self::args::{Cli, Command, Endpoint, Operation};
 use crate::config::Sources;
 
-pub fn main() -> ExitCode {
+/// `serve` is the daemon, which is no part of this module.
+pub fn main(serve: fn(&Sources) -> Result<()>) -> ExitCode {
     let Cli { endpoint, command } = parse();
     let failure =
         if matches!(command, Command::Operate(Operation::Run(_))) { run::FAILED } else { 1 };
@@ -48,11 +50,6 @@ fn parse() -> Cli {
         grammar.error(ErrorKind::ArgumentConflict, "serve takes --listen, not --socket").exit();
     }
     Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
-}
-
-fn serve(sources: &Sources) -> Result<()> {
-    ensure!(rustix::process::geteuid().is_root(), "davit serve must run as root; try sudo");
-    crate::serve::serve(sources.read()?)
 }
 
 /// Runs one of the operator's commands, and returns its exit code.

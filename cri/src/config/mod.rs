@@ -1,5 +1,6 @@
 //! The daemon's settings. `sources` reads them from files and flags.
 
+pub mod flags;
 mod sources;
 
 use std::collections::BTreeMap;
@@ -9,11 +10,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use davit_image::Reference;
+use davit_linux::spawn::find_program;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::sources::Sources;
-use crate::cli::args::DEFAULT_SOCKET;
+
+/// The name of the built-in handler, which is also the default.
+pub const OWN_HANDLER: &str = "davit";
 
 /// `docs/configuration.md` explains each key.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -74,7 +78,7 @@ impl Default for Config {
     fn default() -> Self {
         let paths = |paths: [&str; 2]| paths.map(PathBuf::from).into();
         Self {
-            listen: DEFAULT_SOCKET.into(),
+            listen: flags::DEFAULT_SOCKET.into(),
             containerd_socket: None,
             root: "/var/lib/davit".into(),
             state: "/run/davit".into(),
@@ -166,6 +170,10 @@ impl Config {
         davit_cni::Cni::new(self.cni_conf_dir.clone(), self.cni_bin_dirs.clone())
     }
 
+    pub fn cadvisor_socket(&self) -> PathBuf {
+        self.containerd_socket.clone().unwrap_or_else(|| self.state.join("containerd.sock"))
+    }
+
     fn values(&self) -> serde_json::Map<String, Value> {
         json!(self).as_object().cloned().unwrap_or_default()
     }
@@ -201,9 +209,26 @@ impl Config {
         holds("open_files_limit", self.open_files_limit > 0, "it must be above 0")?;
         blame("pinned_images", self.image_options().map(drop))?;
         self.handlers.iter().try_for_each(|(name, program)| {
-            blame(&format!("handlers.{name}"), crate::handlers::locate(name, program).map(drop))
+            blame(&format!("handlers.{name}"), locate_handler(name, program).map(drop))
         })
     }
+}
+
+/// Checks a configured handler, and finds its program.
+pub fn locate_handler(name: &str, program: &Path) -> Result<PathBuf> {
+    let valid = !name.is_empty()
+        && name != OWN_HANDLER
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    ensure!(
+        valid,
+        "the handler name {name:?} is not letters, digits and dashes, or is davit's own"
+    );
+    let found = if program.is_absolute() {
+        Some(program.to_owned()).filter(|path| path.is_file())
+    } else {
+        program.to_str().and_then(find_program)
+    };
+    found.with_context(|| format!("the program {program:?} of handler {name:?} was not found"))
 }
 
 /// Shims and plugins do not share the daemon's working directory.

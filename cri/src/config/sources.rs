@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use davit_linux::error::found;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -11,7 +11,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::Config;
-use crate::cli::args::Settings;
+use super::flags::Settings;
 
 const DEFAULT_FILE: &str = "/etc/davit/config.toml";
 
@@ -126,10 +126,18 @@ impl Document {
                 anyhow!("{}: {}{}", place(&error), error.message(), self.lookalike(&error))
             })?
             .into_inner();
+        let known = Config::default().values();
         for (key, value) in &table {
-            interpret(DeTable::from_iter([(key.clone(), value.clone())])).map_err(|error| {
-                anyhow!("{}: {}", place(&error), explain(key.get_ref(), error.message()))
-            })?;
+            let name: &str = key.get_ref();
+            if !known.contains_key(name) {
+                let likeness = |other: &str| strsim::jaro(&name.to_lowercase(), other);
+                let nearest = known.keys().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+                let (place, nearest) =
+                    (self.place(key.span().start), nearest.map_or("", |key| key));
+                bail!("{place}: unknown key {name:?}; the nearest is {nearest:?}");
+            }
+            interpret(DeTable::from_iter([(key.clone(), value.clone())]))
+                .map_err(|error| anyhow!("{}: {name}: {}", place(&error), error.message()))?;
         }
         Ok(table)
     }
@@ -148,27 +156,6 @@ impl Document {
         }
         let line = 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
         format!("{}, line {line}", self.name)
-    }
-}
-
-/// Turns serde's "unknown field `a`, expected one of `b`, `c`" into a suggestion.
-fn explain(key: &str, message: &str) -> String {
-    let (complaint, expected) = message.rsplit_once(", expected ").unwrap_or_default();
-    let valid: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
-    let nearest = |given: &str| {
-        let likeness = |name: &str| strsim::jaro(&given.to_lowercase(), name);
-        valid.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
-    };
-    if complaint.starts_with("unknown field") {
-        format!("unknown key {key:?}; the nearest is {:?}", nearest(key))
-    } else if let Some(given) = complaint.strip_prefix("unknown variant ") {
-        let given = given.trim_matches('`');
-        format!("{key}: {given:?} is not one of {valid:?}; the nearest is {:?}", nearest(given))
-    } else if message.contains("socket address") {
-        format!("{key}: it must be an IP address and a port, such as \"127.0.0.1:9464\"")
-    } else {
-        let plain = message.replace("a sequence", "a list, in [brackets]");
-        format!("{key}: {}", plain.replace("u64", "a whole number"))
     }
 }
 
@@ -217,12 +204,12 @@ mod tests {
             ("listn = '/a'", "unknown key \"listn\"; the nearest is \"listen\""),
             ("LOG-LEVEL = 'info'", "the nearest is \"log_level\""),
             ("[handler]", "the nearest is \"handlers\""),
-            ("log_level = 'warning'", "the nearest is \"warn\""),
-            ("cgroup_driver = 'cgroupsfs'", "the nearest is \"cgroupfs\""),
-            ("cdi_dirs = '/a'", "cdi_dirs: invalid type: string \"/a\", expected a list"),
-            ("open_files_limit = -1", "expected a whole number"),
+            ("log_level = 'warning'", "log_level: unknown variant `warning`, expected one of"),
+            ("cgroup_driver = 'cgroupsfs'", "expected `systemd` or `cgroupfs`"),
+            ("cdi_dirs = '/a'", "cdi_dirs: invalid type: string \"/a\", expected a sequence"),
+            ("open_files_limit = -1", "open_files_limit: invalid value: integer `-1`"),
             ("open_files_limit = 0", "above 0"),
-            ("metrics_address = ':9464'", "an IP address and a port"),
+            ("metrics_address = ':9464'", "metrics_address: invalid socket address"),
             ("stream_address = '0.0.0.0:0'", "loopback"),
             ("pinned_images = ['A B']", "pinned_images: "),
             ("root = ''", "root: "),

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use davit_proto::cri::LinuxContainerSecurityContext;
-use serde_json::{Value, json};
 
+use super::oci::Capabilities;
 use crate::fault::require;
 use crate::host::Host;
 
@@ -77,12 +77,18 @@ impl Granted {
     }
 
     /// Nothing is inheritable unless it is ambient, or a file's capabilities could raise it.
-    pub fn sets(&self) -> Value {
+    pub fn sets(&self) -> Capabilities {
         let list = |names: &BTreeSet<String>| {
             names.iter().map(|name| format!("CAP_{name}")).collect::<Vec<_>>()
         };
         let (all, ambient) = (list(&self.all), list(&self.ambient));
-        json!({"bounding": all, "effective": all, "permitted": all, "inheritable": ambient, "ambient": ambient})
+        Capabilities {
+            bounding: all.clone(),
+            effective: all.clone(),
+            permitted: all,
+            inheritable: ambient.clone(),
+            ambient,
+        }
     }
 }
 

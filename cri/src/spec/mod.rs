@@ -1,186 +1,170 @@
-//! From a CRI request and an image's configuration to an OCI `config.json`.
+//! A container's OCI configuration. [`Spec::build`] makes one from a request and the host's facts,
+//! and [`Spec::apply`] changes it. Nothing here reads a file or asks the kernel.
 //!
-//! The JSON is written out here as it will read in the bundle. Typed builders would add defaults
-//! of their own, and could not pass a user's seccomp profile or CDI edits through untouched.
+//! The types are our own, since `oci-spec`'s add capabilities and limits that nobody asked for.
 
-pub mod apparmor;
 mod capabilities;
-mod cdi;
-mod devices;
-pub mod mounts;
+mod edits;
+mod mounts;
+mod oci;
 mod process;
-pub mod resources;
+mod resources;
 mod seccomp;
-mod user;
+#[cfg(test)]
+mod tests;
 
-use anyhow::Result;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
 use davit_image::RunConfig;
-use davit_proto::cri::{self, LinuxContainerSecurityContext};
-use davit_rootdir::RootDir;
-use serde_json::{Value, json};
 
-use crate::fault::require;
-use crate::host::Host;
-use crate::id::Id;
-use crate::node::Node;
-use crate::pod::Pod;
-use crate::pod::isolation::{IdRanges, PidMode};
+pub use self::edits::Edits;
+pub use self::mounts::ETC;
+use self::oci::{DeviceRule, Linux, Root, Seccomp};
+pub use self::oci::{Hook, Mount, Namespace, NamespaceKind, Process, Resources};
+pub use self::oci::{Spec, Stage, User, to_json};
+pub use self::process::valid_id;
+pub use self::resources::limits;
+use crate::host::devices::Device;
+use crate::host::{Host, trial};
+use crate::id::PodId;
+use crate::request::{ContainerRequest, PodRequest, Profile, Volume};
 
-pub struct Request<'a> {
-    pub node: &'a Node,
-    pub id: &'a Id,
-    pub pod: &'a Pod,
-    pub config: &'a cri::ContainerConfig,
+/// The name of a container's root in its bundle.
+pub const ROOT: &str = "rootfs";
+
+/// All that a spec depends on besides the request.
+pub struct Facts<'a> {
+    pub host: &'a Host,
+    pub node_name: String,
+    pub pod_id: &'a PodId,
+    pub pod: &'a PodRequest,
     pub image: &'a RunConfig,
-    /// The container's mounted root.
-    pub root: &'a RootDir,
-    /// The requested mounts and the image's, each with a real path on the host.
-    pub volumes: Vec<cri::Mount>,
-    pub pid: PidMode,
+    pub place: Place,
+    pub user: User,
+    /// The requested volumes and the image's, each with a real path on the host.
+    pub volumes: &'a [Volume],
+    /// The directory with the pod's [`ETC`] files.
+    pub etc: &'a Path,
+    pub shm: &'a Path,
+    pub devices: Vec<Device>,
     pub apparmor: Option<String>,
+    /// The seccomp profile that the request names.
+    pub seccomp: Option<serde_json::Value>,
 }
 
-pub fn security_context(config: &cri::ContainerConfig) -> Option<&LinuxContainerSecurityContext> {
-    config.linux.as_ref()?.security_context.as_ref()
+/// Where its sandbox puts a container.
+pub struct Place {
+    pub cgroup: PathBuf,
+    /// Those of the pod. A kind that is missing is the host's.
+    pub shared: Vec<Namespace>,
+    /// `None` for the host's.
+    pub pid: Option<Namespace>,
 }
 
-/// Where SELinux is off, labels mean nothing. Where it is on, ignoring one would weaken the pod.
-pub fn refuse_selinux_options(host: &Host, options: Option<&cri::SeLinuxOption>) -> Result<()> {
-    let asked = options.is_some_and(|options| *options != cri::SeLinuxOption::default());
-    require!(
-        !(asked && host.selinux),
-        Unimplemented,
-        "selinux_options cannot be honoured: davit does not label containers"
-    );
-    Ok(())
-}
-
-impl Request<'_> {
-    /// The configuration, and the user that it settled on.
-    pub fn build(&self) -> Result<(Value, cri::LinuxContainerUser)> {
-        let host = &self.node.host;
-        let security = security_context(self.config).cloned().unwrap_or_default();
-        self.check(&security)?;
-        let wanted = self
-            .config
-            .linux
-            .as_ref()
-            .and_then(|linux| linux.resources.clone())
-            .unwrap_or_default();
-        let edits = cdi::edits(&self.node.config().cdi_dirs, self.config)?;
-        let user = user::resolve(&security, &self.image.user, self.root, &edits.additional_gids)?;
-        let capabilities =
-            capabilities::Granted::new(&security, host, self.pod.isolation.user.is_some())?;
-        let devices =
-            devices::Devices::new(&self.config.devices, &edits.device_nodes, security.privileged)?;
-        let (mounts, propagation) = mounts::all(self, &security, &edits.mounts)?;
-        let mut limits = resources::limits(host, &wanted)?;
-        limits["devices"] = json!(devices.rules);
-        let unless_privileged = |paths| if security.privileged { json!([]) } else { json!(paths) };
-
-        let mut spec = json!({
-            "ociVersion": "1.2.0",
-            "root": {"path": "rootfs", "readonly": security.readonly_rootfs},
-            "process": {
-                "terminal": self.config.tty,
-                "args": process::command(self.config, self.image)?,
-                "cwd": process::directory(self.config, self.image),
-                "user": {"uid": user.uid, "gid": user.gid, "additionalGids": user.supplemental_groups},
-                "capabilities": capabilities.sets(),
-                "noNewPrivileges": security.no_new_privs,
-                "rlimits": [{"type": "RLIMIT_NOFILE", "soft": host.open_files, "hard": host.open_files}],
-                // Always set, or the container would inherit the shim's protection.
-                "oomScoreAdj": wanted.oom_score_adj.clamp(host.lowest_oom_score, 1000),
-                "apparmorProfile": self.apparmor,
+impl Spec {
+    pub fn build(request: &ContainerRequest, facts: Facts<'_>) -> Result<Self> {
+        let (security, host, ranges) = (&request.security, facts.host, facts.pod.isolation.user);
+        host.refuse_labels(request.wants_labels)?;
+        let granted = capabilities::Granted::new(security, host, ranges.is_some())?;
+        let hidden = |paths: &[String]| if security.privileged { Vec::new() } else { paths.into() };
+        let bare = Self {
+            process: process::build(request, &facts, &granted)?,
+            mounts: mounts::standard(security, &facts),
+            annotations: annotations(request, &facts),
+            root: Root { path: ROOT.into(), readonly: security.readonly_rootfs },
+            linux: Linux {
+                namespaces: namespaces(&facts.place, !security.privileged || ranges.is_some()),
+                cgroups_path: facts.place.cgroup,
+                uid_mappings: ranges.map(|ranges| mounts::id_mappings(&[ranges.uids])),
+                gid_mappings: ranges.map(|ranges| mounts::id_mappings(&[ranges.gids])),
+                resources: all_devices(security.privileged),
+                rootfs_propagation: mounts::root_propagation(facts.volumes),
+                masked_paths: hidden(&security.masked_paths),
+                readonly_paths: hidden(&security.readonly_paths),
+                seccomp: match request.seccomp {
+                    None | Some(Profile::Unconfined) => None,
+                    Some(Profile::Default) => {
+                        Some(Seccomp::Own(seccomp::default(&granted.all, host.architecture)))
+                    }
+                    Some(Profile::Local(_)) => Some(Seccomp::Raw(
+                        facts.seccomp.context("the seccomp profile was not read")?,
+                    )),
+                },
+                ..Linux::default()
             },
-            "mounts": mounts,
-            "hooks": edits.hooks_by_stage()?,
-            "annotations": self.annotations(),
-            "linux": {
-                "cgroupsPath": self.pod.record().cgroups.child(self.id),
-                "namespaces": self.namespaces(security.privileged),
-                "resources": limits,
-                "devices": devices.nodes,
-                "rootfsPropagation": propagation,
-                "maskedPaths": unless_privileged(&security.masked_paths),
-                "readonlyPaths": unless_privileged(&security.readonly_paths),
-                "seccomp": seccomp::profile(&security, &capabilities.all)?,
-            },
-        });
-        process::set_environment(&mut spec["process"], self, &edits.env)?;
-        if let Some((_, IdRanges { uids, gids })) = &self.pod.isolation.user {
-            spec["linux"]["uidMappings"] = mounts::id_mappings(&[*uids]);
-            spec["linux"]["gidMappings"] = mounts::id_mappings(&[*gids]);
-        }
-        // crun, unlike runc, does not take null for absent.
-        drop_nulls(&mut spec);
-        Ok((spec, user))
-    }
-
-    fn check(&self, security: &LinuxContainerSecurityContext) -> Result<()> {
-        let isolation = &self.pod.isolation;
-        require!(
-            !security.privileged || isolation.privileged,
-            InvalidArgument,
-            "no privileged container is allowed in a pod sandbox that is not privileged"
-        );
-        let asked = IdRanges::new(
-            security.namespace_options.as_ref().and_then(|options| options.userns_options.as_ref()),
-        )?;
-        let pods = isolation.user.as_ref().map(|(_, ranges)| *ranges);
-        require!(
-            asked.is_none() || asked == pods,
-            InvalidArgument,
-            "a container's user namespace must be the same as its pod's"
-        );
-        refuse_selinux_options(&self.node.host, security.selinux_options.as_ref())
-    }
-
-    fn namespaces(&self, privileged: bool) -> Vec<Value> {
-        let isolation = &self.pod.isolation;
-        let user = isolation.user.as_ref().map(|(pin, _)| pin);
-        let pins = [
-            ("user", user),
-            ("network", isolation.network.as_ref()),
-            ("uts", isolation.uts.as_ref()),
-            ("ipc", isolation.ipc.as_ref()),
-        ];
-        let mut all: Vec<Value> = pins
-            .iter()
-            .filter_map(|(kind, pin)| Some(json!({"type": kind, "path": (*pin)?})))
-            .collect();
-        all.push(json!({"type": "mount"}));
-        all.extend(match &self.pid {
-            PidMode::Host => None,
-            PidMode::PerContainer => Some(json!({"type": "pid"})),
-            PidMode::Shared(pin) => Some(json!({"type": "pid", "path": pin})),
-        });
-        all.extend((!privileged || user.is_some()).then(|| json!({"type": "cgroup"})));
-        all
-    }
-
-    /// What hooks and security agents look for, under containerd's names. The pod's own
-    /// annotations are left out, since runtimes read some as options.
-    fn annotations(&self) -> Value {
-        let pod = self.pod.record().config.metadata.clone().unwrap_or_default();
-        json!({
-            "io.kubernetes.cri.container-type": "container",
-            "io.kubernetes.cri.container-name": self.config.metadata.as_ref().map(|metadata| &metadata.name),
-            "io.kubernetes.cri.sandbox-id": &*self.pod.id,
-            "io.kubernetes.cri.sandbox-name": pod.name,
-            "io.kubernetes.cri.sandbox-namespace": pod.namespace,
-            "io.kubernetes.cri.sandbox-uid": pod.uid,
+            ..Self::empty()
+        };
+        bare.apply(Edits {
+            devices: facts.devices,
+            mounts: facts.volumes.iter().map(mounts::bind).collect(),
+            resources: Some(limits(host, &request.resources)?),
+            ..Edits::default()
         })
     }
+
+    /// The trial container, with each kind of isolation and with these of the host's files.
+    pub fn trial(cgroup: PathBuf, files: &[(String, &str)]) -> Self {
+        use NamespaceKind::{Cgroup, Ipc, Mount as Mounts, Network, Pid, Uts};
+        let bind = |(from, to): &(String, &str)| {
+            Mount::new(Path::new(to), "bind", from.as_ref(), "rbind ro")
+        };
+        let proc = Mount::new("/proc".as_ref(), "proc", "proc".as_ref(), "");
+        let args = trial::COMMAND.map(String::from).into();
+        Self {
+            process: Process { args, cwd: "/".into(), ..Process::default() },
+            mounts: [proc].into_iter().chain(files.iter().map(bind)).collect(),
+            linux: Linux {
+                namespaces: [Mounts, Pid, Ipc, Uts, Cgroup, Network].map(Namespace::new).into(),
+                cgroups_path: cgroup,
+                resources: all_devices(false),
+                seccomp: Some(Seccomp::Own(seccomp::trial())),
+                ..Linux::default()
+            },
+            ..Self::empty()
+        }
+    }
+
+    fn empty() -> Self {
+        let root = Root { path: ROOT.into(), readonly: false };
+        Self { oci_version: "1.2.0".into(), root, ..Self::default() }
+    }
+
+    pub fn process(&self) -> &Process {
+        &self.process
+    }
 }
 
-fn drop_nulls(json: &mut Value) {
-    match json {
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        Value::Object(fields) => {
-            fields.retain(|_, value| !value.is_null());
-            fields.values_mut().for_each(drop_nulls);
-        }
-        _ => {}
+impl Namespace {
+    pub fn new(kind: NamespaceKind) -> Self {
+        Self { kind, path: None }
     }
+}
+
+fn all_devices(allow: bool) -> Resources {
+    Resources { devices: vec![DeviceRule::all(allow)], ..Resources::default() }
+}
+
+fn namespaces(place: &Place, own_cgroups: bool) -> Vec<Namespace> {
+    let mut all = place.shared.clone();
+    all.push(Namespace::new(NamespaceKind::Mount));
+    all.extend(place.pid.clone());
+    all.extend(own_cgroups.then(|| Namespace::new(NamespaceKind::Cgroup)));
+    all
+}
+
+/// What hooks and security agents look for, under containerd's names. The pod's own
+/// annotations are left out, since runtimes read some as options.
+fn annotations(request: &ContainerRequest, facts: &Facts<'_>) -> BTreeMap<String, String> {
+    let pod = &facts.pod.metadata;
+    let all = [
+        ("container-type", "container"),
+        ("container-name", &request.name),
+        ("sandbox-id", facts.pod_id),
+        ("sandbox-name", &pod.name),
+        ("sandbox-namespace", &pod.namespace),
+        ("sandbox-uid", &pod.uid),
+    ];
+    all.map(|(key, value)| (format!("io.kubernetes.cri.{key}"), value.into())).into()
 }

@@ -1,21 +1,99 @@
-//! The command, the working directory and the environment.
+//! A container's first process, and those that an exec adds.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use davit_image::RunConfig;
 use davit_proto::cri::ContainerConfig;
-use serde_json::{Value, json};
 
-use super::Request;
-use crate::fault::require;
+use super::Facts;
+use super::capabilities::Granted;
+use super::oci::{ConsoleSize, Process, Rlimit, User};
+use crate::fault::{fault, require};
+use crate::request::{ContainerRequest, clean};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+pub fn build(request: &ContainerRequest, facts: &Facts<'_>, granted: &Granted) -> Result<Process> {
+    let (config, Facts { host, image, .. }) = (&request.config, facts);
+    let directory =
+        if config.working_dir.is_empty() { &image.working_dir } else { &config.working_dir };
+    let (env, env_base64) = environment(config, facts)?;
+    let open_files = host.open_files;
+    Ok(Process {
+        terminal: config.tty,
+        args: command(config, image)?,
+        env,
+        env_base64,
+        cwd: clean(directory),
+        user: facts.user.clone(),
+        capabilities: granted.sets(),
+        no_new_privileges: request.security.no_new_privs,
+        rlimits: vec![Rlimit { kind: "RLIMIT_NOFILE".into(), soft: open_files, hard: open_files }],
+        // Always set, or the container would inherit the shim's protection.
+        oom_score_adj: Some(request.resources.oom_score_adj.clamp(host.lowest_oom_score, 1000)),
+        apparmor_profile: facts.apparmor.clone(),
+        ..Process::default()
+    })
+}
+
+impl Process {
+    /// The same in all but its command and its terminal, whose height and width may be known.
+    pub fn for_exec(mut self, args: Vec<String>, terminal: bool, size: Option<(u16, u16)>) -> Self {
+        if terminal {
+            self.console_size = size.map(|(height, width)| ConsoleSize { height, width });
+            if !self.env.iter().any(|entry| entry.starts_with("TERM=")) {
+                self.env.push("TERM=xterm".into());
+            }
+        }
+        Self { args, terminal, ..self }
+    }
+
+    pub(super) fn set_variables(&mut self, entries: &[String]) -> Result<()> {
+        let binary = self.env_base64.iter().map(|entry| BASE64_STANDARD.decode(entry));
+        let binary: Vec<_> = binary.collect::<Result<_, _>>()?;
+        let present = self.env.iter().map(String::as_bytes).chain(binary.iter().map(Vec::as_slice));
+        let all = present.chain(entries.iter().map(String::as_bytes)).filter_map(split);
+        (self.env, self.env_base64) = merge(all)?;
+        Ok(())
+    }
+}
+
+impl User {
+    pub fn new(uid: u32, gid: u32, groups: Vec<u32>) -> Result<Self> {
+        let mut user = Self { uid, gid, ..Self::default() };
+        user.add_groups(groups).map(|()| user)
+    }
+
+    /// They follow the primary group, and none is listed twice.
+    pub(super) fn add_groups(&mut self, groups: Vec<u32>) -> Result<()> {
+        /// The kernel's `NGROUPS_MAX`.
+        const MAX_GROUPS: usize = 65_536;
+        let after_primary = self.additional_gids.len().min(1);
+        self.additional_gids.splice(after_primary..after_primary, groups);
+        let mut seen = HashSet::new();
+        self.additional_gids.retain(|gid| seen.insert(*gid));
+        require!(
+            seen.len() <= MAX_GROUPS,
+            InvalidArgument,
+            "the user has more than {MAX_GROUPS} groups"
+        );
+        let mut ids = self.additional_gids.iter().chain([&self.uid]);
+        ids.try_for_each(|id| valid_id(id).map(drop))
+    }
+}
+
+/// A uid or a gid, unless it is out of range.
+pub fn valid_id(id: impl std::fmt::Display) -> Result<u32> {
+    let valid = id.to_string().parse::<i32>().ok().and_then(|id| u32::try_from(id).ok());
+    valid.ok_or_else(|| {
+        fault!(InvalidArgument, "the user or group id {id} is not within 0 to {}", i32::MAX)
+    })
+}
+
 /// `command` replaces the image's entrypoint and its arguments; `args` alone only the arguments.
-pub fn command(config: &ContainerConfig, image: &RunConfig) -> Result<Vec<String>> {
+fn command(config: &ContainerConfig, image: &RunConfig) -> Result<Vec<String>> {
     // `ENTRYPOINT [""]` is how a Dockerfile takes back its base image's entrypoint.
     let entrypoint = if image.entrypoint == [""] { &[][..] } else { &image.entrypoint };
     let parts = match (&config.command[..], &config.args[..]) {
@@ -37,58 +115,27 @@ pub fn command(config: &ContainerConfig, image: &RunConfig) -> Result<Vec<String
     Ok(command)
 }
 
-pub fn directory(config: &ContainerConfig, image: &RunConfig) -> PathBuf {
-    super::mounts::clean(if config.working_dir.is_empty() {
-        &image.working_dir
-    } else {
-        &config.working_dir
-    })
+/// Later sources win.
+fn environment(config: &ContainerConfig, facts: &Facts<'_>) -> Result<(Vec<String>, Vec<String>)> {
+    let asked = Some(&facts.pod.config.hostname).filter(|_| facts.pod.isolation.network);
+    let hostname = asked.filter(|name| !name.is_empty()).unwrap_or(&facts.node_name);
+    let terminal = config.tty.then_some(("TERM", "xterm"));
+    let defaults = [("PATH", DEFAULT_PATH), ("HOSTNAME", hostname)].into_iter().chain(terminal);
+    let defaults = defaults.map(|(key, value)| (key, value.as_bytes()));
+    // An image's entry without a name names no variable.
+    let images = facts.image.env.iter().filter_map(|entry| split(entry.as_bytes()));
+    let images = images.filter(|(key, _)| !key.is_empty());
+    let requested = config.envs.iter().map(|variable| (variable.key.as_str(), &variable.value[..]));
+    merge(defaults.chain(images).chain(requested))
 }
 
-/// Later sources win. Values that are not UTF-8 go in `envBase64`, which only our runtime reads.
-pub fn set_environment(
-    process: &mut Value,
-    request: &Request<'_>,
-    from_devices: &[String],
-) -> Result<()> {
-    let (hostname, handler) = {
-        let pod = request.pod.record();
-        let shares_hosts = request.pod.isolation.uts.is_none();
-        (
-            crate::pod::files::hostname(if shares_hosts { "" } else { &pod.config.hostname }),
-            pod.handler.clone(),
-        )
-    };
-    let terminal = request.config.tty.then_some(("TERM", "xterm"));
-    let defaults = [("PATH", DEFAULT_PATH), ("HOSTNAME", &hostname)].into_iter().chain(terminal);
-    // An image's entry without `=` names no value, and one without a name no variable.
-    let images = request
-        .image
-        .env
-        .iter()
-        .filter_map(|entry| entry.split_once('='))
-        .filter(|(key, _)| !key.is_empty());
-    let before = defaults.chain(images).map(|(key, value)| (key, value.as_bytes()));
-    let requested =
-        request.config.envs.iter().map(|variable| (variable.key.as_str(), &variable.value[..]));
-    let after = from_devices
-        .iter()
-        .filter_map(|entry| entry.split_once('='))
-        .map(|(key, value)| (key, value.as_bytes()));
-
-    let (text, binary) = merge(before.chain(requested).chain(after))?;
-    process["env"] = json!(text);
-    if !binary.is_empty() {
-        require!(
-            request.node.handlers.get(&handler)?.own,
-            InvalidArgument,
-            "the handler {handler:?} cannot pass environment values that are not UTF-8"
-        );
-        process["envBase64"] = json!(binary);
-    }
-    Ok(())
+/// An entry without `=` names no value.
+fn split(entry: &[u8]) -> Option<(&str, &[u8])> {
+    let mut parts = entry.splitn(2, |byte| *byte == b'=');
+    Some((str::from_utf8(parts.next()?).ok()?, parts.next()?))
 }
 
+/// The entries that are UTF-8, and the others in base64.
 fn merge<'a>(
     variables: impl Iterator<Item = (&'a str, &'a [u8])>,
 ) -> Result<(Vec<String>, Vec<String>)> {
@@ -112,7 +159,7 @@ fn merge<'a>(
     for entry in entries {
         match String::from_utf8(entry) {
             Ok(entry) => text.push(entry),
-            Err(error) => binary.push(base64::prelude::BASE64_STANDARD.encode(error.as_bytes())),
+            Err(error) => binary.push(BASE64_STANDARD.encode(error.as_bytes())),
         }
     }
     Ok((text, binary))

@@ -3,13 +3,13 @@
 
 use anyhow::Result;
 use davit_proto::cri::LinuxContainerResources;
-use serde_json::{Value, json};
 
+use super::oci::{Cpu, HugepageLimit, Memory, Resources};
 use crate::fault::require;
 use crate::host::Host;
 
 /// The OCI `linux.resources`, without the device rules.
-pub fn limits(host: &Host, wanted: &LinuxContainerResources) -> Result<Value> {
+pub fn limits(host: &Host, wanted: &LinuxContainerResources) -> Result<Resources> {
     // Whether to pass a setting on: it is an error if it binds and the controller is missing.
     let usable = |controller: &str, binds: bool, what: &str| {
         let present = controller == "cgroup" || host.has_controller(controller);
@@ -20,24 +20,20 @@ pub fn limits(host: &Host, wanted: &LinuxContainerResources) -> Result<Value> {
         );
         Ok(present)
     };
-    let mut limits = json!({});
+    let (mut limits, mut cpu) = (Resources::default(), Cpu::default());
 
     if usable("cpu", wanted.cpu_quota > 0, "the CPU quota")? {
-        let settings = [
-            ("shares", wanted.cpu_shares.max(0)),
-            ("quota", wanted.cpu_quota),
-            ("period", wanted.cpu_period.max(0)),
-        ];
-        settings
-            .iter()
-            .filter(|(_, value)| *value != 0)
-            .for_each(|(key, value)| limits["cpu"][key] = json!(value));
+        cpu.shares = Some(wanted.cpu_shares).filter(|shares| *shares > 0);
+        cpu.quota = Some(wanted.cpu_quota).filter(|quota| *quota != 0);
+        cpu.period = Some(wanted.cpu_period).filter(|period| *period > 0);
     }
-    for (key, list) in [("cpus", &wanted.cpuset_cpus), ("mems", &wanted.cpuset_mems)] {
+    for (set, list) in [(&mut cpu.cpus, &wanted.cpuset_cpus), (&mut cpu.mems, &wanted.cpuset_mems)]
+    {
         if !list.is_empty() && usable("cpuset", true, "the cpuset")? {
-            limits["cpu"][key] = json!(list);
+            *set = Some(list.clone());
         }
     }
+    limits.cpu = Some(cpu).filter(|cpu| *cpu != Cpu::default());
 
     let (memory, with_swap) = (wanted.memory_limit_in_bytes, wanted.memory_swap_limit_in_bytes);
     if memory != 0 && usable("memory", memory > 0, "the memory limit")? {
@@ -46,21 +42,18 @@ pub fn limits(host: &Host, wanted: &LinuxContainerResources) -> Result<Value> {
             InvalidArgument,
             "the swap limit {with_swap} counts memory too, so it cannot be below the memory limit {memory}"
         );
-        limits["memory"]["limit"] = json!(memory.max(-1));
-        if host.swap_accounting {
-            limits["memory"]["swap"] =
-                json!(if with_swap == 0 { memory } else { with_swap }.max(-1));
-        }
+        let swap =
+            host.swap_accounting.then(|| if with_swap == 0 { memory } else { with_swap }.max(-1));
+        limits.memory = Some(Memory { limit: Some(memory.max(-1)), swap });
     }
 
-    let mut hugepages = Vec::new();
     for pages in &wanted.hugepage_limits {
         if usable("hugetlb", pages.limit > 0, "the hugepage limit")? {
-            hugepages.push(json!({"pageSize": pages.page_size, "limit": pages.limit.min(i64::MAX.unsigned_abs())}));
+            let limit = pages.limit.min(i64::MAX.unsigned_abs());
+            limits
+                .hugepage_limits
+                .push(HugepageLimit { page_size: pages.page_size.clone(), limit });
         }
-    }
-    if !hugepages.is_empty() {
-        limits["hugepageLimits"] = json!(hugepages);
     }
 
     for (file, value) in &wanted.unified {
@@ -75,7 +68,7 @@ pub fn limits(host: &Host, wanted: &LinuxContainerResources) -> Result<Value> {
             || value == "max";
         let absent_swap = file.starts_with("memory.swap.") && !host.swap_accounting;
         if usable(file.split('.').next().unwrap_or_default(), !harmless, file)? && !absent_swap {
-            limits["unified"][file] = json!(value);
+            limits.unified.insert(file.clone(), value.clone());
         }
     }
     Ok(limits)

@@ -2,7 +2,6 @@
 //!
 //! A step is also a pair of failure points, so a test can cut any call short before or after it.
 
-mod report;
 mod span;
 
 use std::borrow::Cow;
@@ -14,7 +13,7 @@ use davit_linux::{clock, failure};
 use davit_proto::cri::PodSandboxMetadata;
 
 pub use self::span::Span;
-use crate::id::Id;
+use crate::id::PodId;
 use crate::task::{self, lock};
 
 /// A trace keeps its first steps, which are the pod's start, and its latest.
@@ -32,7 +31,7 @@ const MAX_TEXT: usize = 512;
 pub struct Traces(Mutex<Vec<Arc<Trace>>>);
 
 pub struct Trace {
-    pub pod: Id,
+    pub pod: PodId,
     pub metadata: PodSandboxMetadata,
     steps: Mutex<VecDeque<Step>>,
 }
@@ -61,8 +60,8 @@ pub struct Tracer {
 }
 
 impl Traces {
-    pub fn begin(&self, pod: Id, metadata: PodSandboxMetadata) -> Tracer {
-        let trace = Arc::new(Trace { pod, metadata, steps: Mutex::default() });
+    pub fn begin(&self, pod: PodId, metadata: PodSandboxMetadata) -> Tracer {
+        let tracer = Tracer::new(pod, metadata);
         let mut all = lock(&self.0);
         let has_ended = |trace: &Arc<Trace>| Arc::strong_count(trace) == 1;
         let mut excess =
@@ -72,8 +71,8 @@ impl Traces {
             excess -= usize::from(goes);
             !goes
         });
-        all.push(trace.clone());
-        Tracer { trace, container: "".into() }
+        all.push(tracer.trace.clone());
+        tracer
     }
 
     /// Writes to the latest trace that fits.
@@ -94,6 +93,12 @@ impl Trace {
 }
 
 impl Tracer {
+    /// Unless [`Traces::begin`] makes it, nobody can look it up.
+    pub fn new(pod: PodId, metadata: PodSandboxMetadata) -> Self {
+        let trace = Arc::new(Trace { pod, metadata, steps: Mutex::default() });
+        Self { trace, container: "".into() }
+    }
+
     pub fn of_container(&self, name: &str) -> Self {
         Self { trace: self.trace.clone(), container: excerpt(name).into() }
     }
@@ -173,7 +178,7 @@ mod tests {
     use super::*;
 
     fn begin(traces: &Traces) -> Tracer {
-        traces.begin(Id::random().unwrap(), Default::default())
+        traces.begin(PodId::random().unwrap(), Default::default())
     }
 
     #[test]

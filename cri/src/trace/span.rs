@@ -1,7 +1,6 @@
 //! Steps that begin and end at another's word, such as a pull's layers and CNI's plugins.
 
 use davit_linux::clock;
-use davit_proto::shim::Status;
 
 use super::{Step, Tracer, excerpt};
 use crate::task::lock;
@@ -26,17 +25,11 @@ impl Tracer {
         }
     }
 
-    /// What the runtime did within a start that has just ended. If that failed, so did its last step.
-    pub fn runtime_steps(&self, status: &Status) {
-        let error =
-            status.exit.as_ref().map(|exit| &exit.start_error).filter(|why| !why.is_empty());
-        let ends = status.steps.iter().skip(1).map(|next| (next.began_at, None));
-        for (past, (ended, error)) in status.steps.iter().zip(ends.chain([(clock::now(), error)])) {
-            self.part(&past.name).change(|step| {
-                (step.began, step.ended) = (past.began_at, Some(ended));
-                step.error = error.map(|why| excerpt(why));
-            });
-        }
+    /// A part that another program did, and has told of since.
+    pub fn past_part(&self, name: &str, began: i64, ended: i64, error: Option<&str>) {
+        self.part(name).change(|step| {
+            (step.began, step.ended, step.error) = (began, Some(ended), error.map(excerpt));
+        });
     }
 
     /// A part of the step that is in flight.
@@ -67,12 +60,5 @@ impl Span {
 impl Drop for Span {
     fn drop(&mut self) {
         self.end(Some("cut short"));
-    }
-}
-
-impl davit_cni::Observer for Tracer {
-    fn begin(&self, verb: &str, plugin: &str) -> davit_cni::Ending {
-        let span = self.part(&format!("CNI {verb} by {plugin}"));
-        Box::new(move |error| span.end(error.map(ToString::to_string).as_deref()))
     }
 }

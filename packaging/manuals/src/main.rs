@@ -3,6 +3,10 @@
 
 #[path = "../../../cri/src/cli/args.rs"]
 mod args;
+#[path = "../../../cri/src/config"]
+mod config {
+    pub mod flags;
+}
 
 use std::fs::{self, File};
 use std::io::{self, Write};

@@ -1,21 +1,13 @@
 //! The checks that need no daemon: the kernel, the disks and the network's plugins.
 
-use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use davit_linux::cgroup::Tree;
-use davit_linux::spawn::path_of;
-use davit_linux::{file, mount};
-use davit_rootdir::RootDir;
-use rustix::fs::{AtFlags, XattrFlags};
+use davit_linux::spawn::find_program;
 
 use super::{EXAMPLES, Finding, failure, warning};
 use crate::cli::output::{explain, size};
 use crate::config::{CgroupDriver, Config};
-use crate::handlers::Handlers;
-use crate::host::{self, find_program};
-use crate::id::Id;
+use crate::{host, id, storage};
 
 pub fn kernel() -> Finding {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
@@ -30,7 +22,7 @@ pub fn kernel() -> Finding {
 pub fn cgroups(config: &Config) -> Finding {
     const UNIFY: &str = "boot with systemd.unified_cgroup_hierarchy=1 and no cgroup_disable=; \
         inside a container, have these controllers delegated to it";
-    let controllers = match Tree::find().and_then(|tree| tree.root()?.controllers()) {
+    let controllers = match host::controllers() {
         Ok(controllers) => controllers,
         Err(error) => return failure(explain(error), UNIFY),
     };
@@ -53,40 +45,14 @@ pub fn cgroups(config: &Config) -> Finding {
 }
 
 pub fn overlay(root: &Path) -> Finding {
-    match try_overlay(nearest_existing(root)) {
+    let dir = id::random_hex().map(|hex| nearest_existing(root).join(format!(".doctor-{hex:.12}")));
+    match dir.and_then(|dir| storage::try_overlay(&dir)) {
         Ok(()) => Finding::Fine(format!("it mounts and takes writes on {}", root.display())),
         Err(error) => failure(
             format!("on {}: {}", root.display(), explain(error)),
             "`modprobe overlay`, and put `root` on a writable ext4, xfs or btrfs; not NFS or an overlay",
         ),
     }
-}
-
-/// Does what an image and a container will do there. The mount is never attached anywhere.
-fn try_overlay(place: &Path) -> Result<()> {
-    let dir = place.join(format!(".doctor-{}", &Id::random()?[..12]));
-    let attempt = || {
-        for part in ["lower", "upper", "work"] {
-            file::create_private_dir(&dir.join(part)).context("create a directory")?;
-        }
-        std::fs::write(dir.join("lower/file"), "x").context("write a file")?;
-        rustix::fs::setxattr(
-            dir.join("lower"),
-            "trusted.overlay.opaque",
-            b"y",
-            XattrFlags::empty(),
-        )
-        .context("set an extended attribute")?;
-        // By descriptor, so that no comma in the path can matter.
-        let held = File::open(&dir)?;
-        let options = ["lower", "upper", "work"]
-            .map(|part| format!("{part}dir={}/{part}", path_of(&held).display()));
-        let overlay = mount::new_filesystem("overlay", "overlay", &options).context("mount")?;
-        rustix::fs::unlinkat(&overlay, "file", AtFlags::empty()).context("hide a lower file")?;
-        RootDir::from(overlay).ensure_file("new").map(drop).context("create a file")
-    };
-    let outcome = attempt();
-    outcome.and(davit_rootdir::remove_tree(&dir).context("clean up"))
 }
 
 pub fn seccomp() -> Finding {
@@ -169,7 +135,7 @@ pub async fn network(config: &Config) -> Finding {
 }
 
 pub fn programs() -> Finding {
-    match [Handlers::shim_path(), Handlers::runtime_path()] {
+    match [host::shim_path(), host::runtime_path()] {
         [Ok(shim), Ok(runtime)] => {
             Finding::Fine(format!("{} and {}", shim.display(), runtime.display()))
         }

@@ -25,8 +25,7 @@ pub fn check(config: &Config) -> Finding {
             format!("set containerRuntimeEndpoint, or the flag, to {ours}; then restart it"),
         );
     }
-    let monitoring =
-        config.containerd_socket.clone().unwrap_or(config.state.join("containerd.sock"));
+    let monitoring = config.cadvisor_socket();
     let asked = socket_path(flag(&words, "--containerd").unwrap_or(CONTAINERD).as_ref());
     if running.is_none() {
         warning(format!("it is set to use {ours}, but is not running"), "`systemctl start kubelet`")

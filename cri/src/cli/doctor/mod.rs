@@ -10,9 +10,10 @@ use anyhow::{Result, ensure};
 use davit_proto::admin::SettingsRequest;
 use davit_proto::cri::StatusRequest;
 
-use super::args::{Doctor, Endpoint, Settings};
+use super::args::{Doctor, Endpoint};
 use super::daemon::Daemon;
 use super::output::{explain, say};
+use crate::config::flags::Settings;
 use crate::config::{Config, Sources};
 
 /// Where the packages put the files that a remedy may name.
@@ -82,10 +83,10 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
 
     if let Some(daemon) = &daemon {
         report.add("runtime", readiness(daemon).await?)?;
-        for finding in leftovers::find(daemon, &config).await? {
+        for finding in leftovers::find(daemon).await? {
             report.add("leftovers", finding)?;
         }
-        report.add("container", trial::run(daemon, &config, has_network).await)?;
+        report.add("container", trial::run(daemon, has_network).await)?;
         registry::check(daemon, logins, &mut report).await?;
     } else {
         report.add("programs", host::programs())?;

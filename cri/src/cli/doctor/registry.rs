@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use davit_image::Reference;
-use davit_proto::admin::{Answer, PullRequest};
+use davit_proto::admin::{Answer, PullRequest, Reason};
 use serde_json::Value;
 
 use super::{Finding, Report, failure, warning};
@@ -90,7 +90,7 @@ pub async fn check(daemon: &Daemon, logins: Vec<PullRequest>, report: &mut Repor
 }
 
 fn judge(answer: &Answer, user: &str, chosen: Option<&Answer>) -> Finding {
-    let Answer { endpoint, source, gets_login, digest, error } = answer;
+    let Answer { endpoint, source, gets_login, digest, error, .. } = answer;
     let is_withheld = !user.is_empty() && !gets_login;
     let who = match gets_login {
         true => format!("as {user}"),
@@ -100,7 +100,10 @@ fn judge(answer: &Answer, user: &str, chosen: Option<&Answer>) -> Finding {
     let source = if source.is_empty() { "the image's name" } else { source };
     let asked = format!("{endpoint} (from {source}), {who}");
     if !error.is_empty() {
-        return warning(format!("{asked}: {error}"), remedy(error, *gets_login, is_withheld));
+        return warning(
+            format!("{asked}: {error}"),
+            remedy(answer.reason(), *gets_login, is_withheld),
+        );
     }
     match chosen {
         _ if digest.is_empty() => {
@@ -114,23 +117,21 @@ fn judge(answer: &Answer, user: &str, chosen: Option<&Answer>) -> Finding {
     }
 }
 
-fn remedy(error: &str, has_login: bool, is_withheld: bool) -> &'static str {
-    let says = |words: &[&str]| words.iter().any(|word| error.contains(word));
-    let is_denied = says(&["401 ", "403 "]);
-    if is_denied && is_withheld {
-        "if it may see the registry's logins, set forward_credentials = true for it in hosts.toml"
-    } else if is_denied && has_login {
-        "check the password, the image's name, and that this user may read it"
-    } else if is_denied {
-        "check the image's name, or give a login with --username or --auth-file"
-    } else if says(&["404 "]) {
-        "check the image's name and tag, and that a mirror has it"
-    } else if says(&["certificate"]) {
-        "name its authority with `ca` in hosts.toml"
-    } else if says(&["429 "]) {
-        "it limits its rate: log in, or use a mirror"
-    } else {
-        "check the address, http:// or https://, DNS, and the daemon's HTTPS_PROXY"
+fn remedy(reason: Reason, has_login: bool, is_withheld: bool) -> &'static str {
+    match reason {
+        Reason::AccessDenied if is_withheld => {
+            "if it may see the registry's logins, set forward_credentials = true for it in hosts.toml"
+        }
+        Reason::AccessDenied if has_login => {
+            "check the password, the image's name, and that this user may read it"
+        }
+        Reason::AccessDenied => {
+            "check the image's name, or give a login with --username or --auth-file"
+        }
+        Reason::ImageNotFound => "check the image's name and tag, and that a mirror has it",
+        Reason::CertificateNotTrusted => "name its authority with `ca` in hosts.toml",
+        Reason::RateLimited => "it limits its rate: log in, or use a mirror",
+        _ => "check the address, http:// or https://, DNS, and the daemon's HTTPS_PROXY",
     }
 }
 

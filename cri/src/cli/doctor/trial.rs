@@ -1,10 +1,10 @@
-//! Running a real container. It needs no registry: its image is empty, and its program is this
-//! one, mounted with the host's libraries.
+//! Running the trial container in a real pod, from an empty image.
 
-use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use davit_proto::admin::LoadRequest;
+use davit_proto::admin::load_request::Source;
 use davit_proto::cri;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
@@ -14,16 +14,15 @@ use crate::cli::args::{Network, Run};
 use crate::cli::daemon::Daemon;
 use crate::cli::output::explain;
 use crate::cli::run::request::Request;
-use crate::cli::{image, pod, run};
-use crate::config::Config;
-use crate::id::Id;
-use crate::layout::text;
+use crate::cli::{image, pod, progress, run};
+use crate::host::trial;
+use crate::id;
 
-pub async fn run(daemon: &Daemon, config: &Config, has_network: bool) -> Finding {
+pub async fn run(daemon: &Daemon, has_network: bool) -> Finding {
     let (network, place) =
         if has_network { (Network::Cni, "the pod") } else { (Network::Host, "the host's") };
     let began = Instant::now();
-    match attempt(daemon, &config.state, network).await {
+    match attempt(daemon, network).await {
         Ok(()) => Finding::Fine(format!(
             "one ran on {place} network and was removed, in {:.0?}",
             began.elapsed()
@@ -35,11 +34,11 @@ pub async fn run(daemon: &Daemon, config: &Config, has_network: bool) -> Finding
     }
 }
 
-async fn attempt(daemon: &Daemon, state: &Path, network: Network) -> Result<()> {
+async fn attempt(daemon: &Daemon, network: Network) -> Result<()> {
     // Ctrl-C would leave the image, so the first one waits for the end.
     let mut interrupts = run::Interrupts::catch()?;
     let work = async {
-        let image = load_empty_image(daemon, state).await?;
+        let image = load_empty_image(daemon).await?;
         let outcome = run_pod(daemon, &request(&image, network)?).await;
         daemon
             .images()
@@ -51,38 +50,36 @@ async fn attempt(daemon: &Daemon, state: &Path, network: Network) -> Result<()> 
 }
 
 /// Its label makes it ours alone, even beside another doctor.
-async fn load_empty_image(daemon: &Daemon, state: &Path) -> Result<String> {
-    let unique = Id::random()?;
-    let dir = state.join(format!("doctor-{}", &unique[..12]));
-    let load = async {
-        let config =
-            json!({"config": {"Labels": {"davit/doctor": &*unique}}, "rootfs": {"diff_ids": []}});
-        davit_linux::file::create_private_dir(&dir)?;
-        std::fs::write(dir.join("config.json"), config.to_string())?;
-        std::fs::write(dir.join("manifest.json"), r#"[{"Config": "config.json"}]"#)?;
-        image::load(daemon.admin(), &dir).await?.pop().context("the image was not loaded")
-    };
-    let image = load.await;
-    davit_rootdir::remove_tree(&dir)?;
-    Ok(image?.id)
+async fn load_empty_image(daemon: &Daemon) -> Result<String> {
+    let labels = json!({"davit/doctor": id::random_hex()?});
+    let config = json!({"config": {"Labels": labels}, "rootfs": {"diff_ids": []}});
+    let mut archive = tar::Builder::new(Vec::new());
+    for (name, json) in
+        [("config.json", config), ("manifest.json", json!([{"Config": "config.json"}]))]
+    {
+        let (mut header, text) = (tar::Header::new_gnu(), json.to_string());
+        header.set_size(text.len() as u64);
+        archive.append_data(&mut header, name, text.as_bytes())?;
+    }
+    let request = LoadRequest { source: Some(Source::Piece(archive.into_inner()?)) };
+    let events = daemon.admin().load(futures_util::stream::iter([request])).await?.into_inner();
+    Ok(progress::follow(events).await?.pop().context("the image was not loaded")?.id)
 }
 
 fn request(image: &str, network: Network) -> Result<Request> {
     let mut request = Request::new(&Run {
         network,
         name: Some("doctor".into()),
-        words: [image, "/davit", "--version"].map(String::from).into(),
+        words: [image].into_iter().chain(trial::COMMAND).map(String::from).collect(),
         ..Run::default()
     })?;
-    let libraries = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache", "/nix/store"].into_iter();
-    let libraries = libraries.filter(|path| Path::new(path).exists());
-    let mounts = libraries.map(|path| (path.to_owned(), path));
-    let mounts = mounts.chain([(text(&std::env::current_exe()?), "/davit")]);
-    request.container.mounts.extend(mounts.map(|(host_path, inside)| cri::Mount {
-        host_path,
-        container_path: inside.into(),
-        readonly: true,
-        ..Default::default()
+    request.container.mounts.extend(trial::mounts()?.into_iter().map(|(host_path, inside)| {
+        cri::Mount {
+            host_path,
+            container_path: inside.into(),
+            readonly: true,
+            ..Default::default()
+        }
     }));
     Ok(request)
 }
@@ -104,6 +101,6 @@ async fn run_container(daemon: &Daemon, pod: &str, request: &Request) -> Result<
     }
     process.exit.await.map_err(|reason| anyhow!(reason))?;
     let code = run::exit_code(daemon, &id).await?;
-    ensure!(code == 0 && said.starts_with("davit "), "it exited with {code}, and said {said:?}");
-    Ok(())
+    ensure!(code == 0, "it exited with {code}, and said {said:?}");
+    trial::check(said.as_bytes())
 }

@@ -8,8 +8,8 @@ use std::io::IsTerminal;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use davit_proto::admin::PullRequest;
+use anyhow::{Context, Result, bail, ensure};
+use davit_proto::admin::{PullRequest, Reason};
 use davit_proto::cri::{self, ContainerState};
 use davit_stream::{Process, Streams};
 
@@ -17,7 +17,7 @@ pub use self::interrupts::Interrupts;
 use self::request::Request;
 use super::args::{Endpoint, Pull, Run};
 use super::daemon::Daemon;
-use super::output::{ReaderLeft, complain, explain, tell};
+use super::output::{ReaderLeft, complain, tell};
 use super::{image, pod, progress};
 
 /// Docker's exit codes for what is not the container's own.
@@ -65,7 +65,7 @@ pub async fn start_pod(daemon: &Daemon, request: &Request) -> Result<String> {
     let run = cri::RunPodSandboxRequest { config: Some(request.pod.clone()), ..Default::default() };
     match daemon.runtime().run_pod_sandbox(run).await {
         Ok(reply) => Ok(reply.into_inner().pod_sandbox_id),
-        Err(status) if status.message().contains("network is not ready") => {
+        Err(status) if Reason::of(&status) == Reason::NetworkNotReady => {
             bail!("{}; use --network host, or see `davit doctor`", status.message())
         }
         Err(status) => Err(status.into()),
@@ -142,18 +142,13 @@ pub async fn start_container(daemon: &Daemon, pod: &str, request: &Request) -> R
     Ok(id)
 }
 
-/// Goes by the runtime's words, as Docker does.
 fn failure_to_start(error: anyhow::Error) -> Result<u8> {
-    let message = explain(error);
-    let Some(words) = message.find("exec").map(|start| &message[start..]) else { bail!(message) };
-    let code = if words.contains("not found") || words.contains("no such file") {
-        NOT_FOUND
-    } else if words.contains("permission denied") || words.contains("format error") {
-        CANNOT_RUN
-    } else {
-        bail!(message)
+    let code = match error.downcast_ref().map(Reason::of) {
+        Some(Reason::ProgramNotFound) => NOT_FOUND,
+        Some(Reason::ProgramCannotRun) => CANNOT_RUN,
+        _ => return Err(error),
     };
-    complain(anyhow!(words.to_owned()));
+    complain(error);
     Ok(code)
 }
 

@@ -11,9 +11,9 @@ use davit_proto::cri::{self, NamespaceMode, Protocol};
 
 use crate::cli::args::{Network, Run};
 use crate::cli::image;
-use crate::container::AWAIT_CLIENT;
-use crate::id::Id;
-use crate::layout::text;
+use crate::id;
+use crate::request::AWAIT_CLIENT;
+use crate::text::text;
 
 /// A pod's label with the pid and start time of the command that must remove it.
 const OWNER: &str = "davit/owner";
@@ -55,7 +55,7 @@ pub fn is_abandoned(pod: &cri::PodSandbox) -> bool {
 }
 
 fn pod(options: &Run, namespaces: &cri::NamespaceOption) -> Result<cri::PodSandboxConfig> {
-    let (uid, is_host) = (Id::random()?, options.network == Network::Host);
+    let (uid, is_host) = (id::random_hex()?, options.network == Network::Host);
     let mut port_mappings = Vec::new();
     for given in &options.publish {
         port_mappings.extend(ports(given).with_context(|| format!("-p {given}"))?);

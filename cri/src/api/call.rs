@@ -1,0 +1,72 @@
+//! One call as the log and the metrics see it: its name, its subject, its code and its time.
+
+use std::convert::Infallible;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use hyper::{Response, Uri};
+use tonic::body::Body;
+use tonic::{Code, Status};
+
+use super::Answer;
+use crate::counts;
+
+/// What a call is about, as its client named it.
+pub enum Subject {
+    Pod(String),
+    Container(String),
+}
+
+tokio::task_local! {
+    static SUBJECT: Arc<OnceLock<Subject>>;
+}
+
+/// Names the subject of the call that this task is answering.
+pub fn is_about(subject: Subject) {
+    let _ = SUBJECT.try_with(|known| known.set(subject));
+}
+
+/// It is reported when it is dropped, so a call whose client gave up counts too.
+pub struct Call {
+    uri: Uri,
+    began: Instant,
+    subject: Arc<OnceLock<Subject>>,
+    status: Status,
+}
+
+impl Call {
+    pub fn begin(uri: Uri) -> Self {
+        counts::begin_call();
+        let status = Status::cancelled("the client gave up");
+        Self { uri, began: Instant::now(), subject: Arc::default(), status }
+    }
+
+    pub async fn watch(mut self, answer: Answer) -> Result<Response<Body>, Infallible> {
+        let response = SUBJECT.scope(self.subject.clone(), answer).await?;
+        // A failure is in the headers.
+        self.status = Status::from_header_map(response.headers()).unwrap_or_else(|| Status::ok(""));
+        Ok(response)
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let (code, time) = (self.status.code(), self.began.elapsed());
+        let call = self.uri.path().rsplit('/').next().unwrap_or_default();
+        counts::end_call(call, code, time);
+
+        let (pod, container) = match self.subject.get() {
+            Some(Subject::Pod(id)) => (Some(id), None),
+            Some(Subject::Container(id)) => (None, Some(id)),
+            None => (None, None),
+        };
+        let error = Some(self.status.message()).filter(|_| code != Code::Ok);
+        // Asking after what has gone is routine, and no warning.
+        let is_routine = code == Code::NotFound && call != "PullImage";
+        if code == Code::Ok || is_routine {
+            tracing::debug!(call, pod, container, ?time, error, "call answered");
+        } else {
+            tracing::warn!(call, pod, container, ?code, error, "call failed");
+        }
+    }
+}

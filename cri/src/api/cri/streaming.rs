@@ -1,0 +1,67 @@
+//! ExecSync, and the three calls that leave a request with the streaming server and return its URL.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use davit_linux::error::describe;
+use davit_proto::cri;
+use davit_stream::{Kind, Streams};
+use futures_util::{FutureExt, TryFutureExt};
+
+use super::Cri;
+use crate::fault::{fault, require};
+use crate::sandbox::Finished;
+
+impl Cri {
+    pub async fn run_to_end(
+        &self,
+        request: cri::ExecSyncRequest,
+        limit: Duration,
+    ) -> Result<cri::ExecSyncResponse> {
+        let container = self.container(&request.container_id)?;
+        require!(!request.cmd.is_empty(), InvalidArgument, "no command was given");
+        let finished = container
+            .running_task()?
+            .exec_sync(request.cmd, Some(limit).filter(|limit| !limit.is_zero()));
+        let Finished { stdout, stderr, exit_code } = finished.await?;
+        Ok(cri::ExecSyncResponse { stdout, stderr, exit_code })
+    }
+
+    pub fn exec_url(&self, request: cri::ExecRequest) -> Result<String> {
+        let cri::ExecRequest { container_id, cmd, tty, stdin, stdout, stderr } = request;
+        let (container, streams) =
+            (self.container(&container_id)?, Streams { stdin, stdout, stderr, tty });
+        container.running_task()?;
+        require!(!cmd.is_empty(), InvalidArgument, "no command was given");
+        let start = move |size| {
+            let exec = async move { container.running_task()?.exec(cmd, streams, size).await };
+            exec.map_err(|error| describe(&error)).boxed()
+        };
+        Ok(self.node.streams.command(streams, start, Kind::Exec)?)
+    }
+
+    pub fn attach_url(&self, request: cri::AttachRequest) -> Result<String> {
+        let cri::AttachRequest { container_id, tty, stdin, stdout, stderr } = request;
+        let (container, streams) =
+            (self.container(&container_id)?, Streams { stdin, stdout, stderr, tty });
+        container.running_task()?;
+        let start = move |size| {
+            let attach = async move { container.running_task()?.attach(streams, size).await };
+            attach.map_err(|error| describe(&error)).boxed()
+        };
+        Ok(self.node.streams.command(streams, start, Kind::Attach)?)
+    }
+
+    pub fn port_forward_url(&self, request: &cri::PortForwardRequest) -> Result<String> {
+        let pod = self.pod(&request.pod_sandbox_id)?;
+        pod.require_ready()?;
+        let ports = request.port.iter().map(|port| {
+            u16::try_from(*port).map_err(|_| fault!(InvalidArgument, "{port} is not a port"))
+        });
+        let dial = move |port| {
+            let sandbox = pod.sandbox.clone();
+            async move { sandbox.dial(port).await }.boxed()
+        };
+        Ok(self.node.streams.port_forward(ports.collect::<Result<_>>()?, dial)?)
+    }
+}

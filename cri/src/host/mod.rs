@@ -1,0 +1,185 @@
+//! What this host can do, found once at start, and the things of its own that a container can get.
+
+pub mod apparmor;
+pub mod devices;
+pub mod seccomp;
+pub mod trial;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use davit_linux::cgroup::Tree;
+use rustix::process::{Resource, Rlimit};
+
+use crate::config::{CgroupDriver, Config};
+use crate::fault::require;
+
+/// For the daemon and the shims. Losing them to the OOM killer would cost more than any pod.
+const OWN_OOM_SCORE: i64 = -999;
+
+#[derive(Default)]
+pub struct Host {
+    pub boot_id: String,
+    /// As Rust names it.
+    pub architecture: &'static str,
+    /// The cgroup v2 controllers.
+    pub controllers: Vec<String>,
+    /// The capabilities that the daemon holds, and so can grant, without `CAP_`.
+    pub capabilities: BTreeSet<String>,
+    /// The lowest `oom_score_adj` that can be set.
+    pub lowest_oom_score: i64,
+    /// Containers' `RLIMIT_NOFILE`.
+    pub open_files: u64,
+    pub apparmor: bool,
+    pub selinux: bool,
+    pub swap_accounting: bool,
+    pub user_namespaces: bool,
+}
+
+impl Host {
+    /// Also raises the daemon's own limits, since trying is the only way to learn how far they go.
+    pub fn prepare(config: &Config, root: &Path) -> Result<Self> {
+        let selinux = selinux_enforces();
+        ensure!(
+            selinux != Some(true) || config.allow_unlabelled_containers,
+            "SELinux is enforcing, and davit does not label containers: set allow_unlabelled_containers = true to run them without"
+        );
+        ensure!(
+            config.cgroup_driver == CgroupDriver::Cgroupfs || davit_linux::systemd::is_running(),
+            "the cgroup driver is systemd, but systemd is not running"
+        );
+        let controllers = controllers()?;
+        let missing = missing_controllers(&controllers);
+        if !missing.is_empty() {
+            tracing::warn!(
+                ?missing,
+                "cgroup v2 lacks controllers: limits that need them are refused, and weights are skipped"
+            );
+        }
+        let held = caps::read(None, caps::CapSet::Permitted)?;
+        Ok(Self {
+            boot_id: read("/proc/sys/kernel/random/boot_id").context("read the boot id")?,
+            capabilities: held
+                .iter()
+                .map(|capability| capability.to_string().replacen("CAP_", "", 1))
+                .collect(),
+            lowest_oom_score: protect_from_oom()?,
+            open_files: raise_open_files(config.open_files_limit),
+            apparmor: has_apparmor(),
+            selinux: selinux.is_some(),
+            // Linux 6.1 accounts for swap wherever it can swap at all.
+            swap_accounting: Path::new("/proc/swaps").exists(),
+            user_namespaces: read("/proc/sys/user/max_user_namespaces")
+                .is_ok_and(|limit| limit != "0")
+                && maps_ids(root),
+            architecture: std::env::consts::ARCH,
+            controllers,
+        })
+    }
+
+    pub fn has_controller(&self, name: &str) -> bool {
+        self.controllers.iter().any(|controller| controller == name)
+    }
+
+    /// Where SELinux is off, labels mean nothing. Where it is on, ignoring one would weaken the pod.
+    pub fn refuse_labels(&self, asked: bool) -> Result<()> {
+        require!(
+            !(asked && self.selinux),
+            Unimplemented,
+            "selinux_options cannot be honoured: davit does not label containers"
+        );
+        Ok(())
+    }
+}
+
+fn read(path: &str) -> std::io::Result<String> {
+    std::fs::read_to_string(path).map(|text| text.trim().to_owned())
+}
+
+pub fn controllers() -> Result<Vec<String>> {
+    Tree::find()?.root()?.controllers()
+}
+
+/// Of those that pods' limits need.
+pub fn missing_controllers(present: &[String]) -> Vec<&'static str> {
+    let needed = ["cpu", "cpuset", "memory", "pids"].into_iter();
+    needed.filter(|name| !present.iter().any(|controller| controller == name)).collect()
+}
+
+pub fn has_apparmor() -> bool {
+    read("/sys/module/apparmor/parameters/enabled").is_ok_and(|enabled| enabled == "Y")
+        && Path::new(apparmor::LOADED).exists()
+}
+
+/// `None` on a host without SELinux.
+pub fn selinux_enforces() -> Option<bool> {
+    read("/sys/fs/selinux/enforce").ok().map(|mode| mode == "1")
+}
+
+fn protect_from_oom() -> Result<i64> {
+    const PATH: &str = "/proc/self/oom_score_adj";
+    // Raising the score and lowering it again shows whether we may, wherever it stood.
+    if std::fs::write(PATH, "-1000").is_ok() {
+        std::fs::write(PATH, OWN_OOM_SCORE.to_string())?;
+        return Ok(-1000);
+    }
+    let present = std::fs::read_to_string(PATH)?.trim().parse()?;
+    tracing::warn!(
+        "without CAP_SYS_RESOURCE no oom_score_adj goes below {present}, and no rlimit above the daemon's"
+    );
+    Ok(present)
+}
+
+fn raise_open_files(wanted: u64) -> u64 {
+    let set = |limit| {
+        rustix::process::setrlimit(
+            Resource::Nofile,
+            Rlimit { current: Some(limit), maximum: Some(limit) },
+        )
+    };
+    let present = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(wanted);
+    if set(wanted.max(present)).is_ok() {
+        return wanted;
+    }
+    let _ = set(present);
+    wanted.min(present)
+}
+
+/// Whether the file system that holds the images supports id-mapped mounts.
+fn maps_ids(root: &Path) -> bool {
+    let known = [
+        libc::EXT4_SUPER_MAGIC,
+        libc::XFS_SUPER_MAGIC,
+        libc::BTRFS_SUPER_MAGIC,
+        libc::F2FS_SUPER_MAGIC,
+    ];
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let tmpfs = !["6.1.", "6.2."].iter().any(|old| release.starts_with(old));
+    rustix::fs::statfs(root)
+        .is_ok_and(|fs| known.contains(&fs.f_type) || (tmpfs && fs.f_type == libc::TMPFS_MAGIC))
+}
+
+/// The node's own hostname.
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn shim_path() -> Result<PathBuf> {
+    companion("davit-shim")
+}
+
+pub fn runtime_path() -> Result<PathBuf> {
+    companion("davit-runtime")
+}
+
+/// One of davit's other two programs: beside this one, or else on PATH.
+fn companion(name: &str) -> Result<PathBuf> {
+    let beside = std::env::current_exe()
+        .ok()
+        .map(|own| own.with_file_name(name))
+        .filter(|path| path.is_file());
+    beside
+        .or_else(|| davit_linux::spawn::find_program(name))
+        .with_context(|| format!("{name} is neither beside davit nor on PATH"))
+}

@@ -1,0 +1,30 @@
+//! Seccomp profiles that are kept on the node.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::fault::{Code, WithCode};
+use crate::request::{ContainerRequest, Profile};
+
+const MAX_PROFILE: u64 = 4 << 20;
+
+/// The profile that the request names, if it names one, as its author wrote it.
+pub fn named_profile(request: &ContainerRequest) -> Result<Option<Value>> {
+    let Some(Profile::Local(path)) = &request.seccomp else { return Ok(None) };
+    let profile = read(path.as_ref()).with_context(|| format!("the seccomp profile {path:?}"));
+    profile.map(Some).code(Code::InvalidArgument)
+}
+
+fn read(path: &Path) -> Result<Value> {
+    ensure!(path.is_absolute(), "its path is not absolute");
+    let metadata = path.metadata()?;
+    ensure!(
+        metadata.is_file() && metadata.len() <= MAX_PROFILE,
+        "it is not a file of at most {MAX_PROFILE} bytes"
+    );
+    let profile: Value = serde_json::from_slice(&davit_linux::file::read_text(path)?)?;
+    ensure!(profile["defaultAction"].is_string(), "it has no defaultAction");
+    Ok(profile)
+}

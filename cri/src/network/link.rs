@@ -1,0 +1,206 @@
+//! One pod's place on the network.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::{Context, Result};
+use davit_cni::Attachment;
+use davit_linux::error::describe;
+
+use super::{Network, NetworkRecord, namespace, orphans};
+use crate::fault::{Code, Fault, Reason, WithCode, fault, report};
+use crate::id::PodId;
+use crate::request::PodRequest;
+use crate::task::{self, lock};
+use crate::trace::Tracer;
+use crate::{layout, record};
+
+pub struct Link {
+    network: &'static Network,
+    id: PodId,
+    /// The pin of its namespace, or `None` on the host's network.
+    pin: Option<PathBuf>,
+    /// The attachment with ADD's result, as JSON. It is empty until ADD has ended.
+    added: Mutex<Vec<u8>>,
+    ips: Mutex<Vec<String>>,
+    trace: Tracer,
+}
+
+/// What ADD will be asked.
+pub struct Plan(Attachment);
+
+/// An attachment that CNI's DEL did not undo.
+#[derive(Default)]
+pub struct Abandoned {
+    /// Addresses that the network may still hold for the pod.
+    pub ips: Vec<String>,
+    /// Why DEL failed.
+    pub cause: String,
+}
+
+impl Link {
+    /// It makes nothing yet.
+    pub fn new(network: &'static Network, id: &PodId, is_own: bool, trace: Tracer) -> Self {
+        let pin = is_own.then(|| network.layout.network_namespace(id));
+        Self { network, id: id.clone(), pin, added: Mutex::default(), ips: Mutex::default(), trace }
+    }
+
+    /// With what an earlier daemon stored of [`Self::added`] and [`Self::ips`].
+    pub fn restored(self, added: Vec<u8>, ips: Vec<String>) -> Self {
+        Self { added: added.into(), ips: ips.into(), ..self }
+    }
+
+    pub fn namespace(&self) -> Option<&Path> {
+        self.pin.as_deref()
+    }
+
+    pub fn added(&self) -> Vec<u8> {
+        lock(&self.added).clone()
+    }
+
+    pub fn ips(&self) -> Vec<String> {
+        lock(&self.ips).clone()
+    }
+
+    fn record(&self) -> PathBuf {
+        self.network.layout.network_record(&self.id)
+    }
+
+    /// `None` on the host's network. It changes nothing.
+    pub fn plan(&self, pod: &PodRequest) -> Result<Option<Plan>> {
+        let Some(netns) = self.pin.clone() else { return Ok(None) };
+        let network = self.network.cni().network().map_err(|error| {
+            let message = format!("the pod network is not ready: {}", describe(&error.into()));
+            Fault::error(Code::FailedPrecondition, Reason::NetworkNotReady, message)
+        })?;
+        let port = |number: i32| {
+            u16::try_from(number).map_err(|_| fault!(InvalidArgument, "{number} is not a port"))
+        };
+        let mappings = pod.config.port_mappings.iter().filter(|mapping| mapping.host_port != 0);
+        let mappings = mappings.map(|mapping| {
+            Ok(davit_cni::PortMapping {
+                host_port: port(mapping.host_port)?,
+                container_port: port(mapping.container_port)?,
+                protocol: mapping.protocol().as_str_name().to_lowercase(),
+                host_ip: mapping.host_ip.clone(),
+            })
+        });
+        let request = davit_cni::Pod {
+            id: self.id.to_string(),
+            name: pod.metadata.name.clone(),
+            namespace: pod.metadata.namespace.clone(),
+            uid: pod.metadata.uid.clone(),
+            netns,
+            port_mappings: mappings.collect::<Result<_>>()?,
+            annotations: pod.config.annotations.clone(),
+            cgroup_path: pod.cgroup_parent().into(),
+            dns: pod.config.dns_config.clone().map(|dns| davit_cni::Dns {
+                servers: dns.servers,
+                searches: dns.searches,
+                options: dns.options,
+            }),
+        };
+        network.attachment(request).map(Plan).map(Some).code(Code::InvalidArgument)
+    }
+
+    /// A user namespace must own its pod's network, and no thread of the daemon can enter one. So
+    /// for such a pod this only prepares the pin's directory, and the sandbox makes both.
+    pub async fn create_namespace(&self, pod: &PodRequest) -> Result<()> {
+        let Some(pin) = self.pin.clone() else { return Ok(()) };
+        if pod.isolation.user.is_some() {
+            return namespace::prepare_directory(&pin);
+        }
+        let create =
+            move || namespace::prepare_directory(&pin).and_then(|()| namespace::create(&pin));
+        self.trace.blocking_step("create the network namespace", create).await
+    }
+
+    /// Blocks.
+    pub fn remove_namespace(&self) -> Result<()> {
+        self.namespace().map_or(Ok(()), namespace::remove)
+    }
+
+    /// Records the intent to attach, durably. From then on a DEL is owed.
+    pub async fn announce(&self, plan: Option<&Plan>) -> Result<()> {
+        let Some(Plan(attachment)) = plan else { return Ok(()) };
+        let record = NetworkRecord { attachment: serde_json::to_vec(attachment)? };
+        let path = self.record();
+        self.trace
+            .blocking_step("record the network", move || record::save_synced(&path, &record))
+            .await
+    }
+
+    /// Declares that no DEL is owed.
+    pub fn withdraw(&self) -> Result<()> {
+        layout::remove_file(&self.record())
+    }
+
+    pub async fn attach(&self, plan: Option<Plan>) -> Result<()> {
+        let Some(Plan(mut attachment)) = plan else { return Ok(()) };
+        let (_no_gc, cni) = (self.network.calls.read().await, self.network.cni());
+        let add = async { Ok(cni.add_observed(&mut attachment, Some(&self.trace)).await?) };
+        let added = self.trace.step("set up the network", add).await;
+        let cause = added.as_ref().err().and_then(|error| error.downcast_ref());
+        if matches!(cause, Some(davit_cni::Error::MissingPlugin { .. })) {
+            // No plugin ran, and DEL would fail for the same reason.
+            self.withdraw()?;
+        }
+        *lock(&self.added) = serde_json::to_vec(&attachment)?;
+        added.context("set up the pod's network")?;
+        *lock(&self.ips) = attachment.ips().iter().map(ToString::to_string).collect();
+        Ok(())
+    }
+
+    /// Waits for the plugins that an earlier daemon left at work on this pod.
+    pub async fn settle(&self) -> Result<()> {
+        let id = self.id.clone();
+        Ok(tokio::task::spawn_blocking(move || orphans::outwait(&id)).await?)
+    }
+
+    /// Runs DEL if it is still owed, and returns whether the pod had addresses until now. With
+    /// `forgive`, a failure is let go if ADD is known to have failed: a broken configuration would
+    /// fail it for ever.
+    pub async fn detach(&self, forgive: bool) -> Result<bool> {
+        if self.pin.is_some() {
+            self.trace.step("tear down the network", self.delete(forgive)).await?;
+        }
+        Ok(!std::mem::take(&mut *lock(&self.ips)).is_empty())
+    }
+
+    async fn delete(&self, forgive: bool) -> Result<()> {
+        let (path, added) = (self.record(), self.added());
+        let Some(before) = record::load::<NetworkRecord>(&path)? else { return Ok(()) };
+        let latest = if added.is_empty() { &before.attachment } else { &added };
+        let attachment: Attachment = serde_json::from_slice(latest)?;
+        let _no_gc = self.network.calls.read().await;
+        let deleted = self.network.cni().del_observed(&attachment, Some(&self.trace)).await;
+        match deleted.context("tear down the pod's network") {
+            failed @ Err(_) if forgive && !added.is_empty() && !attachment.is_complete() => {
+                report(&self.id, "undo a failed network set-up", failed)
+            }
+            result => result?,
+        }
+        task::blocking(move || {
+            davit_linux::failure::point("before 'forget the network'")?;
+            layout::remove_file(&path)
+        })
+        .await
+    }
+
+    /// Gives up on DEL, if the error is DEL's. Any other is returned.
+    pub fn abandon(&self, error: anyhow::Error) -> Result<Abandoned> {
+        if !error.chain().any(|cause| cause.is::<davit_cni::Error>()) {
+            return Err(error);
+        }
+        let (cause, ips) = (describe(&error), self.ips());
+        tracing::warn!(pod = &*self.id, ?ips, error = cause, "giving up on the pod's network");
+        self.withdraw().map(|()| Abandoned { ips, cause })
+    }
+}
+
+impl davit_cni::Observer for Tracer {
+    fn begin(&self, verb: &str, plugin: &str) -> davit_cni::Ending {
+        let span = self.part(&format!("CNI {verb} by {plugin}"));
+        Box::new(move |error| span.end(error.map(ToString::to_string).as_deref()))
+    }
+}

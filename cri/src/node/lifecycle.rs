@@ -1,0 +1,186 @@
+//! A container from its start to its exit.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use davit_linux::signal::Signal;
+use davit_proto::cri::LinuxContainerResources;
+use tokio::time::timeout;
+
+use super::container::Remains;
+use super::{Container, State};
+use crate::fault::{Code, Fault, report, require};
+use crate::host::Host;
+use crate::request::resources;
+use crate::sandbox::Exit;
+use crate::spec::{self, Edits, Spec};
+
+/// How long a sandbox may take to tell of a container: of its exit after SIGKILL, the flush of the
+/// log included, or of its start after a restart of ours.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+impl Container {
+    pub async fn start(self: &Arc<Self>) -> Result<()> {
+        let _pod_stays = self.pod.lifecycle.read().await;
+        // A repeated call that finds the first still at work shares its outcome.
+        let joined = self.state() == State::Created;
+        let remains = self.lifecycle.lock().await;
+        let (id, state) = (&self.id, self.state());
+        require!(*remains != Remains::Nothing, NotFound, "container {id} has been removed");
+        require!(
+            joined && state != State::Unknown,
+            FailedPrecondition,
+            "container {id} cannot be started: it is in {}",
+            state.name()
+        );
+        if state == State::Created {
+            self.pod.require_ready()?;
+            let record = self.record().clone();
+            self.advance(
+                self.task().start(&record.config, record.log_path, &self.trace).await?.into(),
+            );
+            tokio::spawn(self.clone().monitor());
+        }
+        let State::Exited(Exit { run: None, cause, .. }) = self.state() else { return Ok(()) };
+        let message = format!("start container {id}: {}", cause.message());
+        Err(Fault::error(Code::Unknown, cause.reason(), message))
+    }
+
+    /// Follows a started container to its exit, and then frees what only a running one needs.
+    pub(super) async fn monitor(self: Arc<Self>) {
+        if let Some(run) = self.state().running() {
+            let follow = async { self.advance(self.task().wait(run).await.into()) };
+            let ((), settled) = tokio::join!(follow, self.settle());
+            report(&self.id, "record the start", settled);
+        }
+        report(&self.id, "clean up after the container", self.release().await);
+    }
+
+    /// After a start: every later container would have to copy and drop this one's mounts, so they
+    /// leave the host's table.
+    async fn settle(&self) -> Result<()> {
+        let remains = self.lifecycle.lock().await;
+        if *remains != Remains::All {
+            return Ok(());
+        }
+        let holdings = self.holdings.clone();
+        self.trace
+            .blocking_step("detach the root from the host", move || holdings.root.detach())
+            .await?;
+        self.save("record the start").await
+    }
+
+    /// After a restart: learns of a start that the earlier daemon may have asked for. Calls on the
+    /// container wait for the answer, which a sound sandbox gives at once, but not for ever.
+    pub(super) async fn find_out(self: Arc<Self>) {
+        let mut turn = Some(self.lifecycle.lock().await);
+        if self.state() != State::Created {
+            return;
+        }
+        let mut asking = pin!(self.task().find_out());
+        let answer = match timeout(PATIENCE, &mut asking).await {
+            Ok(answer) => answer,
+            Err(_) => {
+                self.advance(State::Unknown);
+                turn.take();
+                asking.await
+            }
+        };
+        self.advance(match answer {
+            Ok(Some(report)) => report.into(),
+            Err(_) if self.state() == State::Unknown => {
+                State::Exited(self.task().orphaned(None).await)
+            }
+            Ok(None) | Err(_) => return self.advance(State::Created),
+        });
+        tokio::spawn(self.clone().monitor());
+    }
+
+    /// Waits out a start in flight, and stops the container if it runs.
+    pub async fn stop(&self, grace: Duration) -> Result<()> {
+        if self.state() == State::Created {
+            drop(self.lifecycle.lock().await);
+        }
+        self.signal_and_wait(grace).await
+    }
+
+    /// It holds no lock, so a later stop with less grace is not kept waiting.
+    pub(super) async fn signal_and_wait(&self, grace: Duration) -> Result<()> {
+        let is_still = |state: &State| matches!(state, State::Created | State::Exited(_));
+        if is_still(&self.state()) {
+            return Ok(());
+        }
+        let signal = async |step, signal| self.trace.step(step, self.task().signal(signal)).await;
+        let ends_within = async |limit| timeout(limit, self.reaches(is_still)).await.is_ok();
+
+        if !grace.is_zero() {
+            if !self.stop_signal_sent.swap(true, Ordering::Relaxed) {
+                let stop = Signal::from_number(self.record().stop_signal).unwrap_or(Signal::TERM);
+                let sent = signal("send the stop signal", stop).await;
+                self.stop_signal_sent.store(sent.is_ok(), Ordering::Relaxed);
+                report(&self.id, "send the stop signal", sent);
+            }
+            if ends_within(grace).await {
+                return Ok(());
+            }
+        }
+        // A signal does not reach a container that is still starting.
+        let (in_doubt, killed) =
+            (self.state() == State::Unknown, signal("kill the container", Signal::KILL).await);
+        if in_doubt || killed.is_err() {
+            report(&self.id, "kill the container through its shim", killed);
+            self.task().kill_all();
+        }
+        require!(
+            ends_within(PATIENCE).await,
+            DeadlineExceeded,
+            "container {} was killed, but its exit was not reported within {PATIENCE:?}",
+            self.id
+        );
+        Ok(())
+    }
+
+    pub async fn update(&self, host: &Host, change: LinuxContainerResources) -> Result<()> {
+        let remains = self.lifecycle.lock().await;
+        let (id, state) = (&self.id, self.state());
+        let has_exited = *remains != Remains::All || state.exit().is_some();
+        require!(!has_exited, FailedPrecondition, "container {id} has exited");
+        let present = self.record().config.linux.as_ref().and_then(|linux| linux.resources.clone());
+        let merged = resources::merge(present.unwrap_or_default(), change);
+        let limits = spec::limits(host, &merged)?;
+
+        if state != State::Created {
+            let updated = self.trace.step("change the limits", self.task().update(&limits)).await;
+            updated.context("update the container's limits")?;
+        }
+        let (holdings, edits) =
+            (self.holdings.clone(), Edits { resources: Some(limits), ..Edits::default() });
+        let rewrite =
+            move || holdings.task.write_spec(&holdings.task.spec::<Spec>()?.apply(edits)?);
+        self.trace.blocking_step("rewrite the bundle", rewrite).await?;
+        self.record().config.linux.get_or_insert_default().resources = Some(merged);
+        self.save("record the limits").await
+    }
+
+    /// Kills what is left, frees all but its files, and records the exit.
+    pub(super) async fn release(&self) -> Result<()> {
+        let mut remains = self.lifecycle.lock().await;
+        if *remains != Remains::All {
+            return Ok(());
+        }
+        self.holdings.release(&self.trace).await?;
+        self.conclude("the pod was stopped, and no exit was reported");
+        // A full disk must not keep it from stopping. Until a reboot the sandbox's copy serves.
+        report(&self.id, "record the exit", self.save("record the exit").await);
+        *remains = Remains::Files;
+        Ok(())
+    }
+
+    /// For a container of which nothing runs any more. `why` explains an exit that nobody saw.
+    pub(super) fn conclude(&self, why: &str) {
+        self.advance(State::Exited(self.task().last_known(self.state().running(), why)));
+    }
+}

@@ -1,0 +1,117 @@
+//! The lives of pods and containers: their states, records, events and recovery.
+//!
+//! [`Node`] wires the parts together. `pods` and `containers` make and list, `lifecycle` takes a
+//! container from its start to its exit, and `teardown` frees what either held.
+//!
+//! Locks are taken in this order: a pod's `lifecycle`, a container's `lifecycle`, and then a pod's
+//! `saving` or the network's lock on plugins. Every other lock is held for an instant and never
+//! across a wait. Lists and statuses take only those, and so wait for no mutation.
+
+mod container;
+mod containers;
+mod events;
+mod health;
+mod leftovers;
+mod lifecycle;
+mod names;
+mod pod;
+mod pods;
+mod pull;
+mod records;
+mod recovery;
+mod state;
+mod table;
+mod teardown;
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+
+pub use self::container::Container;
+use self::events::Events;
+pub use self::events::{Change, Event};
+use self::health::Health;
+pub use self::leftovers::Leftovers;
+use self::names::Names;
+pub use self::pod::Pod;
+pub use self::pull::pull;
+pub use self::state::State;
+use self::table::Table;
+use crate::config::Config;
+use crate::host::Host;
+use crate::id::{ContainerId, PodId};
+use crate::layout::Layout;
+use crate::network::Network;
+use crate::sandbox::Sandboxes;
+use crate::storage::Storage;
+use crate::task::lock;
+use crate::trace::Traces;
+
+/// Far above any kubelet's settings. Exited containers count until they are removed.
+const MAX_PODS: usize = 10_000;
+const MAX_CONTAINERS: usize = 100_000;
+
+pub struct Node {
+    pub host: &'static Host,
+    pub sandboxes: Sandboxes,
+    pub storage: Storage,
+    pub network: Network,
+    pub streams: davit_stream::Server,
+    pub pods: Table<'p', Pod>,
+    pub containers: Table<'c', Container>,
+    pub events: Events,
+    pub traces: Traces,
+    config: Mutex<Arc<Config>>,
+    layout: &'static Layout,
+    pod_names: Names<PodId>,
+    container_names: Names<ContainerId>,
+    health: Health,
+}
+
+impl Node {
+    /// Opens the directories and finds again what an earlier daemon left in them. A node is never
+    /// dropped: containers outlive this process, and so must their leases on layers.
+    pub async fn open(config: Config) -> Result<&'static Self> {
+        let layout = &*Box::leak(Box::new(Layout::open(&config.root, &config.state)?));
+        // These two refuse what a newer release left, before anything is changed.
+        let (stored, network) = (recovery::read(layout)?, Network::open(config.cni(), layout)?);
+        let streams = davit_stream::Server::bind(config.stream_address).await;
+        let host = &*Box::leak(Box::new(Host::prepare(&config, &layout.root)?));
+        let node = &*Box::leak(Box::new(Self {
+            host,
+            sandboxes: Sandboxes::open(&config, layout, host)?,
+            storage: Storage::open(&config, layout)?,
+            network,
+            streams: streams
+                .with_context(|| format!("listen for streams on {}", config.stream_address))?,
+            pods: Table::new("pod sandbox"),
+            containers: Table::new("container"),
+            events: Events::default(),
+            traces: Traces::default(),
+            config: Mutex::new(config.into()),
+            layout,
+            pod_names: Names::new("pod", MAX_PODS),
+            container_names: Names::new("container", MAX_CONTAINERS),
+            health: Health::default(),
+        }));
+        recovery::recover(node, stored)?;
+        tokio::spawn(node.problem());
+        Ok(node)
+    }
+
+    /// The settings in force.
+    pub fn config(&self) -> Arc<Config> {
+        lock(&self.config).clone()
+    }
+
+    pub fn reconfigure(&self, config: Config, images: davit_image::Options) {
+        self.storage.images.set_options(images);
+        self.network.reconfigure(config.cni());
+        *lock(&self.config) = config.into();
+    }
+
+    /// Why no container can run, if none can.
+    pub async fn problem(&'static self) -> Option<health::Problem> {
+        self.health.problem(&self.sandboxes, &self.storage).await
+    }
+}

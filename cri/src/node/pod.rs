@@ -1,0 +1,131 @@
+//! A pod: a sandbox, a place on the network and a few shared files. It has no pause container.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+
+use anyhow::Result;
+
+use super::records::{Phase, PodRecord};
+use super::{Change, Container, Event, Events, Node};
+use crate::fault::require;
+use crate::id::PodId;
+use crate::network::Link;
+use crate::record;
+use crate::request::PodRequest;
+use crate::sandbox::{Placement, Sandbox};
+use crate::storage::PodFiles;
+use crate::task::lock;
+use crate::trace::Tracer;
+
+pub struct Pod {
+    pub id: PodId,
+    pub request: PodRequest,
+    pub created_at: i64,
+    pub sandbox: Arc<Sandbox>,
+    pub link: Link,
+    pub trace: Tracer,
+    pub(super) files: PodFiles,
+    pub(super) record_path: PathBuf,
+    /// Shared while a container is made or started, and held alone while the pod is torn down.
+    pub(super) lifecycle: tokio::sync::RwLock<()>,
+    pub(super) boot_id: String,
+    sandbox_version: u32,
+    phase: Mutex<Phase>,
+    containers: Mutex<Vec<Weak<Container>>>,
+    events: &'static Events,
+    /// Held while the record is written, so that an older one cannot replace a newer.
+    saving: tokio::sync::Mutex<()>,
+}
+
+impl Pod {
+    /// It makes nothing yet.
+    pub(super) fn new(
+        node: &'static Node,
+        id: PodId,
+        request: PodRequest,
+        placement: Option<Placement>,
+        trace: Tracer,
+    ) -> Self {
+        let link = Link::new(&node.network, &id, request.isolation.network, trace.clone());
+        Self {
+            sandbox: Sandbox::new(&node.sandboxes, &id, &request, placement, link.namespace())
+                .into(),
+            created_at: davit_linux::clock::now(),
+            files: PodFiles::new(&node.storage, &id),
+            record_path: node.layout.pod_record(&id),
+            lifecycle: Default::default(),
+            boot_id: node.host.boot_id.clone(),
+            sandbox_version: Sandbox::VERSION,
+            phase: Mutex::new(Phase::Starting),
+            containers: Mutex::default(),
+            events: &node.events,
+            saving: Default::default(),
+            id,
+            request,
+            link,
+            trace,
+        }
+    }
+
+    pub(super) fn restore(node: &'static Node, id: PodId, record: PodRecord) -> Result<Self> {
+        let phase = Mutex::new(record.phase());
+        let PodRecord { created_at, boot_id, sandbox_version, attachment, ips, .. } = record;
+        let request = PodRequest::stored(record.config, record.handler)?;
+        let trace = node.traces.begin(id.clone(), request.metadata.clone());
+        let new = Self::new(node, id, request, Some(record.placement), trace);
+        let link = new.link.restored(attachment, ips);
+        Ok(Self { created_at, boot_id, sandbox_version, phase, link, ..new })
+    }
+
+    /// Writes the record as it now stands.
+    pub(super) async fn save(&self, step: &'static str) -> Result<()> {
+        let _turn = self.saving.lock().await;
+        let record = PodRecord {
+            config: self.request.config.clone(),
+            handler: self.request.handler.clone(),
+            created_at: self.created_at,
+            boot_id: self.boot_id.clone(),
+            phase: self.phase().into(),
+            placement: self.sandbox.placement(),
+            ips: self.link.ips(),
+            attachment: self.link.added(),
+            sandbox_version: self.sandbox_version,
+        };
+        let path = self.record_path.clone();
+        self.trace.blocking_step(step, move || record::save(&path, &record)).await
+    }
+
+    pub(super) fn phase(&self) -> Phase {
+        *lock(&self.phase)
+    }
+
+    /// Returns the phase that it was in. It tells nobody, as the pod may not be listed.
+    pub(super) fn enter(&self, phase: Phase) -> Phase {
+        std::mem::replace(&mut lock(&self.phase), phase)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.phase() == Phase::Ready
+    }
+
+    pub fn require_ready(&self) -> Result<()> {
+        require!(self.is_ready(), FailedPrecondition, "pod sandbox {} is not ready", self.id);
+        Ok(())
+    }
+
+    pub(super) fn emit(&self, change: Change, container: Option<&Container>) {
+        self.events.emit(&Event { change, pod: self, container });
+    }
+
+    pub fn containers(&self) -> Vec<Arc<Container>> {
+        lock(&self.containers).iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(super) fn adopt(&self, container: &Arc<Container>) {
+        lock(&self.containers).push(Arc::downgrade(container));
+    }
+
+    pub(super) fn disown(&self, container: &Container) {
+        lock(&self.containers).retain(|known| !std::ptr::eq(known.as_ptr(), container));
+    }
+}

@@ -1,0 +1,154 @@
+//! Finding again what an earlier daemon left, however it ended.
+//!
+//! Everything that lists and statuses need is read before the socket opens. Whatever could be
+//! slow, such as calling a sandbox or a CNI plugin, happens afterwards in the background.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::join_all;
+
+use super::records::{ContainerRecord, Phase, PodRecord};
+use super::teardown::Holdings;
+use super::{Container, Node, Pod, State};
+use crate::fault::report;
+use crate::id::{ContainerId, Id, PodId};
+use crate::layout::{self, Layout};
+use crate::request::PodRequest;
+use crate::trace::Tracer;
+use crate::{record, sandbox};
+
+/// Every id that has left a trace, with its record if it has a sound one.
+pub struct Stored {
+    pods: Vec<(PodId, Option<PodRecord>)>,
+    containers: Vec<(ContainerId, Option<ContainerRecord>)>,
+}
+
+/// What was found, and cannot be listed.
+#[derive(Default)]
+struct Unlisted {
+    half_made: Vec<Arc<Pod>>,
+    /// These have no record.
+    pods: Vec<PodId>,
+    containers: Vec<ContainerId>,
+}
+
+/// It changes nothing, so that what a newer release left is refused untouched.
+pub fn read(layout: &Layout) -> Result<Stored> {
+    let pods = read_all::<_, PodRecord>(&layout.pod_places(), |id| layout.pod_record(id))?;
+    for (id, record) in &pods {
+        sandbox::check_version(id, record.as_ref().map_or(0, |record| record.sandbox_version))?;
+    }
+    let containers = read_all(&layout.container_places(), |id| layout.container_record(id))?;
+    Ok(Stored { pods, containers })
+}
+
+fn read_all<const KIND: char, R: prost::Message + Default>(
+    dirs: &[PathBuf],
+    path: impl Fn(&Id<KIND>) -> PathBuf,
+) -> Result<Vec<(Id<KIND>, Option<R>)>> {
+    let ids = layout::ids(dirs)?.into_iter();
+    ids.map(|id| record::read(&path(&id)).map(|record| (id, record))).collect()
+}
+
+pub fn recover(node: &'static Node, Stored { pods, containers }: Stored) -> Result<()> {
+    // A kill between a record's write and its rename leaves a draft.
+    let files = node.layout.pod_places().map(|dir| layout::entries(&dir)).into_iter().flatten();
+    let mut drafts = files.filter(|path| path.extension().is_some_and(|kind| kind == "new"));
+    drafts.try_for_each(|path| layout::remove_file(&path))?;
+
+    let mut unlisted = Unlisted::default();
+    for (id, record) in pods {
+        let Some(record) = record else {
+            record::set_aside(&node.layout.pod_record(&id));
+            unlisted.pods.push(id);
+            continue;
+        };
+        match Arc::new(Pod::restore(node, id, record)?) {
+            pod if pod.phase() == Phase::Starting => unlisted.half_made.push(pod),
+            pod => list_pod(node, pod)?,
+        }
+    }
+    for (id, record) in containers {
+        let pod = record.as_ref().and_then(|record| node.pods.get(&record.pod_id).ok());
+        match record.zip(pod) {
+            Some((record, pod)) => list_container(node, id, record, pod),
+            None => unlisted.containers.push(id),
+        }
+    }
+    // Only now, so that a pod whose sandbox has broken knows all its containers.
+    node.pods.all().into_iter().for_each(|pod| drop(tokio::spawn(pod.watch())));
+    tokio::spawn(clear_away(node, unlisted));
+    Ok(())
+}
+
+fn list_pod(node: &Node, pod: Arc<Pod>) -> Result<()> {
+    if pod.boot_id != node.host.boot_id || !pod.sandbox.find()? {
+        pod.enter(Phase::NotReady);
+    }
+    node.pod_names.restore(pod.request.name(), pod.id.clone());
+    node.pods.insert(pod.id.clone(), pod);
+    Ok(())
+}
+
+fn list_container(node: &'static Node, id: ContainerId, record: ContainerRecord, pod: Arc<Pod>) {
+    let same_boot = record.boot_id == node.host.boot_id;
+    let holdings = Holdings::new(node, &id, Some(&pod), record.created_at, &record.layers);
+    let container = Container::new(id, pod, holdings.clone(), record);
+    node.container_names.restore(container.name(), container.id.clone());
+    node.list_container(&container);
+
+    let recorded_exit = container.state().exit().is_some();
+    if !same_boot {
+        container.conclude("the node rebooted");
+        tokio::task::spawn_blocking(move || holdings.root.discard_writes());
+    } else if let Some(report) = container.task().recorded() {
+        container.advance(report.into());
+    }
+    match container.state() {
+        State::Created => drop(tokio::spawn(container.find_out())),
+        _ if recorded_exit => {}
+        _ => drop(tokio::spawn(container.monitor())),
+    }
+}
+
+async fn clear_away(node: &'static Node, unlisted: Unlisted) {
+    for id in unlisted.containers {
+        let undone = Holdings::new(node, &id, None, 0, &[]).undo().await;
+        report(&id, "remove a container that has no record", undone);
+    }
+    node.storage.images.collect_garbage();
+    let rollbacks = unlisted.half_made.iter().map(async |pod| {
+        settle(node, pod).await;
+        node.roll_back_pod(pod).await;
+    });
+    tokio::join!(join_all(unlisted.pods.into_iter().map(|id| undo_unrecorded(node, id))), async {
+        join_all(rollbacks).await;
+        report("", "collect the network's garbage", node.network.collect_garbage().await);
+    });
+}
+
+/// Waits for the programs that the earlier daemon left at work on a pod.
+async fn settle(node: &Node, pod: &Pod) {
+    report(&pod.id, "wait for the network's plugins", pod.link.settle().await);
+    if pod.boot_id == node.host.boot_id {
+        report(&pod.id, "find the pod's sandbox", pod.sandbox.settle().await);
+    }
+}
+
+/// Nobody else knows of its address, and just after a boot the network's agent is often down. So
+/// this goes on trying.
+async fn undo_unrecorded(node: &'static Node, id: PodId) {
+    let (mut request, trace) = (PodRequest::default(), Tracer::new(id.clone(), Default::default()));
+    request.isolation.network = true;
+    let (pod, mut pause) =
+        (Arc::new(Pod::new(node, id, request, None, trace)), Duration::from_secs(1));
+    settle(node, &pod).await;
+    while let failed @ Err(_) = pod.undo().await {
+        report(&pod.id, "remove a pod that has no record", failed);
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_secs(600));
+    }
+}

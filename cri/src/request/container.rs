@@ -1,0 +1,139 @@
+//! What CreateContainer asks for.
+
+use std::path::{Component, Path};
+
+use anyhow::Result;
+use davit_linux::signal::Signal;
+use davit_proto::cri::security_profile::ProfileType;
+use davit_proto::cri::{self, NamespaceMode, SecurityProfile};
+
+use super::{IdRanges, PidMode, PodRequest, Volume, asks_for_labels, mode};
+use crate::fault::{fault, require};
+use crate::id::PodId;
+use crate::text::text;
+
+pub struct ContainerRequest {
+    pub config: cri::ContainerConfig,
+    pub name: String,
+    pub image: cri::ImageSpec,
+    pub security: cri::LinuxContainerSecurityContext,
+    pub resources: cri::LinuxContainerResources,
+    pub pid: PidChoice,
+    /// A privileged container has none, whatever it asks for.
+    pub seccomp: Option<Profile>,
+    pub apparmor: Option<Profile>,
+    pub wants_labels: bool,
+    pub volumes: Vec<Volume>,
+    /// Empty to discard the output.
+    pub log_path: String,
+}
+
+/// Whose PID namespace a container gets.
+pub enum PidChoice {
+    Host,
+    Own,
+    Pod,
+    /// That of the container whose id starts so.
+    Target(String),
+}
+
+/// A seccomp or AppArmor profile.
+pub enum Profile {
+    Unconfined,
+    Default,
+    /// One on the node, by its path or name.
+    Local(String),
+}
+
+impl ContainerRequest {
+    /// A container gets no more of the host than its pod has.
+    pub fn parse(config: cri::ContainerConfig, pod: &PodRequest) -> Result<Self> {
+        let name = config.metadata.clone().unwrap_or_default().name;
+        require!(!name.is_empty(), InvalidArgument, "a container needs metadata with a name");
+        let image = config.image.clone().unwrap_or_default();
+        require!(!image.image.is_empty(), InvalidArgument, "a container needs an image");
+        let linux = config.linux.clone().unwrap_or_default();
+        let security = linux.security_context.unwrap_or_default();
+        require!(
+            !security.privileged || pod.isolation.privileged,
+            InvalidArgument,
+            "no privileged container is allowed in a pod sandbox that is not privileged"
+        );
+        let namespaces = security.namespace_options.clone().unwrap_or_default();
+        let user = IdRanges::parse(namespaces.userns_options.as_ref())?;
+        require!(
+            user.is_none() || user == pod.isolation.user,
+            InvalidArgument,
+            "a container's user namespace must be the same as its pod's"
+        );
+        let seccomp = Profile::parse(security.seccomp.as_ref(), &security.seccomp_profile_path)?;
+        Ok(Self {
+            pid: match (mode(namespaces.pid)?, pod.isolation.pid) {
+                (NamespaceMode::Target, _) => PidChoice::Target(namespaces.target_id),
+                (NamespaceMode::Container, _) | (_, PidMode::PerContainer) => PidChoice::Own,
+                (_, PidMode::Shared) => PidChoice::Pod,
+                (_, PidMode::Host) => PidChoice::Host,
+            },
+            seccomp: seccomp.filter(|_| !security.privileged),
+            apparmor: Profile::parse(security.apparmor.as_ref(), &security.apparmor_profile)?,
+            wants_labels: asks_for_labels(security.selinux_options.as_ref()),
+            volumes: config.mounts.iter().map(Volume::parse).collect::<Result<_>>()?,
+            log_path: log_path(&pod.config.log_directory, &config.log_path)?,
+            resources: linux.resources.unwrap_or_default(),
+            name,
+            image,
+            security,
+            config,
+        })
+    }
+}
+
+/// The name that only one container may have.
+pub fn container_name(pod: &PodId, config: &cri::ContainerConfig) -> String {
+    let cri::ContainerMetadata { name, attempt } = config.metadata.clone().unwrap_or_default();
+    format!("{name:?} (attempt {attempt} in pod {pod})")
+}
+
+/// The protocol numbers signals in its own way, so they go by name.
+pub fn host_signal(signal: cri::Signal) -> Option<Signal> {
+    signal.as_str_name().replace("PLUS", "+").replace("MINUS", "-").parse().ok()
+}
+
+impl Profile {
+    /// What a profile message asks for or, without one, the string that it replaced.
+    fn parse(message: Option<&SecurityProfile>, older: &str) -> Result<Option<Self>> {
+        let local =
+            |name: &str| Self::Local(name.strip_prefix("localhost/").unwrap_or(name).into());
+        let Some(SecurityProfile { profile_type, localhost_ref }) = message else {
+            return match (older, older.strip_prefix("localhost/")) {
+                ("", _) => Ok(None),
+                ("unconfined", _) => Ok(Some(Self::Unconfined)),
+                ("runtime/default" | "docker/default", _) => Ok(Some(Self::Default)),
+                (_, Some(name)) => Ok(Some(local(name))),
+                _ => Err(fault!(InvalidArgument, "unknown profile {older:?}")),
+            };
+        };
+        let kind = ProfileType::try_from(*profile_type)
+            .map_err(|_| fault!(InvalidArgument, "unknown profile type {profile_type}"))?;
+        require!(
+            localhost_ref.is_empty() != (kind == ProfileType::Localhost),
+            InvalidArgument,
+            "localhost_ref must be set for a Localhost profile, and for no other"
+        );
+        Ok(Some(match kind {
+            ProfileType::Unconfined => Self::Unconfined,
+            ProfileType::RuntimeDefault => Self::Default,
+            ProfileType::Localhost => local(localhost_ref),
+        }))
+    }
+}
+
+/// Empty unless both parts are given.
+fn log_path(directory: &str, name: &str) -> Result<String> {
+    if directory.is_empty() || name.is_empty() {
+        return Ok(String::new());
+    }
+    let climbs = Path::new(name).components().any(|part| part == Component::ParentDir);
+    require!(!climbs, InvalidArgument, "the log path {name:?} leaves the pod's log directory");
+    Ok(text(&std::path::absolute(directory)?.join(name.trim_start_matches('/'))))
+}

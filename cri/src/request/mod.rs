@@ -1,0 +1,55 @@
+//! The CRI's requests, parsed once as they come in. Each keeps the message that it came as, since
+//! records store that and statuses echo it.
+
+mod container;
+mod pod;
+pub mod resources;
+mod volume;
+
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::Result;
+use davit_proto::cri::{NamespaceMode, SeLinuxOption};
+
+pub use self::container::{ContainerRequest, PidChoice, Profile, container_name, host_signal};
+pub use self::pod::{IdRanges, Isolation, PidMode, PodRequest};
+pub use self::volume::{ImageVolume, Volume};
+use crate::fault::fault;
+
+/// An annotation that keeps a container's output for the first client to attach, which the CRI
+/// lets in only after the start. It does nothing if there is a log, as under a kubelet.
+pub const AWAIT_CLIENT: &str = "davit/await-client";
+
+/// A mode from a later protocol must not pass for the default, as the generated getters let it.
+fn mode(number: i32) -> Result<NamespaceMode> {
+    NamespaceMode::try_from(number)
+        .map_err(|_| fault!(InvalidArgument, "unknown namespace mode {number}"))
+}
+
+fn asks_for_labels(options: Option<&SeLinuxOption>) -> bool {
+    options.is_some_and(|options| *options != SeLinuxOption::default())
+}
+
+/// A path in the container made absolute, without `.` or `..`.
+pub fn clean(path: &str) -> PathBuf {
+    Path::new(path).components().fold(PathBuf::from("/"), |mut clean, component| {
+        match component {
+            Component::Normal(name) => clean.push(name),
+            Component::ParentDir => drop(clean.pop()),
+            _ => {}
+        }
+        clean
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_of_one_path_are_equal() {
+        for path in ["/a/b", "a/b/", "//a/./b", "/../a/c/../b"] {
+            assert_eq!(clean(path).to_str(), Some("/a/b"));
+        }
+    }
+}

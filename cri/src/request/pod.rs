@@ -1,0 +1,163 @@
+//! What RunPodSandbox asks for.
+
+use anyhow::Result;
+use davit_proto::cri::{self, IdMapping, NamespaceMode};
+
+use super::{asks_for_labels, mode};
+use crate::fault::{fault, require};
+
+#[derive(Default)]
+pub struct PodRequest {
+    pub config: cri::PodSandboxConfig,
+    pub metadata: cri::PodSandboxMetadata,
+    /// Empty for the default.
+    pub handler: String,
+    pub isolation: Isolation,
+    pub wants_labels: bool,
+}
+
+/// Which namespaces a pod has of its own. By default it has the host's.
+#[derive(Clone, Copy, Default)]
+pub struct Isolation {
+    /// The UTS namespace goes with it.
+    pub network: bool,
+    pub ipc: bool,
+    pub pid: PidMode,
+    pub user: Option<IdRanges>,
+    pub privileged: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum PidMode {
+    #[default]
+    Host,
+    PerContainer,
+    Shared,
+}
+
+/// A user namespace's one range of uids and one of gids, each starting at 0.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct IdRanges {
+    pub uids: IdMapping,
+    pub gids: IdMapping,
+}
+
+impl PodRequest {
+    pub fn parse(config: cri::PodSandboxConfig, handler: String) -> Result<Self> {
+        let named = config.metadata.as_ref().is_some_and(|metadata| !metadata.name.is_empty());
+        require!(named, InvalidArgument, "a pod sandbox needs metadata with a name");
+        check_words(&config)?;
+        Self::stored(config, handler)
+    }
+
+    /// A request from a record. A new rule belongs in `parse`, or it would refuse old pods.
+    pub fn stored(config: cri::PodSandboxConfig, handler: String) -> Result<Self> {
+        let security = config.linux.as_ref().and_then(|linux| linux.security_context.clone());
+        let security = security.unwrap_or_default();
+        Ok(Self {
+            metadata: config.metadata.clone().unwrap_or_default(),
+            wants_labels: asks_for_labels(security.selinux_options.as_ref()),
+            isolation: Isolation::parse(security)?,
+            config,
+            handler,
+        })
+    }
+
+    /// The name that only one pod on a node may have.
+    pub fn name(&self) -> String {
+        let cri::PodSandboxMetadata { name, uid, namespace, attempt } = &self.metadata;
+        format!("{name:?} (namespace {namespace:?}, uid {uid:?}, attempt {attempt})")
+    }
+
+    pub fn cgroup_parent(&self) -> &str {
+        self.config.linux.as_ref().map_or("", |linux| &linux.cgroup_parent)
+    }
+}
+
+/// Refuses text that would become more than one word of the pod's files in `/etc`.
+fn check_words(config: &cri::PodSandboxConfig) -> Result<()> {
+    let dns = config
+        .dns_config
+        .iter()
+        .flat_map(|dns| dns.servers.iter().chain(&dns.searches).chain(&dns.options));
+    for text in dns.chain([&config.hostname]) {
+        require!(
+            !text.contains(char::is_control),
+            InvalidArgument,
+            "the hostname or DNS setting {text:?} has a control character"
+        );
+    }
+    require!(
+        config.hostname.len() <= 64,
+        InvalidArgument,
+        "the hostname {:?} is longer than 64 bytes",
+        config.hostname
+    );
+    Ok(())
+}
+
+impl Isolation {
+    fn parse(security: cri::LinuxSandboxSecurityContext) -> Result<Self> {
+        let options = security.namespace_options.unwrap_or_default();
+        let isolation = Self {
+            network: mode(options.network)? != NamespaceMode::Node,
+            ipc: mode(options.ipc)? != NamespaceMode::Node,
+            pid: match mode(options.pid)? {
+                NamespaceMode::Node => PidMode::Host,
+                NamespaceMode::Pod => PidMode::Shared,
+                NamespaceMode::Container => PidMode::PerContainer,
+                NamespaceMode::Target => {
+                    return Err(fault!(InvalidArgument, "a pod's PID mode cannot be TARGET"));
+                }
+            },
+            user: IdRanges::parse(options.userns_options.as_ref())?,
+            privileged: security.privileged,
+        };
+        require!(
+            isolation.user.is_none() || (isolation.ipc && isolation.pid != PidMode::Host),
+            InvalidArgument,
+            "a pod with a user namespace cannot use the host's PID or IPC namespace"
+        );
+        Ok(isolation)
+    }
+
+    /// The host's uid and gid of the pod's root.
+    pub fn root_ids(&self) -> (u32, u32) {
+        self.user.map_or((0, 0), |ranges| (ranges.uids.host_id, ranges.gids.host_id))
+    }
+}
+
+impl IdRanges {
+    /// `None` means the host's user namespace.
+    pub(super) fn parse(options: Option<&cri::UserNamespace>) -> Result<Option<Self>> {
+        let Some(options) = options else { return Ok(None) };
+        match (mode(options.mode)?, &options.uids[..], &options.gids[..]) {
+            (NamespaceMode::Node, [], []) => Ok(None),
+            (NamespaceMode::Node, ..) => {
+                Err(fault!(InvalidArgument, "the NODE user namespace takes no id mappings"))
+            }
+            (NamespaceMode::Pod, &[uids], &[gids]) => {
+                let valid = |range: IdMapping| {
+                    range.container_id == 0
+                        && range.length > 0
+                        && range.host_id.checked_add(range.length).is_some()
+                };
+                require!(
+                    valid(uids) && valid(gids),
+                    InvalidArgument,
+                    "an id mapping must start at container id 0, and fit in 32 bits"
+                );
+                Ok(Some(Self { uids, gids }))
+            }
+            (NamespaceMode::Pod, ..) => Err(fault!(
+                InvalidArgument,
+                "a user namespace needs exactly one uid and one gid mapping"
+            )),
+            (other, ..) => Err(fault!(
+                InvalidArgument,
+                "unsupported user namespace mode {}",
+                other.as_str_name()
+            )),
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Where a pod's processes run. A [`Sandbox`] is a pod's, and each container is a [`Task`] in it.
+//!
+//! Cgroups, pids and the shim stay behind these types. There is one kind of sandbox, `native`.
+
+mod native;
+mod report;
+
+pub use self::native::interfaces::Interface;
+pub use self::native::sample::{Pressure, Resource, Sample};
+pub use self::native::series::{Reading, descriptors};
+pub use self::native::{
+    Finished, Launch, Placement, Programs, Sandbox, Sandboxes, Task, check_version,
+};
+pub use self::report::{Cause, Exit, Report, Run, StoredReport};
+
+/// How the host knows a pod or a container. It is for showing to people and to monitoring.
+pub struct Details {
+    /// A container's first process, or a pod's shim.
+    pub pid: Option<i32>,
+    pub cgroup: String,
+    pub directory: std::path::PathBuf,
+}

@@ -1,0 +1,101 @@
+//! Pods that run on the host's kernel: pinned namespaces, cgroups, and a shim of ours that drives a
+//! runtime through runc's command line.
+
+mod cgroups;
+mod handlers;
+pub mod interfaces;
+mod pod;
+pub mod sample;
+pub mod series;
+mod session;
+mod shim;
+mod task;
+mod trial;
+
+use anyhow::{Result, ensure};
+use davit_linux::cgroup::Tree;
+use davit_proto::shim::VERSION;
+
+pub use self::cgroups::Placement;
+use self::handlers::Handlers;
+pub use self::pod::{Launch, Sandbox};
+pub use self::session::Finished;
+use self::shim::Shim;
+pub use self::task::Task;
+pub use self::trial::Programs;
+use crate::config::{CgroupDriver, Config};
+use crate::fault::require;
+use crate::host::Host;
+use crate::id::PodId;
+use crate::layout::Layout;
+use crate::request::PodRequest;
+
+/// What all sandboxes of a node share.
+pub struct Sandboxes {
+    layout: &'static Layout,
+    host: &'static Host,
+    handlers: Handlers,
+    driver: CgroupDriver,
+    tree: Tree,
+}
+
+/// What a RuntimeClass may name, and what its pods can have.
+pub struct Offer<'a> {
+    pub name: &'a str,
+    pub recursive_read_only: bool,
+    pub user_namespaces: bool,
+}
+
+impl Sandboxes {
+    pub fn open(config: &Config, layout: &'static Layout, host: &'static Host) -> Result<Self> {
+        let (handlers, driver) = (Handlers::find(config, layout)?, config.cgroup_driver);
+        Ok(Self { layout, host, handlers, driver, tree: Tree::find()? })
+    }
+
+    /// Sorted by name. The default comes first, without one.
+    pub async fn offers(&self) -> Result<Vec<Offer<'_>>> {
+        let mut offers = Vec::new();
+        for (name, handler) in [("", self.handlers.get("")?)].into_iter().chain(self.handlers.all())
+        {
+            let recursive_read_only = handler.supports_recursive_read_only().await;
+            let user_namespaces = handler.own && self.host.user_namespaces;
+            offers.push(Offer { name, recursive_read_only, user_namespaces });
+        }
+        Ok(offers)
+    }
+
+    /// Checks that a pod can run here, and says where. It changes nothing.
+    pub fn place(&self, id: &PodId, pod: &PodRequest) -> Result<Placement> {
+        let (handler, plain) = (self.handlers.get(&pod.handler)?, pod.isolation.user.is_none());
+        self.host.refuse_labels(pod.wants_labels)?;
+        require!(
+            plain || handler.own,
+            InvalidArgument,
+            "user namespaces need the default runtime handler"
+        );
+        require!(
+            plain || self.host.user_namespaces,
+            FailedPrecondition,
+            "this host has no user namespaces, or {} has no id-mapped mounts",
+            self.layout.root.display()
+        );
+        Placement::plan(self.driver, &self.tree, pod.cgroup_parent(), id)
+    }
+
+    /// A process that stays in the pod's network namespace for as long as the pod lasts. It is
+    /// found even before the pod is listed.
+    pub async fn witness(&self, id: &PodId) -> Result<Option<i32>> {
+        let dir = self.layout.pod_dir(id);
+        let shim = crate::task::blocking(move || Shim::find_settled(&dir)).await?;
+        Ok(shim.and_then(|shim| shim.pids().first().copied()))
+    }
+}
+
+/// Refuses a pod whose record names a protocol that we do not speak.
+pub fn check_version(id: &PodId, version: u32) -> Result<()> {
+    ensure!(
+        version <= VERSION,
+        "the shim of pod {id} speaks version {version}, from a newer davit; this one speaks up to {VERSION}"
+    );
+    Ok(())
+}

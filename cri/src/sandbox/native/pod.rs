@@ -1,0 +1,232 @@
+//! One pod's namespaces, cgroups and shim.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+use davit_linux::cgroup::Cgroup;
+use tokio::net::TcpStream;
+
+use super::interfaces::{self, Interface};
+use super::sample::Sample;
+use super::{Placement, Sandboxes, Shim};
+use crate::fault::require;
+use crate::id::PodId;
+use crate::request::{ContainerRequest, IdRanges, Isolation, PidMode, PodRequest};
+use crate::sandbox::Details;
+use crate::spec::{Namespace, NamespaceKind};
+use crate::trace::Tracer;
+use crate::{layout, network, task};
+
+pub struct Sandbox {
+    pub(super) all: &'static Sandboxes,
+    pub(super) id: PodId,
+    pub(super) handler: String,
+    /// Holds its sockets and the pins of its namespaces.
+    dir: PathBuf,
+    isolation: Isolation,
+    network: Option<PathBuf>,
+    /// A pod that has lost its record has none, unless its shim is found.
+    pub(super) placement: OnceLock<Placement>,
+    /// Set once it has started, or has been found again.
+    pub(super) shim: OnceLock<Shim>,
+}
+
+/// The flags that make `davit-runtime pod` start a sandbox.
+pub struct Launch(Vec<OsString>);
+
+impl Sandbox {
+    /// The version of the protocol that a new one speaks.
+    pub const VERSION: u32 = davit_proto::shim::VERSION;
+
+    /// It makes nothing yet. `network` is the pin of the pod's network namespace.
+    pub fn new(
+        all: &'static Sandboxes,
+        id: &PodId,
+        pod: &PodRequest,
+        placement: Option<Placement>,
+        network: Option<&Path>,
+    ) -> Self {
+        Self {
+            all,
+            id: id.clone(),
+            handler: pod.handler.clone(),
+            dir: all.layout.pod_dir(id),
+            isolation: pod.isolation,
+            network: network.map(Into::into),
+            placement: placement.map_or_else(OnceLock::new, OnceLock::from),
+            shim: OnceLock::new(),
+        }
+    }
+
+    pub fn placement(&self) -> Placement {
+        self.placement.get().cloned().unwrap_or_default()
+    }
+
+    pub fn user_namespace(&self) -> Option<PathBuf> {
+        self.isolation.user.map(|_| self.dir.join("user"))
+    }
+
+    pub(super) fn pid_namespace(&self) -> Option<PathBuf> {
+        (self.isolation.pid == PidMode::Shared).then(|| self.dir.join("pid"))
+    }
+
+    /// Those that every container shares, each with its name under `/proc/PID/ns`.
+    fn pins(&self) -> impl Iterator<Item = (NamespaceKind, &str, PathBuf)> {
+        let pins = [
+            (NamespaceKind::User, "user", self.user_namespace()),
+            (NamespaceKind::Network, "net", self.network.clone()),
+            (NamespaceKind::Uts, "uts", self.isolation.network.then(|| self.dir.join("uts"))),
+            (NamespaceKind::Ipc, "ipc", self.isolation.ipc.then(|| self.dir.join("ipc"))),
+        ];
+        pins.into_iter().filter_map(|(kind, name, path)| Some((kind, name, path?)))
+    }
+
+    pub(super) fn shared_namespaces(&self) -> Vec<Namespace> {
+        self.pins().map(|(kind, _, path)| Namespace { kind, path: Some(path) }).collect()
+    }
+
+    /// It changes nothing.
+    pub fn plan(&self, pod: &PodRequest) -> Result<Launch> {
+        let Isolation { network, user, .. } = self.isolation;
+        let mut flags = Vec::from_iter(self.pins().map(|(_, name, path)| match name {
+            "net" if user.is_none() => format!("--network={}", path.display()),
+            _ => format!("--pin={name}={}", path.display()),
+        }));
+        flags.extend(self.pid_namespace().map(|path| format!("--pin=pid={}", path.display())));
+        if let Some(IdRanges { uids, gids }) = user {
+            flags.push(format!("--uid-map=0 {} {}", uids.host_id, uids.length));
+            flags.push(format!("--gid-map=0 {} {}", gids.host_id, gids.length));
+        }
+        if !pod.config.hostname.is_empty() {
+            flags.push(format!("--hostname={}", pod.config.hostname));
+        }
+        if network {
+            // As containerd does: low ports and ping need no capability in a network of one's own.
+            flags.push("--sysctl=net.ipv4.ip_unprivileged_port_start=0".into());
+            let ping = "--sysctl=net.ipv4.ping_group_range=0 2147483647";
+            flags.extend(user.is_none().then(|| ping.into()));
+        }
+        for (key, value) in pod.config.linux.iter().flat_map(|linux| &linux.sysctls) {
+            let fits = !key.contains(['=', '\0']) && !value.contains('\0');
+            require!(fits, InvalidArgument, "invalid sysctl {key:?}");
+            flags.push(format!("--sysctl={key}={value}"));
+        }
+        if let Some(placement) = self.placement.get().filter(|place| !place.uses_systemd()) {
+            flags.push(format!("--cgroup={}", placement.child(&self.id).display()));
+        }
+        Ok(Launch(flags.into_iter().map(Into::into).collect()))
+    }
+
+    pub async fn start(&self, Launch(flags): Launch, trace: &Tracer) -> Result<()> {
+        let start = async {
+            layout::create(&self.dir)?;
+            let shim = Shim::start(&self.all.handlers, &self.dir, &self.id, flags).await;
+            let _ = self.shim.set(shim.context("create the pod's namespaces and shim")?);
+            Ok(())
+        };
+        trace.step("create the namespaces and the shim", start).await
+    }
+
+    /// The part of a start that the network need not wait for.
+    pub async fn finish_start(&self, trace: &Tracer) -> Result<()> {
+        let placement = self.placement();
+        let Some(shim) = self.shim.get().filter(|_| placement.uses_systemd()) else {
+            return Ok(());
+        };
+        let (all, id, pids) = (self.all, self.id.clone(), shim.pids());
+        let start = move || placement.start_scope(&all.tree, &id, &pids);
+        trace.blocking_step("start the systemd scope", start).await
+    }
+
+    /// Finds again one that an earlier daemon of this boot started. Returns whether it still runs.
+    pub fn find(&self) -> Result<bool> {
+        Ok(Shim::find(&self.dir)?.is_some_and(|shim| self.shim.set(shim).is_ok()))
+    }
+
+    /// As [`Self::find`], after waiting for a start that the earlier daemon left in flight.
+    pub async fn settle(&self) -> Result<()> {
+        let dir = self.dir.clone();
+        if let Some(shim) = task::blocking(move || Shim::find_settled(&dir)).await? {
+            let placement = shim.pids().first().and_then(|pid| Placement::of_shim(*pid, &self.id));
+            let _ = (placement.map(|found| self.placement.set(found)), self.shim.set(shim));
+        }
+        Ok(())
+    }
+
+    /// Refuses a container that the pod's runtime could not run as asked.
+    pub async fn admit(&self, request: &ContainerRequest) -> Result<()> {
+        let handler = &self.handler;
+        require!(
+            !request.volumes.iter().any(|volume| volume.recursive_read_only)
+                || self.all.handlers.get(handler)?.supports_recursive_read_only().await,
+            InvalidArgument,
+            "the runtime handler {handler:?} has no recursive read-only mounts"
+        );
+        Ok(())
+    }
+
+    /// Resolves once it can start nothing more, because its shim or its reaper has died.
+    pub async fn broken(&self) {
+        if let Some(shim) = self.shim.get() {
+            shim.broken().await;
+        }
+    }
+
+    pub async fn dial(&self, port: u16) -> std::io::Result<TcpStream> {
+        network::dial(self.network.as_deref(), port).await
+    }
+
+    pub fn sample(&self) -> Option<Sample> {
+        Sample::take(&self.all.tree.path(self.placement.get()?.parent.as_ref()).ok()?)
+    }
+
+    /// A pod on the host's network has none of its own.
+    pub fn interfaces(&self) -> Vec<Interface> {
+        self.pid()
+            .filter(|_| self.network.is_some())
+            .map(interfaces::of_process)
+            .unwrap_or_default()
+    }
+
+    fn pid(&self) -> Option<i32> {
+        self.shim.get()?.pids().first().copied()
+    }
+
+    pub fn details(&self) -> Details {
+        Details { pid: self.pid(), cgroup: self.placement().parent, directory: self.dir.clone() }
+    }
+
+    /// The cgroup of a container or, given the pod's id, of the shim.
+    pub(super) fn cgroup_of(&self, id: &str) -> Option<PathBuf> {
+        self.all.tree.path(&self.placement.get()?.child(id)).ok()
+    }
+
+    /// Kills the shim. It takes no lock, so that it can end a start that hangs.
+    pub async fn end(&self, trace: &Tracer) -> Result<()> {
+        let Some(shim) = self.shim.get() else { return Ok(()) };
+        let end = async {
+            shim.kill().await?;
+            self.end_runtime_calls().await
+        };
+        trace.step("end the shim", end).await
+    }
+
+    /// Kills the runtimes that a dead shim had in flight, which would go on to start containers.
+    pub(super) async fn end_runtime_calls(&self) -> Result<()> {
+        let Some(leaf) = self.cgroup_of(&self.id) else { return Ok(()) };
+        task::blocking(move || Cgroup::destroy(&leaf)).await
+    }
+
+    /// Kills what is left, and removes its cgroups. Blocks.
+    pub fn release(&self, trace: &Tracer) -> Result<()> {
+        let Some(placement) = self.placement.get() else { return Ok(()) };
+        trace.step_here("remove the pod's cgroups", || placement.destroy(&self.all.tree, &self.id))
+    }
+
+    /// Unpins its namespaces, and deletes its files. Blocks.
+    pub fn remove(&self) -> Result<()> {
+        layout::remove(&self.dir)
+    }
+}

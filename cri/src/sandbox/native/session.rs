@@ -1,0 +1,238 @@
+//! Exec and attach. The shim hands over the streams' descriptors, and later the exit code.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::pin::Pin;
+use std::task::{Context as TaskContext, Poll, ready};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use davit_proto::shim::session::{self, Descriptors};
+use davit_proto::shim::session_event::Event;
+use davit_proto::shim::{Exec, SessionEvent, SessionRequest};
+use davit_stream::{Process, Size, Streams};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::Task;
+use crate::fault::fault;
+use crate::spec;
+use crate::text::text;
+
+/// How much of ExecSync's two streams together is kept. The reply must fit in 16 MiB.
+const MAX_SYNC_OUTPUT: usize = (16 << 20) - 1024;
+
+/// How long output may go on after the exit. A child left in the background can hold it for ever.
+const LINGER: Duration = Duration::from_millis(200);
+
+/// How long a command that timed out gets to die.
+const KILL_PATIENCE: Duration = Duration::from_secs(2);
+
+type Exit = Shared<BoxFuture<'static, Result<i32, String>>>;
+
+/// A bundle's `config.json`, without the cost of building the rest.
+#[derive(serde::Deserialize)]
+struct ProcessOnly {
+    process: spec::Process,
+}
+
+/// What a command that ran to its end has left.
+pub struct Finished {
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+    pub exit_code: i32,
+}
+
+impl Task {
+    pub async fn exec(
+        &self,
+        command: Vec<String>,
+        streams: Streams,
+        size: Option<Size>,
+    ) -> Result<Process> {
+        let exec =
+            Exec { process: self.exec_process(command, streams.tty, size)?, kill_on_hangup: false };
+        join(self.request_session(streams, Some(exec)).await?, None).await
+    }
+
+    pub async fn attach(&self, streams: Streams, size: Option<Size>) -> Result<Process> {
+        join(self.request_session(streams, None).await?, size).await
+    }
+
+    /// Runs a command to its end. A timeout, or a caller that leaves, kills its process group.
+    pub async fn exec_sync(
+        &self,
+        command: Vec<String>,
+        limit: Option<Duration>,
+    ) -> Result<Finished> {
+        let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        let exec = Exec { process: self.exec_process(command, false, None)?, kill_on_hangup: true };
+        let streams = Streams { stdout: true, stderr: true, stdin: false, tty: false };
+        let connection = self.request_session(streams, Some(exec)).await?;
+        let hangup = std::os::fd::AsFd::as_fd(&connection).try_clone_to_owned()?;
+
+        let mut collecting = std::pin::pin!(async {
+            let process = join(connection, None).await?;
+            let (stdout, stderr) =
+                tokio::try_join!(read_bounded(process.stdout), read_bounded(process.stderr))?;
+            let exit_code = process.exit.await.map_err(|message| anyhow!(message))?;
+            Ok(fit(Finished { stdout, stderr, exit_code }))
+        });
+        let Some(deadline) = deadline else { return collecting.await };
+        if let Ok(result) = timeout_at(deadline, &mut collecting).await {
+            return result;
+        }
+        rustix::net::shutdown(hangup, rustix::net::Shutdown::Write)?;
+        let _ = timeout(KILL_PATIENCE, collecting).await;
+        Err(fault!(DeadlineExceeded, "the command timed out after {:?}", limit.unwrap_or_default()))
+    }
+
+    /// The container's own process, with another command.
+    fn exec_process(
+        &self,
+        command: Vec<String>,
+        terminal: bool,
+        size: Option<Size>,
+    ) -> Result<Vec<u8>> {
+        let ProcessOnly { process } = self.spec()?;
+        let size = size.map(|size| (size.height, size.width));
+        Ok(spec::to_json(&process.for_exec(command, terminal, size))?)
+    }
+
+    async fn request_session(&self, streams: Streams, exec: Option<Exec>) -> Result<UnixStream> {
+        let mut connection = self.shim()?.open_session()?;
+        let Streams { stdin, stdout, stderr, tty: terminal } = streams;
+        let streams = davit_proto::shim::Streams { stdin, stdout, stderr, terminal };
+        session::send(
+            &mut connection,
+            &SessionRequest { bundle: text(&self.bundle), streams: Some(streams), exec },
+        )
+        .await?;
+        Ok(connection)
+    }
+}
+
+async fn next_event(connection: &mut UnixStream) -> Result<(Event, Vec<OwnedFd>)> {
+    let (event, fds) =
+        session::receive::<SessionEvent>(connection).await.context("the pod's shim hung up")?;
+    match event.event.context("the pod's shim sent an unknown event")? {
+        Event::Failed(message) => bail!(message),
+        event => Ok((event, fds)),
+    }
+}
+
+/// Takes over the streams. Dropping the result closes the connection, which is the hangup.
+async fn join(mut connection: UnixStream, size: Option<Size>) -> Result<Process> {
+    let (Event::Opened(streams), fds) = next_event(&mut connection).await? else {
+        bail!("the session ended before it began")
+    };
+    let Descriptors { stdin, stdout, stderr, terminal } = Descriptors::received(streams, fds);
+    let exit = async move {
+        match next_event(&mut connection).await {
+            Ok((Event::Exited(code), _)) => Ok(code),
+            Ok(_) => Err("the session was opened twice".into()),
+            Err(error) => Err(davit_linux::error::describe(&error)),
+        }
+    };
+    let exit: Exit = exit.boxed().shared();
+    let output = |fd: Option<OwnedFd>| {
+        fd.map(|fd| anyhow::Ok(Box::new(Output::new(fd, exit.clone())?) as _)).transpose()
+    };
+    let input = |fd: OwnedFd| {
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        anyhow::Ok(Box::new(pipe::Sender::from_owned_fd_unchecked(fd)?) as _)
+    };
+    let resize = terminal.map(|master| {
+        move |size: Size| {
+            let size = rustix::termios::Winsize {
+                ws_row: size.height,
+                ws_col: size.width,
+                ws_xpixel: 0,
+                ws_ypixel: 0,
+            };
+            let _ = rustix::termios::tcsetwinsize(&master, size);
+        }
+    });
+    resize.iter().zip(size).for_each(|(resize, size)| resize(size));
+    Ok(Process {
+        stdin: stdin.map(input).transpose()?,
+        stdout: output(stdout)?,
+        stderr: output(stderr)?,
+        resize: resize.map(|resize| Box::new(resize) as _),
+        exit: exit.boxed(),
+    })
+}
+
+/// A pipe or terminal that ends, at the latest, with what it holds shortly after the exit.
+struct Output {
+    source: pipe::Receiver,
+    cutoff: BoxFuture<'static, ()>,
+    /// After the cutoff: how much more may be read.
+    left: Option<usize>,
+}
+
+impl Output {
+    fn new(fd: OwnedFd, exit: Exit) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        let cutoff = exit.then(|_| tokio::time::sleep(LINGER)).boxed();
+        Ok(Self { source: pipe::Receiver::from_owned_fd_unchecked(fd)?, cutoff, left: None })
+    }
+}
+
+impl AsyncRead for Output {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut TaskContext<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.left.is_none() && self.cutoff.poll_unpin(cx).is_ready() {
+            // A terminal holds up to this much more than it admits to.
+            const UNREPORTED: usize = 128 << 10;
+            self.left = Some(
+                usize::try_from(rustix::io::ioctl_fionread(&self.source).unwrap_or(0)).unwrap_or(0)
+                    + UNREPORTED,
+            );
+        }
+        loop {
+            let read = match self.left {
+                Some(0) => Ok(0),
+                Some(_) => {
+                    Ok(rustix::io::read(&self.source, buffer.initialize_unfilled()).unwrap_or(0))
+                }
+                None => ready!(self.source.poll_read_ready(cx))
+                    .and_then(|()| self.source.try_read(buffer.initialize_unfilled())),
+            };
+            match read {
+                Ok(length) => {
+                    buffer.advance(length);
+                    self.left = self.left.map(|left| left.saturating_sub(length));
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                // A terminal's way of ending.
+                Err(error) if error.raw_os_error() == Some(libc::EIO) => {}
+                Err(error) => return Poll::Ready(Err(error)),
+            }
+            return Poll::Ready(Ok(()));
+        }
+    }
+}
+
+/// Reads a stream to its end, so that the command is never blocked, and keeps the start of it.
+async fn read_bounded(stream: Option<Box<dyn AsyncRead + Send + Unpin>>) -> io::Result<Vec<u8>> {
+    let (Some(mut stream), mut kept) = (stream, Vec::new()) else { return Ok(Vec::new()) };
+    if (&mut stream).take(MAX_SYNC_OUTPUT as u64).read_to_end(&mut kept).await? == MAX_SYNC_OUTPUT {
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
+    }
+    Ok(kept)
+}
+
+/// Cuts the streams until both fit. Neither loses anything of its half.
+fn fit(mut reply: Finished) -> Finished {
+    reply.stdout.truncate(MAX_SYNC_OUTPUT - reply.stderr.len().min(MAX_SYNC_OUTPUT / 2));
+    reply.stderr.truncate(MAX_SYNC_OUTPUT - reply.stdout.len());
+    reply
+}

@@ -1,0 +1,69 @@
+//! Trying the shim and the runtime, for the node's health.
+
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, ensure};
+use davit_proto::shim::SERVICE;
+use rustix::mount::MountFlags;
+
+use super::Sandboxes;
+use crate::host::{self, trial};
+use crate::spec::{self, Spec};
+use crate::text::text;
+use crate::{id, task};
+
+/// The inode and change time of the shim and of the runtime.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Programs([Option<(u64, i64, i64)>; 2]);
+
+impl Programs {
+    pub fn installed() -> Self {
+        Self([host::shim_path(), host::runtime_path()].map(|path| {
+            let file = path.ok()?.metadata().ok()?;
+            Some((file.ino(), file.ctime(), file.ctime_nsec()))
+        }))
+    }
+}
+
+impl Sandboxes {
+    pub async fn check_shim(&self) -> Result<()> {
+        let path = host::shim_path()?;
+        let output =
+            task::run_program(&path, &["davit-shim".into(), "--version".into()], b"").await;
+        let output = output.with_context(|| format!("ask {} for its version", path.display()))?;
+        ensure!(
+            String::from_utf8_lossy(&output).split_whitespace().any(|word| word == SERVICE),
+            "{} does not speak {SERVICE}: install all three programs of one release",
+            path.display()
+        );
+        Ok(())
+    }
+
+    pub fn check_runtime(&self) -> Result<()> {
+        self.handlers.own_runtime().map(drop)
+    }
+
+    /// Otherwise the daemon keeps the runtime that it began with, whatever is installed since.
+    pub fn reopen_runtime(&self) {
+        let _ = self.handlers.reopen_own_runtime();
+    }
+
+    /// Runs the trial container from a bundle in memory, in a mount namespace of its own. The
+    /// runtime cleans up after a container in the foreground, so nothing is left if we die. Blocks.
+    pub fn try_container(&self) -> Result<()> {
+        let (id, dir) = (id::random_hex()?, self.layout.state.join("pods"));
+        let spec = Spec::trial(format!("/davit-trial-{}", &id[..16]).into(), &trial::mounts()?);
+        let (state, bundle) = (text(&dir.join("state")), text(&dir));
+        let args =
+            ["davit-runtime", "--root", &state, "run", "--bundle", &bundle, &id].map(Into::into);
+        let (program, executor) = (self.handlers.own_runtime()?, tokio::runtime::Handle::current());
+        let output = task::with_own_mounts(|| {
+            rustix::mount::mount("trial", &dir, "tmpfs", MountFlags::empty(), c"mode=700")
+                .context("mount a tmpfs")?;
+            std::fs::create_dir(dir.join(spec::ROOT))?;
+            std::fs::write(dir.join("config.json"), spec::to_json(&spec)?)?;
+            executor.block_on(task::run_program(&program, &args, b""))
+        });
+        trial::check(&output.context("run a trial container with davit-runtime")?)
+    }
+}

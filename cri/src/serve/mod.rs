@@ -1,0 +1,73 @@
+//! `davit serve`: from start-up to the signal that ends it. Pods keep running after that.
+
+mod notify;
+mod reload;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::Mode;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+
+use crate::api::{self, metrics};
+use crate::config::{Config, LogFormat, LogLevel, Sources};
+use crate::log;
+use crate::node::Node;
+
+/// The daemon mostly waits. More threads would only cost memory on a large node.
+const WORKERS: usize = 2;
+
+pub fn serve(sources: &Sources) -> Result<()> {
+    ensure!(rustix::process::geteuid().is_root(), "davit serve must run as root; try sudo");
+    let config = sources.read()?;
+    rustix::process::umask(Mode::from(0o022));
+    configure_log(&config);
+    let executor =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(WORKERS).enable_all().build()?;
+    let result = executor.block_on(run(config));
+    // Work in flight is safe to abandon at any point: the next start finishes or undoes it.
+    std::mem::forget(executor);
+    result
+}
+
+async fn run(config: Config) -> Result<()> {
+    let (mut terminate, mut interrupt, mut hangup) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::hangup())?,
+    );
+    let (path, mut metrics) = (config.listen.clone(), metrics::Server::default());
+    let node = Node::open(config).await?;
+    metrics.move_to(node.config().metrics_address, node).await?;
+    let listener = api::listen(&path).with_context(|| format!("listen on {}", path.display()))?;
+    // Before the first CRI call is answered, since cAdvisor looks for its socket only once.
+    api::containerd::start(node);
+    crate::fault::report("systemd", "report readiness", notify::ready());
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
+    let reloads = async {
+        while hangup.recv().await.is_some() {
+            reload::reload(node, &mut metrics).await;
+        }
+    };
+    tokio::select! {
+        () = api::serve(listener, node) => {}
+        () = reloads => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; pods keep running");
+    crate::layout::remove_file(&path)
+}
+
+fn configure_log(config: &Config) {
+    let level = match config.log_level {
+        LogLevel::Error => Level::ERROR,
+        LogLevel::Warn => Level::WARN,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Debug => Level::DEBUG,
+    };
+    let format = match config.log_format {
+        LogFormat::Text => log::Format::Text,
+        LogFormat::Json => log::Format::Json,
+    };
+    log::configure(level, format);
+}

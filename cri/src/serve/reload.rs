@@ -1,0 +1,32 @@
+//! SIGHUP: reading the settings again, and taking up those that a running daemon can.
+
+use anyhow::Result;
+use davit_linux::error::describe;
+
+use crate::api::metrics;
+use crate::counts;
+use crate::node::Node;
+
+/// Takes up all that it can, or after a mistake nothing.
+pub async fn reload(node: &'static Node, server: &mut metrics::Server) {
+    let outcome = attempt(node, server).await;
+    counts::count_reload(outcome.is_ok());
+    if let Err(error) = outcome {
+        tracing::error!(error = describe(&error), "cannot reload; the old settings stay");
+    }
+}
+
+async fn attempt(node: &'static Node, server: &mut metrics::Server) -> Result<()> {
+    let old = node.config();
+    let (new, waiting) = old.updated(old.sources.read()?);
+    let (changed, image_options) = (old.differences(&new), new.image_options()?);
+    // The last step that can fail.
+    server.move_to(new.metrics_address, node).await?;
+    super::configure_log(&new);
+    node.reconfigure(new, image_options);
+    if !waiting.is_empty() {
+        tracing::warn!(keys = ?waiting, "these settings change only at a restart");
+    }
+    tracing::info!(?changed, "reloaded the settings");
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! What a pod's containers share: `/etc/hosts`, `/etc/hostname`, `/etc/resolv.conf` and `/dev/shm`.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use davit_linux::error::found;
+use davit_linux::mount::{self, Attributes};
+use davit_proto::cri::DnsConfig;
+use davit_rootdir::RootDir;
+
+use super::Storage;
+use crate::id::PodId;
+use crate::request::PodRequest;
+use crate::spec::ETC;
+use crate::{host, layout};
+
+#[derive(Clone)]
+pub struct PodFiles {
+    etc: PathBuf,
+    shm: PathBuf,
+}
+
+impl PodFiles {
+    pub fn new(storage: &Storage, id: &PodId) -> Self {
+        Self { etc: storage.layout.etc_dir(id), shm: storage.layout.pod_dir(id).join("shm") }
+    }
+
+    pub fn etc(&self) -> &Path {
+        &self.etc
+    }
+
+    pub fn shm(&self, pod: &PodRequest) -> &Path {
+        if pod.isolation.ipc { &self.shm } else { "/dev/shm".as_ref() }
+    }
+
+    /// Blocks.
+    pub fn create(&self, pod: &PodRequest) -> Result<()> {
+        let hosts = |path| {
+            let content = found(std::fs::read(path)).with_context(|| format!("read {path}"));
+            content.map(Option::unwrap_or_default)
+        };
+        let resolver = match &pod.config.dns_config {
+            Some(dns) => resolv_conf(dns).into(),
+            None => hosts("/etc/resolv.conf")?,
+        };
+        let asked = Some(pod.config.hostname.clone()).filter(|name| !name.is_empty());
+        let hostname = asked.unwrap_or_else(host::name) + "\n";
+        let (uid, gid) = pod.isolation.root_ids();
+        std::fs::create_dir(&self.etc).with_context(|| format!("create {}", self.etc.display()))?;
+        for (name, content) in ETC.iter().zip([hosts("/etc/hosts")?, hostname.into(), resolver]) {
+            let path = self.etc.join(name);
+            std::fs::write(&path, content).with_context(|| format!("write {}", path.display()))?;
+            std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644))?;
+            std::os::unix::fs::chown(&path, Some(uid), Some(gid))?;
+        }
+        if pod.isolation.ipc {
+            let options =
+                ["mode=1777".into(), "size=64m".into(), format!("uid={uid}"), format!("gid={gid}")];
+            let shm = mount::new_filesystem("tmpfs", "shm", &options).context("create /dev/shm")?;
+            let set = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOEXEC;
+            Attributes { set, clear: 0 }.apply(&shm, false)?;
+            layout::create(&self.shm)?;
+            mount::attach(shm, RootDir::open(&self.shm)?).context("mount /dev/shm")?;
+        }
+        Ok(())
+    }
+
+    /// Blocks.
+    pub fn remove(&self) -> Result<()> {
+        mount::detach(&self.shm)?;
+        Ok(davit_rootdir::remove_tree(&self.etc)?)
+    }
+}
+
+fn resolv_conf(dns: &DnsConfig) -> String {
+    let line = |key, words: &[String]| {
+        if words.is_empty() { String::new() } else { format!("{key} {}\n", words.join(" ")) }
+    };
+    let servers: String = dns.servers.chunks(1).map(|server| line("nameserver", server)).collect();
+    line("search", &dns.searches) + &servers + &line("options", &dns.options)
+}

@@ -1,0 +1,183 @@
+//! What pods and containers have on disk: images, roots, volumes and the files of `/etc`.
+
+mod files;
+mod overlay;
+mod usage;
+mod user;
+mod volumes;
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::{Context, Result};
+use davit_image::{Image, Lease, Store};
+use davit_rootdir::{RootDir, Usage};
+
+pub use self::files::PodFiles;
+use self::overlay::Overlay;
+pub use self::overlay::try_overlay;
+use self::usage::DiskUsage;
+pub use self::usage::{empty_dir_bytes, log_bytes};
+use crate::config::Config;
+use crate::fault::fault;
+use crate::id::ContainerId;
+use crate::layout::{self, Layout};
+use crate::request::{ContainerRequest, Volume};
+use crate::spec::{self, User};
+use crate::task::lock;
+use crate::trace::Tracer;
+
+pub struct Storage {
+    pub images: Store,
+    layout: &'static Layout,
+}
+
+impl Storage {
+    pub fn open(config: &Config, layout: &'static Layout) -> Result<Self> {
+        Ok(Self { images: Store::open(&layout.images(), config.image_options()?)?, layout })
+    }
+
+    /// Images and writable layers share one file system, and the kubelet must see them as one.
+    pub fn mount_point(&self) -> PathBuf {
+        self.layout.images()
+    }
+
+    /// Its directory, and the file system that holds it.
+    pub fn disk(&self) -> Result<(&Path, rustix::fs::StatVfs)> {
+        let root = &self.layout.root;
+        Ok((root, rustix::fs::statvfs(root).with_context(|| format!("examine {root:?}"))?))
+    }
+
+    /// Tries a container's root. A full disk is no fault, or the kubelet would stop evicting pods.
+    pub fn check(&self) -> Result<()> {
+        let root = &self.layout.root;
+        let full = || {
+            self.disk()
+                .is_ok_and(|(_, fs)| fs.f_bavail < 64 || (fs.f_files > 0 && fs.f_favail < 64))
+        };
+        try_overlay(&root.join("trial"))
+            .or_else(|error| if full() { Ok(()) } else { Err(error) })
+            .with_context(|| format!("make a container's root in {}", root.display()))
+    }
+}
+
+/// A container's root and its volumes. All methods that touch them block.
+pub struct Root {
+    storage: &'static Storage,
+    /// Holds the writable layer and the anonymous volumes.
+    dir: PathBuf,
+    /// Holds the mounts.
+    bundle: PathBuf,
+    /// Keeps its images' layers on disk.
+    leases: Mutex<Vec<Lease>>,
+    usage: DiskUsage,
+}
+
+/// Whose files a container's are.
+pub struct Owner {
+    pub user_namespace: Option<PathBuf>,
+    /// The host's uid and gid of the container's root.
+    pub root_ids: (u32, u32),
+}
+
+/// What a root turned out to hold.
+pub struct Prepared {
+    pub image: Image,
+    pub volumes: Vec<Volume>,
+    pub user: User,
+}
+
+impl Root {
+    /// It makes nothing yet. `layers` are those that an earlier daemon leased for it.
+    pub fn new(
+        storage: &'static Storage,
+        id: &ContainerId,
+        created_at: i64,
+        layers: &[String],
+    ) -> Self {
+        let (dir, bundle) = (storage.layout.container_dir(id), storage.layout.bundle(id));
+        let lease = (!layers.is_empty()).then(|| storage.images.restore_lease(layers));
+        let (leases, usage) =
+            (Vec::from_iter(lease).into(), DiskUsage::new(dir.clone(), created_at));
+        Self { storage, dir, bundle, leases, usage }
+    }
+
+    pub fn prepare(
+        &self,
+        request: &ContainerRequest,
+        owner: &Owner,
+        volatile: bool,
+        trace: &Tracer,
+    ) -> Result<Prepared> {
+        let (name, target) = (&request.image.image, self.bundle.join(spec::ROOT));
+        let absent = || fault!(NotFound, "image {name:?} not found; pull it first");
+        let (image, layers) = self.lease(name).ok_or_else(absent)?;
+        layout::create(&self.dir).and_then(|()| layout::create(&self.bundle))?;
+        trace.step_here("mount the root", || self.mount(layers, Some(volatile), owner, &target))?;
+        let root = RootDir::open(target)?;
+        let volumes = trace.step_here("prepare the volumes", || {
+            self.prepare_volumes(&request.volumes, &image.config.volumes, &root, owner)
+        })?;
+        let user = user::resolve(&request.security, &image.config.user, &root)?;
+        Ok(Prepared { image, volumes, user })
+    }
+
+    /// The image, and the directories of its layers.
+    fn lease(&self, name: &str) -> Option<(Image, Vec<PathBuf>)> {
+        let (image, lease) = self.storage.images.lease(name)?;
+        let layers = lease.dirs();
+        lock(&self.leases).push(lease);
+        Some((image, layers))
+    }
+
+    /// Without `volatile` the overlay has no writable layer.
+    fn mount(
+        &self,
+        layers: Vec<PathBuf>,
+        volatile: Option<bool>,
+        owner: &Owner,
+        target: &Path,
+    ) -> Result<()> {
+        let store = self.storage.layout.images();
+        let id_map = owner.user_namespace.as_deref().map(|namespace| (namespace, store.as_path()));
+        let writable = volatile.map(|_| self.dir.as_path());
+        Overlay { layers, writable, volatile: volatile == Some(true), id_map }.mount(target)
+    }
+
+    /// The keys of the layers under the root and the image volumes.
+    pub fn layers(&self) -> Vec<String> {
+        lock(&self.leases).iter().flat_map(Lease::keys).collect()
+    }
+
+    /// The latest figure of all that it has written, and when that was measured. It does not block.
+    pub fn usage(&self) -> (i64, Usage) {
+        self.usage.latest()
+    }
+
+    /// The bytes in the writable layer and in the anonymous volumes, measured now.
+    pub fn measure(&self) -> (u64, u64) {
+        let volumes = usage::entries(&self.dir, volumes::ANONYMOUS);
+        (
+            usage::bytes_in(&self.dir.join("upper")),
+            volumes.iter().map(|dir| usage::bytes_in(dir)).sum(),
+        )
+    }
+
+    /// Takes the mounts out of the host's table. A running container has copies of its own.
+    pub fn detach(&self) -> Result<()> {
+        layout::unmount_entries(&self.bundle)
+    }
+
+    /// After a reboot. A volatile overlay's files cannot be trusted then, and no one can use them.
+    pub fn discard_writes(&self) -> Result<()> {
+        Ok(davit_rootdir::remove_tree(&self.dir.join("upper"))?)
+    }
+
+    /// The layers are let go last, as they may be mounted until then.
+    pub fn remove(&self) -> Result<()> {
+        davit_linux::failure::point("before 'delete the writable layer'")?;
+        davit_rootdir::remove_tree(&self.dir).context("delete the writable layer")?;
+        lock(&self.leases).clear();
+        Ok(())
+    }
+}
