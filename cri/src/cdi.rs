@@ -132,8 +132,10 @@ impl DeviceNode {
     }
 }
 
+pub type Names = BTreeSet<String>;
+
 /// The devices that a container names, by its field or by annotation.
-pub fn names(config: &ContainerConfig) -> BTreeSet<String> {
+pub fn names(config: &ContainerConfig) -> Names {
     let annotations =
         config.annotations.iter().filter(|(key, _)| key.starts_with(ANNOTATION_PREFIX));
     let annotated = annotations.flat_map(|(_, names)| names.split(','));
@@ -142,7 +144,7 @@ pub fn names(config: &ContainerConfig) -> BTreeSet<String> {
 }
 
 /// What those devices need. Blocks.
-pub fn edits(dirs: &[PathBuf], names: &BTreeSet<String>) -> Result<spec::Edits> {
+pub fn edits(dirs: &[PathBuf], names: &Names) -> Result<spec::Edits> {
     let mut edits = spec::Edits::default();
     let (specifications, problems) = read_all(dirs);
     let mut used = BTreeSet::new();

@@ -1,5 +1,6 @@
 //! A container: a root, a task in its pod's sandbox, a state and a record.
 
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -7,11 +8,11 @@ use anyhow::Result;
 use tokio::sync::watch;
 
 use super::records::ContainerRecord;
-use super::teardown::Holdings;
-use super::{Change, Pod, State};
+use super::transition::transition;
+use super::{Change, Node, Pod, State};
 use crate::fault::require;
 use crate::id::ContainerId;
-use crate::sandbox::{Cause, Report, Task};
+use crate::sandbox::{Cause, Task};
 use crate::storage::Root;
 use crate::task::lock;
 use crate::trace::Tracer;
@@ -20,18 +21,20 @@ use crate::{record, request};
 pub struct Container {
     pub id: ContainerId,
     pub pod: Arc<Pod>,
-    pub(super) holdings: Arc<Holdings>,
+    pub task: Task,
+    pub root: Root,
     pub(super) trace: Tracer,
+    pub(super) record_path: PathBuf,
     /// Held while it is started, updated, released or removed. A stop does without it.
     pub(super) lifecycle: tokio::sync::Mutex<Remains>,
     /// The stop signal goes once, however often the kubelet repeats StopContainer.
     pub(super) stop_signal_sent: AtomicBool,
-    /// Without its report, which is the state's.
+    /// The state is added to it when it is saved.
     record: Mutex<ContainerRecord>,
     state: watch::Sender<State>,
 }
 
-/// How far the teardown of its holdings has come.
+/// How far the teardown has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Remains {
     All,
@@ -40,34 +43,27 @@ pub(super) enum Remains {
 }
 
 impl Container {
+    /// It makes nothing yet.
     pub(super) fn new(
+        node: &'static Node,
         id: ContainerId,
         pod: Arc<Pod>,
-        holdings: Arc<Holdings>,
         mut record: ContainerRecord,
     ) -> Arc<Self> {
-        let lost = std::mem::take(&mut record.lost);
-        let report = record.report.take().map(|stored| Report::from_stored(stored, lost));
+        let state = State::from_stored(record.state.take(), std::mem::take(&mut record.lost));
+        let trace = pod.trace.of_container(&record.config);
         Arc::new(Self {
-            trace: pod
-                .trace
-                .of_container(record.config.metadata.as_ref().map_or("", |data| &data.name)),
+            task: Task::new(&id, pod.sandbox.clone(), trace.clone()),
+            root: Root::new(&node.storage, &id, record.created_at, &record.layers),
+            record_path: node.layout.container_record(&id),
             lifecycle: tokio::sync::Mutex::new(Remains::All),
             stop_signal_sent: AtomicBool::new(false),
             record: Mutex::new(record),
-            state: watch::Sender::new(report.map_or(State::Created, State::from)),
+            state: watch::Sender::new(state),
             id,
             pod,
-            holdings,
+            trace,
         })
-    }
-
-    pub fn task(&self) -> &Task {
-        &self.holdings.task
-    }
-
-    pub fn root(&self) -> &Root {
-        &self.holdings.root
     }
 
     pub fn record(&self) -> MutexGuard<'_, ContainerRecord> {
@@ -79,13 +75,20 @@ impl Container {
         request::container_name(&self.pod.id, &self.record().config)
     }
 
-    /// Writes the record as it now stands. The caller holds the lifecycle lock.
-    pub(super) async fn save(&self, step: &'static str) -> Result<()> {
-        let (path, mut record) = (self.holdings.record_path.clone(), self.record().clone());
-        if let Some((stored, lost)) = self.state().report().map(Report::into_stored) {
-            (record.report, record.lost) = (Some(stored), lost);
-        }
-        self.trace.blocking_step(step, move || record::save(&path, &record)).await
+    /// Writes the record as it now stands. Only one caller at a time may. Blocks.
+    pub(super) fn save(&self, step: &'static str) -> Result<()> {
+        let mut record = self.record().clone();
+        (record.state, record.lost) = self.state().to_stored();
+        self.trace.step_here(step, || record::save(&self.record_path, &record))
+    }
+
+    /// Runs work on it that blocks, away from the threads that serve.
+    pub(super) async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let own = self.clone();
+        crate::task::blocking(move || work(&own)).await
     }
 
     pub fn state(&self) -> State {
@@ -97,16 +100,16 @@ impl Container {
         let _ = self.state.subscribe().wait_for(wanted).await;
     }
 
-    /// Moves to another state if [`State::advance`] allows it, and tells of the changes.
+    /// Moves to another state if [`transition`] allows it, and tells of the changes.
     pub(super) fn advance(&self, to: State) {
-        let (exit, mut changes) = (to.exit().cloned(), None);
+        let mut changes = None;
         self.state.send_if_modified(|state| {
-            changes = state.advance(to);
-            changes.is_some()
+            changes = transition(state, &to);
+            changes.inspect(|_| *state = to.clone()).is_some()
         });
         let (container, pod) = (&*self.id, &*self.pod.id);
         for &change in changes.unwrap_or_default() {
-            match exit.as_ref().filter(|_| change == Change::Stopped) {
+            match to.exit().filter(|_| change == Change::Stopped) {
                 None => tracing::info!(container, pod, "container started"),
                 Some(exit) => {
                     let oom_killed = exit.cause == Cause::OutOfMemory;
@@ -122,16 +125,12 @@ impl Container {
         let (id, state) = (&self.id, self.state());
         let (runs, name) = (state.running().is_some(), state.name());
         require!(runs, FailedPrecondition, "container {id} is not running: it is in {name}");
-        Ok(self.task())
+        Ok(&self.task)
     }
 
     /// Output that could not be logged. While the container runs, only its sandbox knows.
     pub async fn dropped_log_bytes(&self) -> u64 {
         let live = async { self.running_task().ok()?.dropped_log_bytes().await }.await;
         live.or_else(|| Some(self.state().run()?.dropped_log_bytes)).unwrap_or(0)
-    }
-
-    pub async fn reopen_log(&self) -> Result<()> {
-        self.trace.step("reopen the log", self.running_task()?.reopen_log()).await
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use davit_linux::signal::Signal;
 use davit_proto::cri::LinuxContainerResources;
 use tokio::time::timeout;
@@ -39,9 +39,7 @@ impl Container {
         if state == State::Created {
             self.pod.require_ready()?;
             let record = self.record().clone();
-            self.advance(
-                self.task().start(&record.config, record.log_path, &self.trace).await?.into(),
-            );
+            self.advance(self.task.start(&record.config, record.log_path).await?);
             tokio::spawn(self.clone().monitor());
         }
         let State::Exited(Exit { run: None, cause, .. }) = self.state() else { return Ok(()) };
@@ -52,7 +50,7 @@ impl Container {
     /// Follows a started container to its exit, and then frees what only a running one needs.
     pub(super) async fn monitor(self: Arc<Self>) {
         if let Some(run) = self.state().running() {
-            let follow = async { self.advance(self.task().wait(run).await.into()) };
+            let follow = async { self.advance(self.task.wait(run).await) };
             let ((), settled) = tokio::join!(follow, self.settle());
             report(&self.id, "record the start", settled);
         }
@@ -61,16 +59,16 @@ impl Container {
 
     /// After a start: every later container would have to copy and drop this one's mounts, so they
     /// leave the host's table.
-    async fn settle(&self) -> Result<()> {
+    async fn settle(self: &Arc<Self>) -> Result<()> {
         let remains = self.lifecycle.lock().await;
         if *remains != Remains::All {
             return Ok(());
         }
-        let holdings = self.holdings.clone();
-        self.trace
-            .blocking_step("detach the root from the host", move || holdings.root.detach())
-            .await?;
-        self.save("record the start").await
+        let settled = self.blocking(|own| {
+            own.trace.step_here("detach the root from the host", || own.root.detach())?;
+            own.save("record the start")
+        });
+        settled.await
     }
 
     /// After a restart: learns of a start that the earlier daemon may have asked for. Calls on the
@@ -80,7 +78,7 @@ impl Container {
         if self.state() != State::Created {
             return;
         }
-        let mut asking = pin!(self.task().find_out());
+        let mut asking = pin!(self.task.find_out());
         let answer = match timeout(PATIENCE, &mut asking).await {
             Ok(answer) => answer,
             Err(_) => {
@@ -89,14 +87,14 @@ impl Container {
                 asking.await
             }
         };
-        self.advance(match answer {
-            Ok(Some(report)) => report.into(),
-            Err(_) if self.state() == State::Unknown => {
-                State::Exited(self.task().orphaned(None).await)
-            }
-            Ok(None) | Err(_) => return self.advance(State::Created),
-        });
-        tokio::spawn(self.clone().monitor());
+        let state = match answer {
+            None if self.state() == State::Unknown => self.task.orphaned(None).await,
+            answer => answer.unwrap_or(State::Created),
+        };
+        self.advance(state.clone());
+        if state != State::Created {
+            tokio::spawn(self.clone().monitor());
+        }
     }
 
     /// Waits out a start in flight, and stops the container if it runs.
@@ -113,7 +111,7 @@ impl Container {
         if is_still(&self.state()) {
             return Ok(());
         }
-        let signal = async |step, signal| self.trace.step(step, self.task().signal(signal)).await;
+        let signal = async |step, signal| self.trace.step(step, self.task.signal(signal)).await;
         let ends_within = async |limit| timeout(limit, self.reaches(is_still)).await.is_ok();
 
         if !grace.is_zero() {
@@ -128,11 +126,11 @@ impl Container {
             }
         }
         // A signal does not reach a container that is still starting.
-        let (in_doubt, killed) =
-            (self.state() == State::Unknown, signal("kill the container", Signal::KILL).await);
+        let in_doubt = self.state() == State::Unknown;
+        let killed = signal("kill the container", Signal::KILL).await;
         if in_doubt || killed.is_err() {
             report(&self.id, "kill the container through its shim", killed);
-            self.task().kill_all();
+            self.task.kill_all();
         }
         require!(
             ends_within(PATIENCE).await,
@@ -143,7 +141,11 @@ impl Container {
         Ok(())
     }
 
-    pub async fn update(&self, host: &Host, change: LinuxContainerResources) -> Result<()> {
+    pub async fn update(
+        self: &Arc<Self>,
+        host: &Host,
+        change: LinuxContainerResources,
+    ) -> Result<()> {
         let remains = self.lifecycle.lock().await;
         let (id, state) = (&self.id, self.state());
         let has_exited = *remains != Remains::All || state.exit().is_some();
@@ -153,34 +155,15 @@ impl Container {
         let limits = spec::limits(host, &merged)?;
 
         if state != State::Created {
-            let updated = self.trace.step("change the limits", self.task().update(&limits)).await;
-            updated.context("update the container's limits")?;
+            self.task.update(&limits).await?;
         }
-        let (holdings, edits) =
-            (self.holdings.clone(), Edits { resources: Some(limits), ..Edits::default() });
-        let rewrite =
-            move || holdings.task.write_spec(&holdings.task.spec::<Spec>()?.apply(edits)?);
-        self.trace.blocking_step("rewrite the bundle", rewrite).await?;
-        self.record().config.linux.get_or_insert_default().resources = Some(merged);
-        self.save("record the limits").await
-    }
-
-    /// Kills what is left, frees all but its files, and records the exit.
-    pub(super) async fn release(&self) -> Result<()> {
-        let mut remains = self.lifecycle.lock().await;
-        if *remains != Remains::All {
-            return Ok(());
-        }
-        self.holdings.release(&self.trace).await?;
-        self.conclude("the pod was stopped, and no exit was reported");
-        // A full disk must not keep it from stopping. Until a reboot the sandbox's copy serves.
-        report(&self.id, "record the exit", self.save("record the exit").await);
-        *remains = Remains::Files;
-        Ok(())
-    }
-
-    /// For a container of which nothing runs any more. `why` explains an exit that nobody saw.
-    pub(super) fn conclude(&self, why: &str) {
-        self.advance(State::Exited(self.task().last_known(self.state().running(), why)));
+        let edits = Edits { resources: Some(limits), ..Edits::default() };
+        let stored = self.blocking(move |own| {
+            let rewrite = || own.task.write_spec(&own.task.spec::<Spec>()?.apply(edits)?);
+            own.trace.step_here("rewrite the bundle", rewrite)?;
+            own.record().config.linux.get_or_insert_default().resources = Some(merged);
+            own.save("record the limits")
+        });
+        stored.await
     }
 }

@@ -1,33 +1,34 @@
 //! The lives of pods and containers: their states, records, events and recovery.
 //!
-//! [`Node`] wires the parts together. `pods` and `containers` make and list, `lifecycle` takes a
-//! container from its start to its exit, and `teardown` frees what either held.
+//! [`Node`] wires the parts together. `run` makes a pod and `create` a container, `lifecycle` takes
+//! a container from its start to its exit, and `teardown` frees what either held.
 //!
 //! Locks are taken in this order: a pod's `lifecycle`, a container's `lifecycle`, and then a pod's
 //! `saving` or the network's lock on plugins. Every other lock is held for an instant and never
 //! across a wait. Lists and statuses take only those, and so wait for no mutation.
 
 mod container;
-mod containers;
+mod create;
 mod events;
 mod health;
 mod leftovers;
 mod lifecycle;
 mod names;
 mod pod;
-mod pods;
 mod pull;
 mod records;
 mod recovery;
-mod state;
+mod run;
 mod table;
 mod teardown;
+mod transition;
 
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 
 pub use self::container::Container;
+pub use self::create::create_container;
 use self::events::Events;
 pub use self::events::{Change, Event};
 use self::health::Health;
@@ -35,7 +36,7 @@ pub use self::leftovers::Leftovers;
 use self::names::Names;
 pub use self::pod::Pod;
 pub use self::pull::pull;
-pub use self::state::State;
+pub use self::run::run_pod;
 use self::table::Table;
 use crate::config::Config;
 use crate::host::Host;
@@ -43,6 +44,7 @@ use crate::id::{ContainerId, PodId};
 use crate::layout::Layout;
 use crate::network::Network;
 use crate::sandbox::Sandboxes;
+pub use crate::sandbox::State;
 use crate::storage::Storage;
 use crate::task::lock;
 use crate::trace::Traces;
@@ -108,6 +110,16 @@ impl Node {
         self.storage.images.set_options(images);
         self.network.reconfigure(config.cni());
         *lock(&self.config) = config.into();
+    }
+
+    fn list_container(&self, container: &Arc<Container>) {
+        container.pod.adopt(container);
+        self.containers.insert(container.id.clone(), container.clone());
+    }
+
+    /// It covers a pod that is not listed yet: the record is written before anything else is made.
+    pub fn recorded_pod(&self, id: &PodId) -> Result<Option<records::PodRecord>> {
+        crate::record::load(&self.layout.pod_record(id))
     }
 
     /// Why no container can run, if none can.

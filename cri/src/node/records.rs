@@ -3,7 +3,7 @@
 use davit_proto::cri;
 use prost::Message;
 
-use crate::sandbox::{Placement, StoredReport};
+use crate::sandbox::{Placement, StoredState};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct PodRecord {
@@ -66,7 +66,7 @@ pub struct ContainerRecord {
     pub log_path: String,
     /// Absent until it has been started.
     #[prost(message, optional, tag = 12)]
-    pub report: Option<StoredReport>,
+    pub state: Option<StoredState>,
     /// Why its exit code is unknown, if it is.
     #[prost(string, tag = 13)]
     pub lost: String,

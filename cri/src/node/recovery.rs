@@ -11,8 +11,7 @@ use anyhow::Result;
 use futures_util::future::join_all;
 
 use super::records::{ContainerRecord, Phase, PodRecord};
-use super::teardown::Holdings;
-use super::{Container, Node, Pod, State};
+use super::{Container, Node, Pod, State, run};
 use crate::fault::report;
 use crate::id::{ContainerId, Id, PodId};
 use crate::layout::{self, Layout};
@@ -31,8 +30,8 @@ pub struct Stored {
 struct Unlisted {
     half_made: Vec<Arc<Pod>>,
     /// These have no record.
-    pods: Vec<PodId>,
-    containers: Vec<ContainerId>,
+    pods: Vec<Arc<Pod>>,
+    containers: Vec<Arc<Container>>,
 }
 
 /// It changes nothing, so that what a newer release left is refused untouched.
@@ -63,7 +62,7 @@ pub fn recover(node: &'static Node, Stored { pods, containers }: Stored) -> Resu
     for (id, record) in pods {
         let Some(record) = record else {
             record::set_aside(&node.layout.pod_record(&id));
-            unlisted.pods.push(id);
+            unlisted.pods.push(stand_in(node, id));
             continue;
         };
         match Arc::new(Pod::restore(node, id, record)?) {
@@ -75,13 +74,23 @@ pub fn recover(node: &'static Node, Stored { pods, containers }: Stored) -> Resu
         let pod = record.as_ref().and_then(|record| node.pods.get(&record.pod_id).ok());
         match record.zip(pod) {
             Some((record, pod)) => list_container(node, id, record, pod),
-            None => unlisted.containers.push(id),
+            None => {
+                let pod = stand_in(node, PodId::random()?);
+                unlisted.containers.push(Container::new(node, id, pod, Default::default()));
+            }
         }
     }
     // Only now, so that a pod whose sandbox has broken knows all its containers.
     node.pods.all().into_iter().for_each(|pod| drop(tokio::spawn(pod.watch())));
     tokio::spawn(clear_away(node, unlisted));
     Ok(())
+}
+
+/// A pod of which only the id is known. It may have anything that a pod can have.
+fn stand_in(node: &'static Node, id: PodId) -> Arc<Pod> {
+    let (mut request, trace) = (PodRequest::default(), Tracer::new(id.clone(), Default::default()));
+    request.isolation.network = true;
+    Arc::new(Pod::new(node, id, request, None, trace))
 }
 
 fn list_pod(node: &Node, pod: Arc<Pod>) -> Result<()> {
@@ -95,17 +104,17 @@ fn list_pod(node: &Node, pod: Arc<Pod>) -> Result<()> {
 
 fn list_container(node: &'static Node, id: ContainerId, record: ContainerRecord, pod: Arc<Pod>) {
     let same_boot = record.boot_id == node.host.boot_id;
-    let holdings = Holdings::new(node, &id, Some(&pod), record.created_at, &record.layers);
-    let container = Container::new(id, pod, holdings.clone(), record);
+    let container = Container::new(node, id, pod, record);
     node.container_names.restore(container.name(), container.id.clone());
     node.list_container(&container);
 
     let recorded_exit = container.state().exit().is_some();
     if !same_boot {
         container.conclude("the node rebooted");
-        tokio::task::spawn_blocking(move || holdings.root.discard_writes());
-    } else if let Some(report) = container.task().recorded() {
-        container.advance(report.into());
+        let own = container.clone();
+        tokio::task::spawn_blocking(move || own.root.discard_writes());
+    } else {
+        container.advance(container.task.recorded());
     }
     match container.state() {
         State::Created => drop(tokio::spawn(container.find_out())),
@@ -115,16 +124,15 @@ fn list_container(node: &'static Node, id: ContainerId, record: ContainerRecord,
 }
 
 async fn clear_away(node: &'static Node, unlisted: Unlisted) {
-    for id in unlisted.containers {
-        let undone = Holdings::new(node, &id, None, 0, &[]).undo().await;
-        report(&id, "remove a container that has no record", undone);
+    for container in unlisted.containers {
+        report(&container.id, "remove a container that has no record", container.undo().await);
     }
     node.storage.images.collect_garbage();
     let rollbacks = unlisted.half_made.iter().map(async |pod| {
         settle(node, pod).await;
-        node.roll_back_pod(pod).await;
+        run::roll_back(node, pod).await;
     });
-    tokio::join!(join_all(unlisted.pods.into_iter().map(|id| undo_unrecorded(node, id))), async {
+    tokio::join!(join_all(unlisted.pods.iter().map(|pod| undo_unrecorded(node, pod))), async {
         join_all(rollbacks).await;
         report("", "collect the network's garbage", node.network.collect_garbage().await);
     });
@@ -140,12 +148,9 @@ async fn settle(node: &Node, pod: &Pod) {
 
 /// Nobody else knows of its address, and just after a boot the network's agent is often down. So
 /// this goes on trying.
-async fn undo_unrecorded(node: &'static Node, id: PodId) {
-    let (mut request, trace) = (PodRequest::default(), Tracer::new(id.clone(), Default::default()));
-    request.isolation.network = true;
-    let (pod, mut pause) =
-        (Arc::new(Pod::new(node, id, request, None, trace)), Duration::from_secs(1));
-    settle(node, &pod).await;
+async fn undo_unrecorded(node: &Node, pod: &Arc<Pod>) {
+    settle(node, pod).await;
+    let mut pause = Duration::from_secs(1);
     while let failed @ Err(_) = pod.undo().await {
         report(&pod.id, "remove a pod that has no record", failed);
         tokio::time::sleep(pause).await;

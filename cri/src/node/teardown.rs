@@ -1,20 +1,18 @@
 //! The one teardown, of a pod and of a container. It serves removal, rollback and recovery. Each of
 //! its steps looks at what is there, so it can be repeated after any failure.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::join_all;
 
+use super::container::Remains;
 use super::records::Phase;
-use super::{Change, Node, Pod};
+use super::{Change, Container, Node, Pod};
+use crate::counts::COUNTS;
 use crate::fault::report;
-use crate::id::ContainerId;
-use crate::sandbox::Task;
-use crate::storage::Root;
-use crate::trace::Tracer;
+use crate::network::Abandoned;
 use crate::{layout, task};
 
 impl Pod {
@@ -85,59 +83,97 @@ impl Pod {
     }
 
     /// Deletes the record of a pod that has been torn down.
-    pub(super) async fn forget(&self) -> Result<()> {
+    async fn forget(&self) -> Result<()> {
         let (_alone, path) = (self.lifecycle.write().await, self.record_path.clone());
         self.trace.blocking_step("forget the pod", move || layout::remove_file(&path)).await
     }
 }
 
-/// All that a container has on the node, whether or not it was ever listed.
-pub struct Holdings {
-    pub task: Task,
-    pub root: Root,
-    pub record_path: PathBuf,
-}
-
-impl Holdings {
-    /// It makes nothing yet. `layers` are those that an earlier daemon leased for it.
-    pub fn new(
-        node: &'static Node,
-        id: &ContainerId,
-        pod: Option<&Pod>,
-        created_at: i64,
-        layers: &[String],
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            task: Task::new(&node.sandboxes, id, pod.map(|pod| pod.sandbox.clone())),
-            root: Root::new(&node.storage, id, created_at, layers),
-            record_path: node.layout.container_record(id),
-        })
+impl Container {
+    /// Kills what is left, frees all but its files, and records the exit.
+    pub(super) async fn release(self: &Arc<Self>) -> Result<()> {
+        let mut remains = self.lifecycle.lock().await;
+        if *remains != Remains::All {
+            return Ok(());
+        }
+        self.free().await?;
+        self.conclude("the pod was stopped, and no exit was reported");
+        // A full disk must not keep it from stopping. Until a reboot the sandbox's copy serves.
+        report(&self.id, "record the exit", self.blocking(|own| own.save("record the exit")).await);
+        *remains = Remains::Files;
+        Ok(())
     }
 
-    /// Kills what is left, and frees all that only a container that can still run needs.
-    pub async fn release(self: &Arc<Self>, trace: &Tracer) -> Result<()> {
-        self.task.delete_runtime_state(trace).await?;
+    /// For a container of which nothing runs any more. `why` explains an exit that nobody saw.
+    pub(super) fn conclude(&self, why: &str) {
+        self.advance(self.task.last_known(self.state().running(), why));
+    }
+
+    /// Leaves nothing of a container that is not listed.
+    pub(super) async fn undo(self: &Arc<Self>) -> Result<()> {
+        self.free().await?;
+        self.erase().await
+    }
+
+    async fn free(self: &Arc<Self>) -> Result<()> {
+        self.task.delete_runtime_state().await?;
         let own = self.clone();
         let free = move || own.task.release().and_then(|()| own.root.detach());
-        trace.blocking_step("remove the container's cgroup and mounts", free).await
+        self.trace.blocking_step("remove the container's cgroup and mounts", free).await
     }
 
-    /// Deletes what [`Self::release`] left. The record goes first, so that a crash leaves only
-    /// files, which recovery sweeps away.
-    pub async fn remove(self: &Arc<Self>, trace: &Tracer) -> Result<()> {
-        self.task.delete_runtime_state(trace).await?;
+    /// The record goes first, so that a crash leaves only files, which recovery sweeps away.
+    async fn erase(self: &Arc<Self>) -> Result<()> {
+        self.task.delete_runtime_state().await?;
         let own = self.clone();
-        let remove = move || {
+        let erase = move || {
             layout::remove_file(&own.record_path)?;
             own.task.remove().and_then(|()| own.root.remove())
         };
-        trace.blocking_step("delete the container's files", remove).await
+        self.trace.blocking_step("delete the container's files", erase).await
+    }
+}
+
+impl Node {
+    pub async fn remove_pod(&self, pod: &Arc<Pod>) -> Result<()> {
+        pod.stop().await?;
+        let containers = pod.containers();
+        let removed = join_all(containers.iter().map(|one| self.remove_container(one))).await;
+        removed.into_iter().collect::<Result<()>>()?;
+        pod.forget().await?;
+        self.pod_names.release(&pod.request.name(), &pod.id).await;
+        if self.pods.remove(&pod.id) {
+            tracing::info!(pod = &*pod.id, "pod removed");
+            pod.emit(Change::Deleted, None);
+        }
+        Ok(())
     }
 
-    /// Leaves nothing of a container that is not listed. No trace shows this.
-    pub async fn undo(self: &Arc<Self>) -> Result<()> {
-        let trace = Tracer::new(crate::id::PodId::random()?, Default::default());
-        self.release(&trace).await?;
-        self.remove(&trace).await
+    /// Removes a pod even if its network cannot be torn down, and returns what that leaves.
+    pub async fn force_remove_pod(&self, pod: &Arc<Pod>) -> Result<Abandoned> {
+        let mut abandoned = Abandoned::default();
+        if let Err(error) = pod.stop().await {
+            let _alone = pod.lifecycle.write().await;
+            abandoned = pod.link.abandon(error)?;
+        }
+        self.remove_pod(pod).await.map(|()| abandoned)
+    }
+
+    pub async fn remove_container(&self, container: &Arc<Container>) -> Result<()> {
+        report(&container.id, "stop the container", container.stop(Duration::ZERO).await);
+        container.release().await?;
+        let mut remains = container.lifecycle.lock().await;
+        if *remains == Remains::Nothing {
+            return Ok(());
+        }
+        container.erase().await?;
+        *remains = Remains::Nothing;
+        let dropped = container.dropped_log_bytes().await;
+        task::lock(&COUNTS).dropped_by_removed += dropped;
+        self.container_names.release(&container.name(), &container.id).await;
+        self.containers.remove(&container.id);
+        container.pod.disown(container);
+        container.pod.emit(Change::Deleted, Some(container));
+        Ok(())
     }
 }

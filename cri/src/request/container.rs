@@ -15,7 +15,7 @@ use crate::text::text;
 pub struct ContainerRequest {
     pub config: cri::ContainerConfig,
     pub name: String,
-    pub image: cri::ImageSpec,
+    pub image: String,
     pub security: cri::LinuxContainerSecurityContext,
     pub resources: cri::LinuxContainerResources,
     pub pid: PidChoice,
@@ -29,6 +29,7 @@ pub struct ContainerRequest {
 }
 
 /// Whose PID namespace a container gets.
+#[derive(PartialEq)]
 pub enum PidChoice {
     Host,
     Own,
@@ -50,8 +51,8 @@ impl ContainerRequest {
     pub fn parse(config: cri::ContainerConfig, pod: &PodRequest) -> Result<Self> {
         let name = config.metadata.clone().unwrap_or_default().name;
         require!(!name.is_empty(), InvalidArgument, "a container needs metadata with a name");
-        let image = config.image.clone().unwrap_or_default();
-        require!(!image.image.is_empty(), InvalidArgument, "a container needs an image");
+        let image = config.image.clone().unwrap_or_default().image;
+        require!(!image.is_empty(), InvalidArgument, "a container needs an image");
         let linux = config.linux.clone().unwrap_or_default();
         let security = linux.security_context.unwrap_or_default();
         require!(

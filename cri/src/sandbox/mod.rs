@@ -3,7 +3,7 @@
 //! Cgroups, pids and the shim stay behind these types. There is one kind of sandbox, `native`.
 
 mod native;
-mod report;
+mod state;
 
 pub use self::native::interfaces::Interface;
 pub use self::native::sample::{Pressure, Resource, Sample};
@@ -11,7 +11,7 @@ pub use self::native::series::{Reading, descriptors};
 pub use self::native::{
     Finished, Launch, Placement, Programs, Sandbox, Sandboxes, Task, check_version,
 };
-pub use self::report::{Cause, Exit, Report, Run, StoredReport};
+pub use self::state::{Cause, Exit, Run, State, StoredState};
 
 /// How the host knows a pod or a container. It is for showing to people and to monitoring.
 pub struct Details {

@@ -109,7 +109,7 @@ impl Root {
         volatile: bool,
         trace: &Tracer,
     ) -> Result<Prepared> {
-        let (name, target) = (&request.image.image, self.bundle.join(spec::ROOT));
+        let (name, target) = (&request.image, self.bundle.join(spec::ROOT));
         let absent = || fault!(NotFound, "image {name:?} not found; pull it first");
         let (image, layers) = self.lease(name).ok_or_else(absent)?;
         layout::create(&self.dir).and_then(|()| layout::create(&self.bundle))?;

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use davit_linux::{clock, failure};
-use davit_proto::cri::PodSandboxMetadata;
+use davit_proto::cri::{ContainerConfig, PodSandboxMetadata};
 
 pub use self::span::Span;
 use crate::id::PodId;
@@ -93,13 +93,14 @@ impl Trace {
 }
 
 impl Tracer {
-    /// Unless [`Traces::begin`] makes it, nobody can look it up.
+    /// Nobody can look it up, unless it is [`Traces::begin`] that makes it.
     pub fn new(pod: PodId, metadata: PodSandboxMetadata) -> Self {
         let trace = Arc::new(Trace { pod, metadata, steps: Mutex::default() });
         Self { trace, container: "".into() }
     }
 
-    pub fn of_container(&self, name: &str) -> Self {
+    pub fn of_container(&self, config: &ContainerConfig) -> Self {
+        let name = config.metadata.as_ref().map_or("", |metadata| &metadata.name);
         Self { trace: self.trace.clone(), container: excerpt(name).into() }
     }
 

@@ -16,11 +16,11 @@ impl Tracer {
         Span { serial: self.begin(excerpt(name).into()), tracer: self.clone() }
     }
 
-    /// Notes a failure, unless it was the last step's.
-    pub fn refusal(&self, name: &str, error: &anyhow::Error) {
+    /// Notes the failure of work that began at `since`, unless one of its steps has.
+    pub fn refusal(&self, name: &str, since: i64, error: &anyhow::Error) {
         let message = davit_linux::error::describe(error);
-        let last = lock(&self.trace.steps).back().and_then(|step| step.error.clone());
-        if !last.is_some_and(|last| message.contains(&last)) {
+        let tells = |step: &Step| step.error.as_ref().is_some_and(|own| message.contains(own));
+        if !lock(&self.trace.steps).iter().any(|step| step.began >= since && tells(step)) {
             self.span(name).end(Some(&message));
         }
     }

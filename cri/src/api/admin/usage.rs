@@ -41,7 +41,7 @@ fn of_pod(pod: &Pod) -> PodUsage {
 
 fn of_container(container: &Container) -> ContainerUsage {
     let record = container.record().clone();
-    let (writable_bytes, volume_bytes) = container.root().measure();
+    let (writable_bytes, volume_bytes) = container.root.measure();
     ContainerUsage {
         id: container.id.to_string(),
         name: record.config.metadata.unwrap_or_default().name,

@@ -25,7 +25,7 @@ const START_PATIENCE: Duration = Duration::from_secs(5);
 pub fn container(node: &Node, id: &str) -> Result<Container> {
     let id = parse(id)?;
     if let Some(container) = node.containers.find(&id)? {
-        let spec: serde_json::Value = container.task().spec()?;
+        let spec: serde_json::Value = container.task.spec()?;
         let record = container.record();
         let labels = with_kind(&record.config.labels, "container");
         return Ok(describe(&id, labels, &record.image_name, &spec, record.created_at));
@@ -45,7 +45,7 @@ pub async fn task(node: &Node, id: &str) -> Result<Process> {
             container.reaches(|state| matches!(state, State::Running(_) | State::Exited(_)));
         let started = tokio::time::timeout(START_PATIENCE, started).await;
         started.map_err(|_| fault!(NotFound, "container {id} has not been started"))?;
-        container.task().details(container.state().running()).pid
+        container.task.details(container.state().running()).pid
     } else {
         Some(node.sandboxes.witness(&id).await?.ok_or_else(|| unknown(&id))?)
     };

@@ -11,9 +11,9 @@ use super::lists::batches;
 use super::status::{container_details, details, pod_details};
 use super::{Cri, stats};
 use crate::api::{Items, Reply, reply, status_of};
-use crate::config;
 use crate::request::{ContainerRequest, PodRequest};
 use crate::task::detached;
+use crate::{config, node};
 
 /// A timeout in the protocol's whole seconds. Zero or less is none.
 fn seconds(timeout: i64) -> Duration {
@@ -64,7 +64,7 @@ impl RuntimeService for Cri {
         let RunPodSandboxRequest { config, runtime_handler } = request.into_inner();
         let request =
             PodRequest::parse(config.unwrap_or_default(), runtime_handler).map_err(status_of)?;
-        let id = self.node.run_pod(request).await;
+        let id = node::run_pod(self.node, request).await;
         reply(id.map(|id| RunPodSandboxResponse { pod_sandbox_id: id.to_string() }))
     }
 
@@ -135,12 +135,13 @@ impl RuntimeService for Cri {
         let CreateContainerRequest { pod_sandbox_id, config, .. } = request.into_inner();
         let (pod, config) =
             (self.pod(&pod_sandbox_id).map_err(status_of)?, config.unwrap_or_default());
-        let trace = pod.trace.of_container(config.metadata.as_ref().map_or("", |data| &data.name));
+        let (trace, began) = (pod.trace.of_container(&config), davit_linux::clock::now());
         let create = async {
             let request = ContainerRequest::parse(config, &pod.request)?;
-            self.node.create_container(pod, request).await
+            node::create_container(self.node, pod, request).await
         };
-        let id = create.await.inspect_err(|error| trace.refusal("create the container", error));
+        let refused = |error: &_| trace.refusal("create the container", began, error);
+        let id = create.await.inspect_err(refused);
         reply(id.map(|id| CreateContainerResponse { container_id: id.to_string() }))
     }
 
@@ -203,7 +204,7 @@ impl RuntimeService for Cri {
         request: Request<ReopenContainerLogRequest>,
     ) -> Reply<ReopenContainerLogResponse> {
         let container = self.container(&request.get_ref().container_id).map_err(status_of)?;
-        let reopened = detached(async move { container.reopen_log().await }).await;
+        let reopened = detached(async move { container.running_task()?.reopen_log().await }).await;
         reply(reopened.map(|()| ReopenContainerLogResponse {}))
     }
 

@@ -16,13 +16,13 @@ fn value(value: u64) -> Option<UInt64Value> {
 }
 
 fn sample_of(container: &Container) -> Option<Sample> {
-    container.state().running().and_then(|_| container.task().sample())
+    container.state().running().and_then(|_| container.task.sample())
 }
 
 /// A container that is not running has only its disk use.
 pub fn of_container(node: &Node, container: &Container) -> cri::ContainerStats {
     let cri::Container { id, metadata, labels, annotations, .. } = container_summary(container);
-    let (sample, (timestamp, used)) = (sample_of(container), container.root().usage());
+    let (sample, (timestamp, used)) = (sample_of(container), container.root.usage());
     cri::ContainerStats {
         attributes: Some(cri::ContainerAttributes { id, metadata, labels, annotations }),
         cpu: sample.as_ref().and_then(cpu),
@@ -36,7 +36,7 @@ pub fn of_container(node: &Node, container: &Container) -> cri::ContainerStats {
 pub fn of_pod(node: &Node, pod: &Pod) -> cri::PodSandboxStats {
     let cri::PodSandbox { id, metadata, labels, annotations, .. } = pod_summary(pod);
     let (containers, sample) = (pod.containers(), pod.sandbox.sample());
-    let processes = containers.iter().filter_map(|one| Some(one.task().sample()?.processes()));
+    let processes = containers.iter().filter_map(|one| Some(one.task.sample()?.processes()));
     let linux = cri::LinuxPodSandboxStats {
         cpu: sample.as_ref().and_then(cpu),
         memory: sample.as_ref().and_then(memory),
@@ -151,12 +151,12 @@ pub fn pod_metrics(_: &Node, pod: &Pod) -> cri::PodSandboxMetrics {
         let reading = Reading {
             sample: sample_of(container),
             interfaces: Vec::new(),
-            disk_bytes: Some(container.root().usage().1.bytes),
+            disk_bytes: Some(container.root.usage().1.bytes),
             cpu_shares: record.config.linux.and_then(|linux| Some(linux.resources?.cpu_shares)),
             started_at: container.state().run().map(|run| run.started_at),
         };
         let name = record.config.metadata.unwrap_or_default().name;
-        let labels = [&*name, &container.task().details(None).cgroup, &record.image_name, id];
+        let labels = [&*name, &container.task.details(None).cgroup, &record.image_name, id];
         cri::ContainerMetrics { container_id: id.to_string(), metrics: metrics(reading, labels) }
     };
     let (sample, interfaces) = (pod.sandbox.sample(), pod.sandbox.interfaces());

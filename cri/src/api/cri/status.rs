@@ -67,12 +67,12 @@ pub fn pod_details(pod: &Pod) -> Value {
 }
 
 pub fn container_details(container: &Container, dropped: u64) -> Value {
-    let details = container.task().details(container.state().running());
+    let details = container.task.details(container.state().running());
     json!({
         "sandboxID": &*container.pod.id,
         "pid": details.pid.unwrap_or(0),
         "bundle": details.directory,
         "droppedLogBytes": dropped,
-        "runtimeSpec": container.task().spec::<Value>().ok(),
+        "runtimeSpec": container.task.spec::<Value>().ok(),
     })
 }

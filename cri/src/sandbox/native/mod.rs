@@ -87,7 +87,7 @@ impl Sandboxes {
     pub async fn witness(&self, id: &PodId) -> Result<Option<i32>> {
         let dir = self.layout.pod_dir(id);
         let shim = crate::task::blocking(move || Shim::find_settled(&dir)).await?;
-        Ok(shim.and_then(|shim| shim.pids().first().copied()))
+        Ok(shim.and_then(|shim| shim.pid()))
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Sandbox {
     isolation: Isolation,
     network: Option<PathBuf>,
     /// A pod that has lost its record has none, unless its shim is found.
-    pub(super) placement: OnceLock<Placement>,
+    placement: OnceLock<Placement>,
     /// Set once it has started, or has been found again.
     pub(super) shim: OnceLock<Shim>,
 }
@@ -131,11 +131,9 @@ impl Sandbox {
 
     /// The part of a start that the network need not wait for.
     pub async fn finish_start(&self, trace: &Tracer) -> Result<()> {
-        let placement = self.placement();
-        let Some(shim) = self.shim.get().filter(|_| placement.uses_systemd()) else {
-            return Ok(());
-        };
-        let (all, id, pids) = (self.all, self.id.clone(), shim.pids());
+        let (all, id, placement) = (self.all, self.id.clone(), self.placement());
+        let pids = self.shim.get().filter(|_| placement.uses_systemd()).map(Shim::pids);
+        let Some(pids) = pids else { return Ok(()) };
         let start = move || placement.start_scope(&all.tree, &id, &pids);
         trace.blocking_step("start the systemd scope", start).await
     }
@@ -149,7 +147,7 @@ impl Sandbox {
     pub async fn settle(&self) -> Result<()> {
         let dir = self.dir.clone();
         if let Some(shim) = task::blocking(move || Shim::find_settled(&dir)).await? {
-            let placement = shim.pids().first().and_then(|pid| Placement::of_shim(*pid, &self.id));
+            let placement = shim.pid().and_then(|pid| Placement::of_shim(pid, &self.id));
             let _ = (placement.map(|found| self.placement.set(found)), self.shim.set(shim));
         }
         Ok(())
@@ -184,18 +182,13 @@ impl Sandbox {
 
     /// A pod on the host's network has none of its own.
     pub fn interfaces(&self) -> Vec<Interface> {
-        self.pid()
-            .filter(|_| self.network.is_some())
-            .map(interfaces::of_process)
-            .unwrap_or_default()
-    }
-
-    fn pid(&self) -> Option<i32> {
-        self.shim.get()?.pids().first().copied()
+        let pid = self.shim.get().and_then(Shim::pid).filter(|_| self.network.is_some());
+        pid.map(interfaces::of_process).unwrap_or_default()
     }
 
     pub fn details(&self) -> Details {
-        Details { pid: self.pid(), cgroup: self.placement().parent, directory: self.dir.clone() }
+        let (pid, directory) = (self.shim.get().and_then(Shim::pid), self.dir.clone());
+        Details { pid, cgroup: self.placement().parent, directory }
     }
 
     /// The cgroup of a container or, given the pod's id, of the shim.

@@ -12,7 +12,7 @@ use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_linux::socket;
 use davit_linux::spawn::Spawn;
-use davit_proto::shim::{Done, SERVICE, SignalRequest, StartRequest, Status, Target};
+use davit_proto::shim::{Done, SERVICE};
 use futures_util::future::select_all;
 use prost::Message;
 use rustix::process::{Pid, WaitOptions};
@@ -122,6 +122,10 @@ impl Shim {
         self.processes.iter().map(Process::pid).collect()
     }
 
+    pub fn pid(&self) -> Option<i32> {
+        self.processes.first().map(Process::pid)
+    }
+
     pub fn is_alive(&self) -> bool {
         self.processes.first().is_some_and(|shim| !shim.has_exited())
     }
@@ -146,28 +150,6 @@ impl Shim {
         Ok(())
     }
 
-    /// It has no deadline, as a start may be slow. Stopping the pod ends one that hangs.
-    pub async fn start_container(&self, request: &StartRequest) -> Result<Status> {
-        self.call("Start", request).await?.context("the shim lost the container")
-    }
-
-    /// `None` if the container was never started.
-    pub async fn state(&self, bundle: String) -> Result<Option<Status>> {
-        self.call("State", &Target { bundle }).await
-    }
-
-    pub async fn wait(&self, bundle: String) -> Result<Option<Status>> {
-        self.call("Wait", &Target { bundle }).await
-    }
-
-    pub async fn signal(&self, bundle: String, signal: Signal) -> Result<()> {
-        self.call_promptly("Signal", &SignalRequest { bundle, signal: signal.number() }).await
-    }
-
-    pub async fn reopen_log(&self, bundle: String) -> Result<()> {
-        self.call_promptly("ReopenLog", &Target { bundle }).await
-    }
-
     /// A connection for one exec or attach.
     pub fn open_session(&self) -> Result<UnixStream> {
         self.connect(SESSIONS)
@@ -179,12 +161,13 @@ impl Shim {
         )?)
     }
 
-    async fn call_promptly(&self, method: &str, request: &impl Message) -> Result<()> {
+    pub async fn call_promptly(&self, method: &str, request: &impl Message) -> Result<()> {
         let reply = tokio::time::timeout(PATIENCE, self.call::<Done>(method, request)).await;
         reply.map_err(|_| anyhow!("the pod's shim did not answer within {PATIENCE:?}"))?.map(drop)
     }
 
-    async fn call<R: Message + Default>(
+    /// `None` if the shim knows no such container.
+    pub async fn call<R: Message + Default>(
         &self,
         method: &str,
         request: &impl Message,

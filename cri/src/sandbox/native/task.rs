@@ -4,71 +4,69 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use davit_linux::cgroup::{self, Cgroup};
 use davit_linux::error::describe;
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_linux::{clock, failure, file};
 use davit_proto::cri::ContainerConfig;
-use davit_proto::shim::{StartRequest, Status};
+use davit_proto::shim::{SignalRequest, StartRequest, Status, Target};
 use tokio::time::timeout;
 
 use super::handlers::Handler;
 use super::sample::Sample;
-use super::{Sandbox, Sandboxes, Shim};
+use super::{Sandbox, Shim};
 use crate::fault::{fault, report, require};
 use crate::id::ContainerId;
 use crate::request::{AWAIT_CLIENT, PidChoice};
-use crate::sandbox::{Cause, Details, Exit, Report, Run};
+use crate::sandbox::{Cause, Details, Exit, Run, State};
 use crate::spec::{self, Namespace, NamespaceKind, Place, Resources, Spec};
 use crate::text::text;
 use crate::trace::Tracer;
 use crate::{layout, task};
 
 pub struct Task {
-    all: &'static Sandboxes,
     id: ContainerId,
+    sandbox: Arc<Sandbox>,
     pub(super) bundle: PathBuf,
-    /// Unknown for a container that has lost its record.
-    sandbox: Option<Arc<Sandbox>>,
-    /// Its cgroup's directory, which exists from its start until it is released.
+    /// Its cgroup's directory, which exists from its start until it is released. It is unknown if
+    /// the records are lost.
     cgroup: Option<PathBuf>,
+    trace: Tracer,
 }
 
 impl Task {
     /// It makes nothing yet.
-    pub fn new(all: &'static Sandboxes, id: &ContainerId, sandbox: Option<Arc<Sandbox>>) -> Self {
-        let cgroup = sandbox.as_ref().and_then(|sandbox| sandbox.cgroup_of(id));
-        Self { all, id: id.clone(), bundle: all.layout.bundle(id), sandbox, cgroup }
-    }
-
-    fn sandbox(&self) -> Result<&Sandbox> {
-        self.sandbox.as_deref().context("the container has no pod")
+    pub fn new(id: &ContainerId, sandbox: Arc<Sandbox>, trace: Tracer) -> Self {
+        let (bundle, cgroup) = (sandbox.all.layout.bundle(id), sandbox.cgroup_of(id));
+        Self { id: id.clone(), sandbox, bundle, cgroup, trace }
     }
 
     pub(super) fn shim(&self) -> Result<&Shim> {
-        self.sandbox()?.shim.get().context("the pod has no shim")
+        self.sandbox.shim.get().context("the pod has no shim")
     }
 
     fn handler(&self) -> Result<&Handler> {
-        self.all.handlers.get(&self.sandbox()?.handler)
+        self.sandbox.all.handlers.get(&self.sandbox.handler)
+    }
+
+    fn target(&self) -> Target {
+        Target { bundle: text(&self.bundle) }
     }
 
     /// `target` is the container whose PID namespace it asks for, with its run if it is running.
-    pub fn place(&self, pid: &PidChoice, target: Option<(&Self, Option<Run>)>) -> Result<Place> {
-        let sandbox = self.sandbox()?;
-        let path = match (pid, target) {
+    pub fn place(&self, choice: &PidChoice, target: Option<(&Self, Option<Run>)>) -> Result<Place> {
+        let path = match (choice, target) {
             (_, Some((target, run))) => Some(self.pin_pids_of(target, run)?),
-            (PidChoice::Pod, _) => sandbox.pid_namespace(),
+            (PidChoice::Pod, _) => self.sandbox.pid_namespace(),
             _ => None,
         };
-        let pid = (!matches!(pid, PidChoice::Host))
-            .then_some(Namespace { kind: NamespaceKind::Pid, path });
         Ok(Place {
-            cgroup: sandbox.placement().child(&self.id),
-            shared: sandbox.shared_namespaces(),
-            pid,
+            cgroup: self.sandbox.placement().child(&self.id),
+            shared: self.sandbox.shared_namespaces(),
+            pid: (*choice != PidChoice::Host)
+                .then_some(Namespace { kind: NamespaceKind::Pid, path }),
         })
     }
 
@@ -81,7 +79,7 @@ impl Task {
         std::fs::File::create(&pin)?;
         rustix::mount::mount_bind(format!("/proc/{}/ns/pid", process.pid()), &pin)
             .map_err(|_| not_running())?;
-        let cgroup = self.all.tree.path(&cgroup::name_of(process.pid())?)?;
+        let cgroup = self.sandbox.all.tree.path(&cgroup::name_of(process.pid())?)?;
         let is_targets = target.cgroup.as_ref().is_some_and(|own| cgroup.starts_with(own));
         if is_targets && !process.has_exited() { Ok(pin) } else { Err(not_running()) }
     }
@@ -99,19 +97,14 @@ impl Task {
             spec.process().env_base64.is_empty() || self.handler()?.own,
             InvalidArgument,
             "the handler {:?} cannot pass environment values that are not UTF-8",
-            self.sandbox()?.handler
+            self.sandbox.handler
         );
         file::replace(&self.bundle.join("config.json"), &spec::to_json(spec)?, 0o600)
             .context("write config.json")
     }
 
     /// After an error nothing was tried. A start that was tried and failed is reported as an exit.
-    pub async fn start(
-        &self,
-        config: &ContainerConfig,
-        log_path: String,
-        trace: &Tracer,
-    ) -> Result<Report> {
+    pub async fn start(&self, config: &ContainerConfig, log_path: String) -> Result<State> {
         let (handler, shim) = (self.handler()?, self.shim()?);
         let request = StartRequest {
             id: self.id.to_string(),
@@ -125,113 +118,103 @@ impl Task {
             stdin: config.stdin,
             stdin_once: config.stdin_once,
         };
-        let start = || trace.step("start the container", shim.start_container(&request));
-        let mut started = start().await;
+        // It has no deadline, as a start may be slow. Stopping the pod ends one that hangs.
+        let call =
+            async || shim.call("Start", &request).await?.context("the shim lost the container");
+        let mut started = self.trace.step("start the container", call()).await;
         if started.is_err() && shim.is_alive() {
             // The connection broke, perhaps after the shim had acted. It starts nothing twice.
             report(&self.id, "reach the shim, and will try once more", started);
-            started = start().await;
+            started = self.trace.step("start the container", call()).await;
         }
-        Ok(match started {
-            Ok(status) => {
-                trace_runtime_steps(&status, trace);
-                status.into()
-            }
-            Err(error) => Report::Exited(self.give_up(None, &describe(&error)).await),
+        Ok(match started.inspect(|status| trace_runtime_steps(status, &self.trace)) {
+            Ok(status) => Some(status).into(),
+            Err(error) => self.give_up(None, &describe(&error)).await,
         })
     }
 
     /// What the shim last recorded. It asks nobody.
-    pub fn recorded(&self) -> Option<Report> {
-        Status::load(&self.bundle).map(Report::from)
+    pub fn recorded(&self) -> State {
+        Status::load(&self.bundle).into()
     }
 
-    /// Waits for a start in flight. `None` means that none was asked for, and an error that the
-    /// shim has died.
-    pub async fn find_out(&self) -> Result<Option<Report>> {
-        self.persist(|shim| shim.state(text(&self.bundle))).await
+    /// Waits for a start in flight. `None` means that the shim has died.
+    pub async fn find_out(&self) -> Option<State> {
+        self.persist("State").await
     }
 
-    pub async fn wait(&self, run: Run) -> Report {
-        match self.persist(|shim| shim.wait(text(&self.bundle))).await {
-            Ok(Some(report)) => report,
-            _ => Report::Exited(self.orphaned(Some(run)).await),
+    pub async fn wait(&self, run: Run) -> State {
+        match self.persist("Wait").await {
+            Some(exited @ State::Exited(_)) => exited,
+            _ => self.orphaned(Some(run)).await,
         }
     }
 
     /// A connection may break while the shim lives, as when descriptors run out.
-    async fn persist<'a, F>(&'a self, call: impl Fn(&'a Shim) -> F) -> Result<Option<Report>>
-    where
-        F: Future<Output = Result<Option<Status>>>,
-    {
-        let shim = self.shim()?;
-        while shim.is_alive() {
-            match call(shim).await {
-                Ok(status) => return Ok(status.map(Report::from)),
+    async fn persist(&self, method: &str) -> Option<State> {
+        loop {
+            let shim = self.shim().ok().filter(|shim| shim.is_alive())?;
+            match shim.call::<Status>(method, &self.target()).await {
+                Ok(status) => return Some(status.into()),
                 Err(_) => drop(timeout(Duration::from_secs(1), shim.broken()).await),
             }
         }
-        bail!("the pod's shim has exited")
     }
 
     /// Kills a container whose shim has died.
-    pub async fn orphaned(&self, run: Option<Run>) -> Exit {
+    pub async fn orphaned(&self, run: Option<Run>) -> State {
         self.give_up(run, "the pod's shim died, so the container was killed").await
     }
 
     /// Reports a container whose shim cannot, once it is certain that nothing of it still runs.
-    async fn give_up(&self, run: Option<Run>, why: &str) -> Exit {
-        let pod = self.sandbox.as_ref().map(|sandbox| &*sandbox.id);
-        tracing::warn!(container = &*self.id, pod, why, "giving up on the container");
-        if let Some(sandbox) =
-            self.sandbox.as_ref().filter(|_| !self.shim().is_ok_and(Shim::is_alive))
-        {
-            report(&self.id, "kill the runtime", sandbox.end_runtime_calls().await);
+    async fn give_up(&self, run: Option<Run>, why: &str) -> State {
+        let (container, pod) = (&*self.id, &*self.sandbox.id);
+        tracing::warn!(container, pod, why, "giving up on the container");
+        if !self.shim().is_ok_and(Shim::is_alive) {
+            report(container, "kill the runtime", self.sandbox.end_runtime_calls().await);
         }
-        if let Some(cgroup) = self.cgroup.clone() {
-            let killed = task::blocking(move || Cgroup::destroy(&cgroup)).await;
-            report(&self.id, "kill the container", killed);
+        if let Some(path) = self.cgroup.clone() {
+            let killed = task::blocking(move || Cgroup::destroy(&path)).await;
+            report(container, "kill the container", killed);
         }
         self.last_known(run, why)
     }
 
     /// For a container that no longer runs: the exit that the shim recorded, or else a lost one.
-    pub fn last_known(&self, run: Option<Run>, why: &str) -> Exit {
-        let run = match self.recorded() {
-            Some(Report::Exited(exit)) => return exit,
-            Some(Report::Running(recorded)) => Some(recorded),
-            None => run,
-        };
-        Exit { run, code: 255, finished_at: clock::now(), cause: Cause::Lost(why.into()) }
+    pub fn last_known(&self, run: Option<Run>, why: &str) -> State {
+        let recorded = self.recorded();
+        let (run, cause) = (recorded.run().or(run), Cause::Lost(why.into()));
+        let lost = Exit { run, code: 255, finished_at: clock::now(), cause };
+        State::Exited(recorded.exit().cloned().unwrap_or(lost))
     }
 
     /// Signals its first process, once that runs.
     pub async fn signal(&self, signal: Signal) -> Result<()> {
-        self.shim()?.signal(text(&self.bundle), signal).await
+        let request = SignalRequest { bundle: text(&self.bundle), signal: signal.number() };
+        self.shim()?.call_promptly("Signal", &request).await
     }
 
     /// Kills all its processes without the shim, which may be dead, frozen or still starting it.
     pub fn kill_all(&self) {
-        self.cgroup
-            .iter()
-            .flat_map(|path| Cgroup::open(path))
-            .for_each(|cgroup| drop(cgroup.kill()));
+        self.cgroup.as_ref().and_then(|path| Cgroup::open(path).ok()).map(|cgroup| cgroup.kill());
     }
 
     pub async fn reopen_log(&self) -> Result<()> {
-        self.shim()?.reopen_log(text(&self.bundle)).await
+        let (shim, target) = (self.shim()?, self.target());
+        self.trace.step("reopen the log", shim.call_promptly("ReopenLog", &target)).await
     }
 
     /// Of a running container, unless its shim is slow to answer.
     pub async fn dropped_log_bytes(&self) -> Option<u64> {
-        let ask = timeout(Duration::from_millis(500), self.shim().ok()?.state(text(&self.bundle)));
-        Some(ask.await.ok()?.ok()??.dropped_log_bytes)
+        let state = timeout(Duration::from_millis(500), self.find_out()).await;
+        Some(state.ok()??.run()?.dropped_log_bytes)
     }
 
     /// Changes the limits of a running container.
     pub async fn update(&self, limits: &Resources) -> Result<()> {
-        let args = ["update", "--resources", "-", &self.id];
-        self.handler()?.call(&args, &spec::to_json(limits)?).await.map(drop)
+        let (args, input) = (["update", "--resources", "-", &self.id], spec::to_json(limits)?);
+        let updated = self.trace.step("change the limits", self.handler()?.call(&args, &input));
+        updated.await.map(drop).context("update the container's limits")
     }
 
     pub fn sample(&self) -> Option<Sample> {
@@ -239,20 +222,17 @@ impl Task {
     }
 
     pub fn details(&self, run: Option<Run>) -> Details {
-        let cgroup = self.sandbox().map(|sandbox| text(&sandbox.placement().child(&self.id)));
-        Details {
-            pid: run.map(|run| run.pid),
-            cgroup: cgroup.unwrap_or_default(),
-            directory: self.bundle.clone(),
-        }
+        let cgroup = text(&self.sandbox.placement().child(&self.id));
+        Details { pid: run.map(|run| run.pid), cgroup, directory: self.bundle.clone() }
     }
 
     /// Has the runtime that knows it delete its state, and run its poststop hooks. A failure must
     /// not keep it from stopping, unless its cgroup is unknown and only the runtime can kill it.
-    pub async fn delete_runtime_state(&self, trace: &Tracer) -> Result<()> {
+    pub async fn delete_runtime_state(&self) -> Result<()> {
         const STEP: &str = "delete the runtime's state";
-        for (_, handler) in self.all.handlers.all().filter(|(_, handler)| handler.knows(&self.id)) {
-            match trace.step(STEP, handler.call(&["delete", "--force", &self.id], b"")).await {
+        let handlers = self.sandbox.all.handlers.all();
+        for (_, handler) in handlers.filter(|(_, handler)| handler.knows(&self.id)) {
+            match self.trace.step(STEP, handler.call(&["delete", "--force", &self.id], b"")).await {
                 Err(error) if self.cgroup.is_none() => return Err(error),
                 deleted => report(&self.id, STEP, deleted),
             }
@@ -267,7 +247,7 @@ impl Task {
 
     /// Deletes the bundle, and any state that a runtime has failed to. Blocks.
     pub fn remove(&self) -> Result<()> {
-        let mut handlers = self.all.handlers.all();
+        let mut handlers = self.sandbox.all.handlers.all();
         handlers.try_for_each(|(_, handler)| layout::remove(&handler.root.join(&*self.id)))?;
         failure::point("before 'delete the bundle'")?;
         layout::remove(&self.bundle)

@@ -1,0 +1,171 @@
+//! CreateContainer: the root, the spec, the bundle and the record. No process starts yet.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use davit_image::{Image, Reference};
+use davit_linux::signal::Signal;
+use davit_proto::cri;
+
+use super::records::ContainerRecord;
+use super::{Change, Container, Node, Pod};
+use crate::fault::{report, require};
+use crate::id::ContainerId;
+use crate::request::{ContainerRequest, PidChoice, container_name, host_signal};
+use crate::spec::{Edits, Facts, Spec};
+use crate::storage::{Owner, Prepared};
+use crate::{cdi, host};
+
+pub async fn create_container(
+    node: &'static Node,
+    pod: Arc<Pod>,
+    request: ContainerRequest,
+) -> Result<ContainerId> {
+    let name = container_name(&pod.id, &request.config);
+    node.container_names.claim(name, create(node, pod, request)).await
+}
+
+async fn create(
+    node: &'static Node,
+    pod: Arc<Pod>,
+    request: ContainerRequest,
+) -> Result<ContainerId> {
+    let _pod_stays = pod.lifecycle.read().await;
+    pod.require_ready()?;
+    pod.sandbox.admit(&request).await?;
+    let record = ContainerRecord {
+        pod_id: pod.id.to_string(),
+        config: cri::ContainerConfig { envs: Vec::new(), ..request.config.clone() },
+        created_at: davit_linux::clock::now(),
+        boot_id: node.host.boot_id.clone(),
+        log_path: request.log_path.clone(),
+        ..Default::default()
+    };
+    let container = Container::new(node, ContainerId::random()?, pod.clone(), record);
+    if let Err(error) = assemble(node, &container, request).await {
+        report(&container.id, "remove a half-made container", container.undo().await);
+        return Err(error);
+    }
+    node.list_container(&container);
+    pod.emit(Change::Created, Some(&container));
+    Ok(container.id.clone())
+}
+
+/// The record comes last. Recovery removes whatever has none.
+async fn assemble(
+    node: &'static Node,
+    container: &Arc<Container>,
+    request: ContainerRequest,
+) -> Result<()> {
+    let apparmor = host::apparmor::profile(node.host, &request).await?;
+    let devices = cdi::names(&request.config);
+    let built = container.blocking(move |container| {
+        let root = prepare_root(node, container, &request)?;
+        let build = || build_spec(node, container, &request, &root, apparmor);
+        Ok((container.trace.step_here("build the spec", build)?, root.image))
+    });
+    let (spec, image) = built.await?;
+    let spec = spec.apply(device_edits(node, container, devices).await?)?;
+    let stored = container.blocking(move |container| {
+        container.trace.step_here("write the bundle", || container.task.write_spec(&spec))?;
+        complete_record(container, &spec, &image);
+        container.save("record the container")
+    });
+    stored.await
+}
+
+fn prepare_root(
+    node: &Node,
+    container: &Container,
+    request: &ContainerRequest,
+) -> Result<Prepared> {
+    let Pod { sandbox, request: pod, .. } = &*container.pod;
+    let owner =
+        Owner { user_namespace: sandbox.user_namespace(), root_ids: pod.isolation.root_ids() };
+    container.root.prepare(request, &owner, node.config().volatile_roots, &container.trace)
+}
+
+fn build_spec(
+    node: &Node,
+    container: &Container,
+    request: &ContainerRequest,
+    root: &Prepared,
+    apparmor: Option<String>,
+) -> Result<Spec> {
+    let (pod, target) = (&container.pod, pid_target(node, &container.pod, &request.pid)?);
+    let target = target.as_ref().map(|target| (&target.task, target.state().running()));
+    let facts = Facts {
+        host: node.host,
+        node_name: host::name(),
+        pod_id: &pod.id,
+        pod: &pod.request,
+        image: &root.image.config,
+        place: container.task.place(&request.pid, target)?,
+        user: root.user.clone(),
+        volumes: &root.volumes,
+        etc: pod.files.etc(),
+        shm: pod.files.shm(&pod.request),
+        devices: host::devices::find(request)?,
+        apparmor,
+        seccomp: host::seccomp::named_profile(request)?,
+    };
+    Spec::build(request, facts)
+}
+
+/// The container whose PID namespace is asked for.
+fn pid_target(node: &Node, pod: &Pod, choice: &PidChoice) -> Result<Option<Arc<Container>>> {
+    let PidChoice::Target(prefix) = choice else { return Ok(None) };
+    let target = node.containers.get(prefix).context("the target of the PID namespace")?;
+    let (is_sibling, id) = (target.pod.id == pod.id, &target.id);
+    require!(is_sibling, InvalidArgument, "the target container {id} is in another pod");
+    Ok(Some(target))
+}
+
+async fn device_edits(node: &Node, container: &Container, names: cdi::Names) -> Result<Edits> {
+    if names.is_empty() {
+        return Ok(Edits::default());
+    }
+    let config = node.config();
+    let read = move || cdi::edits(&config.cdi_dirs, &names);
+    container.trace.blocking_step("read the CDI devices", read).await
+}
+
+/// Adds what the image and the spec have settled.
+fn complete_record(container: &Container, spec: &Spec, image: &Image) {
+    let (layers, user) = (container.root.layers(), &spec.process().user);
+    let record = &mut *container.record();
+    (record.image_name, record.image_ref) =
+        image_names(image, &record.config.image.clone().unwrap_or_default());
+    (record.image_id, record.layers) = (image.id.to_string(), layers);
+    record.stop_signal =
+        stop_signal(record.config.stop_signal(), &image.config.stop_signal).number();
+    (record.user.uid, record.user.gid) = (user.uid.into(), user.gid.into());
+    record.user.supplemental_groups =
+        user.additional_gids.iter().map(|gid| (*gid).into()).collect();
+}
+
+/// A readable name and a `repository@digest`, both from the repository that the user named.
+fn image_names(image: &Image, requested: &cri::ImageSpec) -> (String, String) {
+    let id = image.id.to_string();
+    let is_id = |name: &str| {
+        id.starts_with(name) || id.split_once(':').is_some_and(|(_, hex)| hex.starts_with(name))
+    };
+    let named =
+        [&requested.user_specified_image, &requested.image].into_iter().find(|name| !is_id(name));
+    let named = named.and_then(|name| name.parse::<Reference>().ok());
+    let pinned = named.as_ref().map(|name| {
+        let digest = name.digest().map(ToString::to_string).unwrap_or_default();
+        format!("{}/{}@{digest}", name.registry(), name.repository())
+    });
+    let is_named =
+        |digest: &&String| pinned.as_ref().is_some_and(|start| digest.starts_with(start));
+    let digest = image.digests.iter().find(is_named).or(image.digests.first()).unwrap_or(&id);
+    let name = named.map(|name| name.to_string()).or(image.tags.first().cloned());
+    (name.unwrap_or(digest.clone()), digest.clone())
+}
+
+/// An image's unknown signal must not keep its containers from stopping.
+fn stop_signal(requested: cri::Signal, images: &str) -> Signal {
+    let usable = |signal: &Signal| signal.number() != 0;
+    host_signal(requested).or(images.parse().ok().filter(usable)).unwrap_or(Signal::TERM)
+}

@@ -1,0 +1,73 @@
+//! RunPodSandbox.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::records::Phase;
+use super::{Change, Node, Pod};
+use crate::fault::report;
+use crate::id::PodId;
+use crate::network::Plan;
+use crate::request::PodRequest;
+use crate::sandbox::Launch;
+
+pub async fn run_pod(node: &'static Node, request: PodRequest) -> Result<PodId> {
+    node.pod_names.claim(request.name(), run(node, request)).await
+}
+
+async fn run(node: &'static Node, request: PodRequest) -> Result<PodId> {
+    let (id, name) = (PodId::random()?, request.name());
+    let placement = node.sandboxes.place(&id, &request)?;
+    let trace = node.traces.begin(id.clone(), request.metadata.clone());
+    let pod = Arc::new(Pod::new(node, id.clone(), request, Some(placement), trace));
+    let refused = |error: &_| pod.trace.refusal("check the request", pod.created_at, error);
+    let launch = pod.sandbox.plan(&pod.request).inspect_err(refused)?;
+    let network = pod.link.plan(&pod.request).inspect_err(refused)?;
+
+    if let Err(error) = build(&pod, launch, network).await {
+        tracing::warn!(pod = &*id, name, "pod did not start");
+        roll_back(node, &pod).await;
+        return Err(error);
+    }
+    node.pods.insert(id.clone(), pod.clone());
+    tokio::spawn(pod.clone().watch());
+    tracing::info!(pod = &*id, name, "pod is ready");
+    pod.emit(Change::Created, None);
+    pod.emit(Change::Started, None);
+    Ok(id)
+}
+
+/// Steps that do not need each other run side by side. Each runs to its end even if its neighbour
+/// fails, so that a rollback finds nothing still in flight.
+async fn build(pod: &Arc<Pod>, launch: Launch, network: Option<Plan>) -> Result<()> {
+    let (Pod { link, sandbox, trace, .. }, own) = (&**pod, pod.clone());
+    pod.save("record the pod").await?;
+    let (files, announced, started) = tokio::join!(
+        trace.blocking_step("write the pod's files", move || own.files.create(&own.request)),
+        link.announce(network.as_ref()),
+        async {
+            link.create_namespace(&pod.request).await?;
+            sandbox.start(launch, trace).await
+        },
+    );
+    if let Err(error) = started.and(files).and(announced) {
+        // ADD never ran.
+        return link.withdraw().and(Err(error));
+    }
+    let (attached, finished) = tokio::join!(link.attach(network), sandbox.finish_start(trace));
+    attached.and(finished)?;
+    pod.enter(Phase::Ready);
+    pod.save("record the pod as ready").await
+}
+
+/// Undoes a start. If that fails too, the pod is listed as not ready, so that the kubelet goes on
+/// trying to stop it and its address is not forgotten.
+pub async fn roll_back(node: &Node, pod: &Arc<Pod>) {
+    let undone = pod.undo().await;
+    if undone.is_err() {
+        report(&pod.id, "record a half-made pod", pod.save("record the pod as not ready").await);
+        node.pods.insert(pod.id.clone(), pod.clone());
+    }
+    report(&pod.id, "roll the pod back", undone);
+}
