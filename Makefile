@@ -3,6 +3,8 @@
 SHELL := bash
 export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
 
+# The demo runs the debug build, which is much the quickest to make, unless PROFILE is given.
+DEMO_PROFILE := $(or $(PROFILE),dev)
 PROFILE ?= release
 OUT := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 CARGO_BUILD := --locked --profile $(PROFILE)
@@ -19,29 +21,40 @@ export CARGO_TARGET_$(shell uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_RUNNER := $
 
 SCRIPTS = $(shell git grep -lE '^\#! ?/(usr/bin/env |bin/)(ba)?sh' -- . ':!*.rs' ':!*.md')
 
-.PHONY: help build package tools demo test test-native test-vm test-package conformance lint audit clean
+.PHONY: help build package debug-build tools demo test test-native test-vm test-package conformance lint audit clean
+
+# Each cargo uses every core, and two runs of apt would lock each other out.
+.NOTPARALLEL:
 
 help: ## List the targets
 	@sed -nE 's/^([a-z0-9-]+):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
 
-build: ## Put davit, davit-shim and davit-runtime in target/bin
+build: $(if $(filter dev,$(PROFILE)),debug-build) ## Put davit, davit-shim and davit-runtime in target/bin
+ifneq ($(PROFILE),dev)
 	@packaging/prerequisites build
 	cargo rustc $(CARGO_BUILD) -p davit --bin davit -- $(LEAN)
 	cargo rustc $(CARGO_BUILD) -p davit-shim --bin davit-shim -- $(STATIC)
 	LIBSECCOMP_LINK_TYPE=static LIBSECCOMP_LIB_PATH="$$(dirname "$$(cc -print-file-name=libseccomp.a)")" \
 		cargo rustc $(CARGO_BUILD) -p davit-runtime --bin davit-runtime -- $(STATIC)
+endif
 	install -C -D -t target/bin $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
 
 package: build ## Put a .deb and a tarball in target/package
 	@packaging/prerequisites package
 	@packaging/package
 
-tools: build
-	@packaging/prerequisites run
-	cargo build --locked -p davit-tests --bins
+# The three programs with their failure points, the demo and the tests' own programs. `--examples`
+# makes cargo choose the features that it does for `cargo test`, so that no crate compiles twice.
+debug-build:
+	@packaging/prerequisites build
+	cargo build --locked --workspace --bins --examples
 
-demo: tools ## Run a pod on a throwaway node; IMAGE=NAME runs your own
-	@$(AS_ROOT) target/debug/davit-demo $(IMAGE)
+tools: build debug-build
+	@packaging/prerequisites run
+
+demo: debug-build $(if $(filter dev,$(DEMO_PROFILE)),,build) ## Run a pod on a throwaway node; IMAGE=NAME runs your own
+	@packaging/prerequisites run
+	@$(if $(filter dev,$(DEMO_PROFILE)),DAVIT_BIN="$(CURDIR)/target/debug") $(AS_ROOT) target/debug/davit-demo $(IMAGE)
 
 test: test-native test-vm test-package test-kubernetes ## Run the native, VM, package, Kubernetes and power tests
 

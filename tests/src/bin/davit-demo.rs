@@ -109,6 +109,10 @@ async fn show(dir: &Path, own_image: Option<&String>) -> Outcome {
         succeed(&mut davit(&["df"]))?;
     }
     step("Where the time went");
+    if is_debug_build() {
+        println!("These are the times of an unoptimised build.");
+        println!("`make demo PROFILE=release` shows those of the programs that are shipped.");
+    }
     succeed(&mut davit(&["trace", "demo"]))?;
 
     if container.is_some() {
@@ -124,6 +128,11 @@ async fn show(dir: &Path, own_image: Option<&String>) -> Outcome {
     assert!(node.pod_files().is_empty());
     println!("no mount, cgroup, process, address or file is left");
     Ok(())
+}
+
+/// Whether the programs that it shows are those beside this one, in `target/debug`.
+fn is_debug_build() -> bool {
+    program("davit").parent() == std::env::current_exe().unwrap().parent()
 }
 
 /// The container's id once it has run for a moment, or `None` if it ends before that.
