@@ -1,34 +1,48 @@
-# `make demo` and `make test` install what they need. `make help` lists the rest.
+# Every target installs what it needs. `make help` lists the targets and the variables.
 
 SHELL := bash
 export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
+
+## PROFILE=dev: Use the debug build in place of the release build
+## FILTER=NAME: Pick the tests of test-native, test-vm or e2e
+## IMAGE=NAME: Run your own image in the demo
+## ROWS=PART: Pick the parts of the benchmark, such as pods
+## LEAN=: Keep the daemon's unwind tables, for a profiler
 
 # The demo runs the debug build, which is much the quickest to make, unless PROFILE is given.
 DEMO_PROFILE := $(or $(PROFILE),dev)
 PROFILE ?= release
 OUT := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
-CARGO_BUILD := --locked --profile $(PROFILE)
+export DAVIT_BIN := $(CURDIR)/target/bin
 
+# Containers need root. Building does not, so only the runs are raised.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$$PATH")
+RUNNER := CARGO_TARGET_$(shell uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_RUNNER
+export $(RUNNER) := $(if $(AS_ROOT),sudo --preserve-env,env)
+
+# Each cargo uses every core, and two runs of apt would lock each other out.
+.NOTPARALLEL:
+
+.PHONY: help
+help: ## List the targets and the variables
+	@sed -nE 's/^##@ (.*)/\n\1/p; s/^([a-z0-9-]+):.*## /  \1\t/p' $(MAKEFILE_LIST) | expand -t 20
+	@printf '\nVariables\n'
+	@sed -nE 's/^## ([A-Z]+=[^:]*): /  \1\t/p' $(MAKEFILE_LIST) | expand -t 20
+
+##@ Building
+.PHONY: demo build debug-build tools package clean
+
+CARGO_BUILD := --locked --profile $(PROFILE)
 # With no loader and no relocations these start sooner, and each shim dirties fewer pages.
 STATIC := -C target-feature=+crt-static -C relocation-model=static
 # Without unwind tables; the script says why.
 LEAN := $(if $(filter release,$(PROFILE)),-C link-arg=-Tpackaging/no-unwind-tables.ld -C link-arg=-Xlinker -C link-arg=--no-eh-frame-hdr)
 
-# Containers need root. Building does not, so only the runs are raised.
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$$PATH")
-export DAVIT_BIN := $(CURDIR)/target/bin
-export CARGO_TARGET_$(shell uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_RUNNER := $(if $(AS_ROOT),sudo --preserve-env,env)
+demo: debug-build $(if $(filter dev,$(DEMO_PROFILE)),,build) ## Run a pod on a throwaway node
+	@packaging/prerequisites run
+	@$(if $(filter dev,$(DEMO_PROFILE)),DAVIT_BIN="$(CURDIR)/target/debug") $(AS_ROOT) target/debug/davit-demo $(IMAGE)
 
-SCRIPTS = $(shell git grep -lE '^\#! ?/(usr/bin/env |bin/)(ba)?sh' -- . ':!*.rs' ':!*.md')
-
-.PHONY: help build package debug-build tools demo test test-native test-vm test-package conformance lint audit clean
-
-# Each cargo uses every core, and two runs of apt would lock each other out.
-.NOTPARALLEL:
-
-help: ## List the targets
-	@sed -nE 's/^([a-z0-9-]+):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
-
+# Each program is built alone, since together they would all link every feature that one needs.
 build: $(if $(filter dev,$(PROFILE)),debug-build) ## Put davit, davit-shim and davit-runtime in target/bin
 ifneq ($(PROFILE),dev)
 	@packaging/prerequisites build
@@ -39,28 +53,36 @@ ifneq ($(PROFILE),dev)
 endif
 	install -C -D -t target/bin $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
 
+# `--examples` makes cargo choose the features that it does for `cargo test`, so that no crate
+# compiles twice.
+debug-build: ## Put an unoptimised build, the demo and the tests' own programs in target/debug
+	@packaging/prerequisites build
+	cargo build --locked --workspace --bins --examples
+
+# All that a test node needs.
+tools: build debug-build
+	@packaging/prerequisites run
+
 package: build ## Put a .deb and a tarball in target/package
 	@packaging/prerequisites package
 	@packaging/package
 
-# The three programs with their failure points, the demo and the tests' own programs. `--examples`
-# makes cargo choose the features that it does for `cargo test`, so that no crate compiles twice.
-debug-build:
-	@packaging/prerequisites build
-	cargo build --locked --workspace --bins --examples
+clean: ## Delete all that was built
+	cargo clean
 
-tools: build debug-build
-	@packaging/prerequisites run
+##@ Testing (docs/testing.md)
+.PHONY: test test-native test-vm test-package test-power soak conformance lint audit
 
-demo: debug-build $(if $(filter dev,$(DEMO_PROFILE)),,build) ## Run a pod on a throwaway node; IMAGE=NAME runs your own
-	@packaging/prerequisites run
-	@$(if $(filter dev,$(DEMO_PROFILE)),DAVIT_BIN="$(CURDIR)/target/debug") $(AS_ROOT) target/debug/davit-demo $(IMAGE)
+# Always the whole workspace, since a part of it would get other features and compile again.
+TEST := cargo test --locked --workspace
+E2E := $(TEST) --test e2e
+SCRIPTS = $(shell git grep -lE '^\#! ?/(usr/bin/env |bin/)(ba)?sh' -- . ':!*.rs' ':!*.md')
 
-test: test-native test-vm test-package test-kubernetes ## Run the native, VM, package, Kubernetes and power tests
+test: test-native test-vm test-package test-kubernetes test-power ## Run every target that is named test-*
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test
-	cargo test --locked --workspace --no-fail-fast -- $(FILTER)
+	$(TEST) --no-fail-fast -- $(FILTER)
 
 test-vm: tools ## Run the tests that need limits, systemd or AppArmor in a VM
 	@packaging/prerequisites vm
@@ -69,6 +91,16 @@ test-vm: tools ## Run the tests that need limits, systemd or AppArmor in a VM
 test-package: build ## Install, upgrade and remove the packages in a fresh VM
 	@packaging/prerequisites package vm
 	vagrant/vm run packaging/test
+
+test-power: tools ## Cut the VM's power during pulls and a pod's set-up
+	@packaging/prerequisites vm
+	vagrant/vm image >/dev/null
+	$(E2E) -- --ignored reliability::power::
+
+soak: tools ## Run the long forms: 1,000 kills, 1,100 pods, 10,000 pod lives, 100 OOM kills
+	@packaging/prerequisites vm
+	DAVIT_SOAK=1 $(E2E) -- --test-threads 1 --nocapture chaos::nothing reliability::load:: reliability::model::
+	DAVIT_SOAK=1 vagrant/vm run tests/in-vm --ignored an_oom_kill_is_reported_every_time
 
 conformance: tools ## Run Kubernetes' critest, from PATH, in the VM
 	@command -v critest >/dev/null || { echo "critest is not on PATH; it comes with kubernetes-sigs/cri-tools" >&2; exit 1; }
@@ -84,7 +116,49 @@ lint: ## Check formatting, clippy and shellcheck
 audit: ## Check the dependencies' licences and sources, and the GitHub workflow
 	@packaging/audit
 
-clean: ## Delete all that was built
-	cargo clean
+##@ Kubernetes on davit, in the VM (docs/kubernetes.md)
+.PHONY: cluster-tools stories cluster cluster-down test-kubernetes e2e e2e-kubeadm
 
-include tests/targets.mk vagrant/cluster/targets.mk
+CLUSTER := vagrant/cluster/cluster
+# The stories need no root.
+STORIES := env -u $(RUNNER) $(TEST) --test kubernetes
+
+# Takes how to bring a cluster up, and which stories to run on it. Each run has a fresh cluster,
+# beside any that `make cluster` left up.
+run-stories = VM_NAME=$${VM_NAME:-$@} $(CLUSTER) run $(1) $(STORIES) -- --ignored --test-threads 3 $(2)
+
+cluster-tools: tools
+	@packaging/prerequisites test vm
+
+stories: cluster-tools
+	$(STORIES) --no-run
+
+cluster: cluster-tools ## Bring up a one-node cluster
+	@$(CLUSTER) up
+
+cluster-down: ## Remove that cluster
+	@$(CLUSTER) down
+
+test-kubernetes: stories ## Run a Service and a Deployment's life on a real kubelet
+	$(call run-stories,up,service:: deployment::)
+
+e2e: stories ## Run every one-node story
+	$(call run-stories,up,--skip kubeadm:: $(FILTER))
+
+e2e-kubeadm: stories ## Set up two nodes with kubeadm, and run a Service across them
+	$(call run-stories,kubeadm,kubeadm::)
+
+##@ Measuring (docs/performance.md)
+.PHONY: bench-tools bench bench-vm
+
+bench-tools: build
+	@packaging/prerequisites run
+	cargo build --locked --profile measure -p davit-tests --bin davit-bench
+
+bench: bench-tools ## Measure davit beside the peers on PATH
+	@$(AS_ROOT) target/measure/davit-bench target/bench $(ROWS)
+
+bench-vm: bench-tools cluster-tools ## The same under systemd in the VM, and under a real kubelet
+	VM_NAME=bench vagrant/vm run tests/bench-in-vm
+	@$(CLUSTER) install
+	@$(AS_ROOT) target/measure/davit-bench target/bench/rollout rollout
