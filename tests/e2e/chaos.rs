@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use davit_tests::client::Client;
+use davit_tests::counter::Counter;
 use davit_tests::dice::{Dice, rounds};
 use futures_util::future::join_all;
 
@@ -46,14 +47,14 @@ async fn drain(node: &Node) {
 fn nothing_leaks_and_no_line_is_lost_whenever_the_daemon_is_killed() {
     story(async |node| {
         let dice = Dice::new(1);
-        let counter = container("a", "n=0; while :; do n=$((n + 1)); echo $n; sleep 0.02; done");
         let pod = node.run_pod(pod("witness")).await;
-        let witness = node.launch(&pod, counter).await;
-        let before = node.status(&witness).await;
+        let witness = Counter::start(node, &pod).await;
+        let before = node.status(&witness.id).await;
         for round in 0..rounds(30, 1_000) {
             churn_briefly(node, &dice, round).await;
             node.restart().await;
-            assert_eq!(node.status(&witness).await, before);
+            assert_eq!(node.status(&witness.id).await, before);
+            witness.wait_for_another_line(node).await;
             // Some are left, so that later daemons meet them too.
             for other in node
                 .pods(Default::default())
@@ -64,7 +65,7 @@ fn nothing_leaks_and_no_line_is_lost_whenever_the_daemon_is_killed() {
                 node.delete_pod(&other.id).await;
             }
         }
-        assert!(node.log(&witness).await.lines().zip(1..).all(|(line, n)| line == n.to_string()));
+        witness.stop_and_check(node).await;
         drain(node).await;
     });
 }

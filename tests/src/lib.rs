@@ -3,6 +3,7 @@
 
 pub mod bundle;
 pub mod client;
+pub mod counter;
 pub mod dice;
 pub mod image;
 pub mod isolation;
