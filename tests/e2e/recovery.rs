@@ -1,4 +1,8 @@
+use std::time::{Duration, Instant};
+
 use crate::prelude::*;
+use crate::reliability::look_around;
+use crate::stats::stats_of;
 
 pub async fn everything(node: &Node) -> (Vec<cri::PodSandboxStatus>, Vec<cri::ContainerStatus>) {
     let (mut pods, mut containers) = (Vec::new(), Vec::new());
@@ -101,21 +105,70 @@ fn a_killed_shim_takes_its_own_pod_with_it_and_no_other() {
     });
 }
 
+/// The bytes and the connections that wait in a process's sockets.
+fn unread_by(pid: i32) -> u64 {
+    let sockets = shell("ss --unix --all --processes --no-header");
+    let own = sockets.lines().filter(|line| line.contains(&format!(",pid={pid},")));
+    own.map(|line| line.split_whitespace().nth(2).unwrap().parse::<u64>().unwrap()).sum()
+}
+
+/// Asks for every list, status and statistic that shows this running container or its pod.
+async fn look_at(node: &Node, pod: &str, id: &str) {
+    look_around(node).await;
+    everything(node).await;
+    assert_eq!(node.status(id).await.state(), ContainerState::ContainerRunning);
+    assert!(stats_of(node, id).await.cpu.is_some());
+    let request = cri::PodSandboxStatsRequest { pod_sandbox_id: pod.into() };
+    node.runtime().pod_sandbox_stats(request).await.unwrap();
+    node.runtime().list_pod_sandbox_metrics(cri::ListPodSandboxMetricsRequest {}).await.unwrap();
+}
+
 #[test]
 fn a_frozen_shim_delays_no_restart_list_or_stats_and_its_pod_can_be_removed() {
     story(async |node| {
-        let pod = node.run_pod(host_pod("web")).await;
+        let pod = node.run_pod(pod("web")).await;
         let id = node.launch(&pod, sleeper("a")).await;
-        process::signal(shim_of(node, &id).await, Signal::STOP);
-        node.restart().await;
-        assert_eq!(node.status(&id).await.state(), ContainerState::ContainerRunning);
-        let stats = node
-            .runtime()
-            .list_container_stats(cri::ListContainerStatsRequest::default())
-            .await
-            .unwrap();
-        assert!(stats.get_ref().stats[0].cpu.is_some());
+        let late = node.try_create(&pod, sleeper("late")).await.unwrap();
+        let shim = shim_of(node, &id).await;
+        until("the shim to read its requests", async || unread_by(shim) == 0).await;
+        process::signal(shim, Signal::STOP);
+        until("the shim to freeze", async || {
+            shell(&format!("cat /proc/{shim}/stat")).contains(") T ")
+        })
+        .await;
+
+        // A start waits for the shim without a deadline. The answers come while it does, and
+        // without a word to the shim. The start's own request, or the daemon's watch on the first
+        // container, may still arrive during a look, but each can spoil only one.
+        let looks = async {
+            until("a request to reach the shim", async || unread_by(shim) > 0).await;
+            for _ in 0..5 {
+                let before = unread_by(shim);
+                look_at(node, &pod, &id).await;
+                if unread_by(shim) == before {
+                    return;
+                }
+            }
+            panic!("a list, a status or a statistic asks the shim");
+        };
+        tokio::select! {
+            started = node.try_start(&late) => panic!("the start did not wait: {started:?}"),
+            () = looks => {}
+        }
+
+        // A new daemon does ask the shim, so only the clock shows that nothing waits for the answer.
+        // A wait for one of its deadlines, of 5 and 10 s, would slow every try, and load only some.
+        until("a restart and a look that do not wait for the shim", async || {
+            let began = Instant::now();
+            node.restart().await;
+            look_at(node, &pod, &id).await;
+            began.elapsed() < Duration::from_secs(2)
+        })
+        .await;
+
         assert_refused(node.try_exec(&id, &["true"], 1).await, Code::DeadlineExceeded, "timed out");
+        node.delete_pod(&pod).await;
+        until("the shim to go", async || process::find(shim).is_none()).await;
     });
 }
 

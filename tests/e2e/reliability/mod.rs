@@ -32,7 +32,7 @@ async fn live(node: &Node, config: cri::PodSandboxConfig) {
 }
 
 /// Everything that a kubelet asks for again and again must be answered.
-async fn look_around(node: &Node) {
+pub async fn look_around(node: &Node) {
     let (mut runtime, mut images) = (node.runtime(), node.images());
     runtime.status(cri::StatusRequest::default()).await.unwrap();
     runtime.list_pod_sandbox(cri::ListPodSandboxRequest::default()).await.unwrap();
