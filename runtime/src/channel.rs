@@ -29,7 +29,7 @@ pub enum Request {
     Listener,
     /// I am about to give up my privileges: do whatever else is needed from outside.
     Ready,
-    /// I am waiting for `start`. Not answered.
+    /// I am waiting: for `start`, or as a confined reaper for the end of my pod. Not answered.
     Parked,
     /// The process that I forked for you has this pid. Not answered.
     Forked(i32),

@@ -13,6 +13,7 @@ mod manual;
 mod network;
 mod operator;
 mod pods;
+mod reaper;
 mod recovery;
 mod reliability;
 mod runtime;

@@ -10,7 +10,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use davit_linux::cgroup::{Cgroup, Tree};
 use davit_linux::spawn::{c_strings, own_environment};
 use nix::sched::CloneFlags;
@@ -63,22 +63,18 @@ pub fn pod(options: &Options) -> Result<()> {
         rustix::stdio::dup2_stdin(&lifeline)?;
         hold(channel, &proc, options, kinds, &sysctls)
     })?;
-    let mut ready = false;
-    while let Some((request, _)) = holder.channel.next()? {
-        match request {
+    loop {
+        match holder.channel.next()?.context("killed while making the namespaces")?.0 {
             Request::Begin => crate::rootless::map_ids(&proc, holder.pid, &options.ids)?,
-            Request::Ready => {
-                pin(holder.pid, options)?;
-                ready = true;
-            }
+            Request::Ready => break,
             other => bail!("unexpected request {other:?}"),
-        }
-        if !reaps && ready {
-            break;
         }
         holder.channel.answer(None)?;
     }
-    anyhow::ensure!(ready, "killed while making the namespaces");
+    pin(holder.pid, options)?;
+    if reaps {
+        become_reaper(&holder)?;
+    }
 
     let keeper = start_keeper(options, cgroup.as_ref(), &held_end)?;
     let children: Vec<Child> = [keeper].into_iter().chain(reaps.then_some(holder)).collect();
@@ -121,6 +117,15 @@ fn hold(
     rustix::stdio::dup2_stderr(channel)?;
     let Err(error) = nix::unistd::fexecve(program, &[c"davit-runtime", c"reaper"], &[c""; 0]);
     Err(error).context("start the reaper")
+}
+
+/// Lets the holder go on, and waits until it is confined and has hung up. Silence is no success:
+/// a seccomp filter that the node runs under may kill it without a word.
+fn become_reaper(holder: &Child) -> Result<()> {
+    holder.channel.answer(None)?;
+    let confined = matches!(holder.channel.next()?, Some((Request::Parked, _)));
+    ensure!(confined, "the pod's reaper was killed before it could confine itself");
+    holder.channel.next().map(drop)
 }
 
 fn pin(pid: i32, options: &Options) -> Result<()> {

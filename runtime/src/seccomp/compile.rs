@@ -50,6 +50,15 @@ pub fn compile(profile: &serde_json::Value) -> Result<Filter> {
     Ok(Filter { program, options: options(&profile, rules)? })
 }
 
+/// A program that answers EPERM to every call but these.
+pub fn allow_only(calls: &[&str]) -> Result<Vec<u64>> {
+    let mut context = ScmpFilterContext::new(ScmpAction::Errno(libc::EPERM))?;
+    for name in calls {
+        context.add_rule(ScmpAction::Allow, ScmpSyscall::from_name(name)?)?;
+    }
+    export(&context)
+}
+
 fn action(action: LinuxSeccompAction, errno: Option<u32>) -> Result<ScmpAction> {
     let errno = errno.map_or(Ok(1), u16::try_from).context("errnoRet")?;
     Ok(match action {

@@ -11,7 +11,7 @@ use davit_linux::error::found;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use compile::library_version;
+pub use compile::{allow_only, library_version};
 
 use crate::state::SECCOMP_CACHE;
 

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 
 fn main() {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -13,24 +14,34 @@ fn main() {
         Some("syscall") => {
             let n: Vec<_> = numbers().take(5).collect();
             // SAFETY: tests pass no pointers but null, so the call touches no memory of ours.
-            let result = unsafe { libc::syscall(n[0], n[1], n[2], n[3], n[4]) };
-            println!(
-                "{}",
-                if result < 0 {
-                    std::io::Error::last_os_error().raw_os_error().unwrap()
-                } else {
-                    0
-                }
-            );
+            println!("{}", errno(unsafe { libc::syscall(n[0], n[1], n[2], n[3], n[4]) }));
+        }
+        // Runs a program under a seccomp filter that gives the call with this number that verdict.
+        Some("filtered") => {
+            let n: Vec<_> = numbers().take(2).map(|number| number as u32).collect();
+            let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+            load_filter(&[
+                step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+                step(libc::BPF_JMP | libc::BPF_JEQ, 1, n[0]),
+                step(libc::BPF_RET, 0, n[1]),
+                step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+            ]);
+            panic!("{}", std::process::Command::new(&args[3]).args(&args[4..]).exec());
+        }
+        // Takes on the seccomp filters of the process with this pid, and prints the errno of `getppid`.
+        Some("getppid-as") => {
+            let filters = filters_of(numbers().next().unwrap());
+            filters.iter().for_each(|filter| load_filter(filter));
+            // SAFETY: it takes no arguments.
+            println!("{}", errno(unsafe { libc::syscall(libc::SYS_getppid) }));
         }
         // Prints the flags of the newest seccomp filter of the process with this pid.
         Some("seccomp-flags") => {
             const PTRACE_SECCOMP_GET_METADATA: libc::c_long = 0x420d;
             let (pid, mut metadata) = (numbers().next().unwrap(), [0u64; 2]);
-            // SAFETY: only the last call is given a pointer, along with the size of what it points to.
+            attach(pid);
+            // SAFETY: the pointer comes with the size of what it points to.
             let result = unsafe {
-                libc::syscall(libc::SYS_ptrace, libc::PTRACE_ATTACH, pid, 0usize, 0usize);
-                libc::syscall(libc::SYS_wait4, pid, 0usize, libc::__WALL, 0usize);
                 let size = size_of_val(&metadata);
                 libc::syscall(
                     libc::SYS_ptrace,
@@ -65,4 +76,53 @@ fn main() {
         }
         _ => println!("Effective uid: {}", rustix::process::geteuid().as_raw()),
     }
+}
+
+fn errno(result: libc::c_long) -> i32 {
+    if result < 0 { std::io::Error::last_os_error().raw_os_error().unwrap() } else { 0 }
+}
+
+/// Becomes the tracer of a process, and holds it still until we exit.
+fn attach(pid: libc::c_long) {
+    // SAFETY: none of the calls is given a pointer.
+    unsafe {
+        assert_eq!(
+            errno(libc::syscall(libc::SYS_ptrace, libc::PTRACE_SEIZE, pid, 0usize, 0usize)),
+            0
+        );
+        libc::syscall(libc::SYS_ptrace, libc::PTRACE_INTERRUPT, pid, 0usize, 0usize);
+        libc::syscall(libc::SYS_wait4, pid, 0usize, libc::__WALL, 0usize);
+    }
+}
+
+/// A process's seccomp filters, the oldest first.
+fn filters_of(pid: libc::c_long) -> Vec<Vec<libc::sock_filter>> {
+    const PTRACE_SECCOMP_GET_FILTER: libc::c_long = 0x420c;
+    attach(pid);
+    let filter = |index: usize| {
+        let mut filter =
+            vec![libc::sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; libc::BPF_MAXINSNS as usize];
+        // SAFETY: there is room for the longest filter that the kernel accepts.
+        let length = unsafe {
+            libc::syscall(
+                libc::SYS_ptrace,
+                PTRACE_SECCOMP_GET_FILTER,
+                pid,
+                index,
+                filter.as_mut_ptr(),
+            )
+        };
+        filter.truncate(length.try_into().ok()?);
+        Some(filter)
+    };
+    (0..).map_while(filter).collect()
+}
+
+fn load_filter(filter: &[libc::sock_filter]) {
+    let header = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut() };
+    // SAFETY: the kernel only reads the header, and the `len` instructions that it points to.
+    let result = unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0usize, &raw const header)
+    };
+    assert_eq!(errno(result), 0);
 }
