@@ -71,14 +71,16 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test test-native test-vm test-package test-power soak conformance lint audit
+.PHONY: test test-native test-vm test-package test-power test-upgrade soak conformance lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
 E2E := $(TEST) --test e2e
 SCRIPTS = $(shell git grep -lE '^\#! ?/(usr/bin/env |bin/)(ba)?sh' -- . ':!*.rs' ':!*.md')
+# The commit of the last release.
+RELEASED := 33792afda63c2f1daff52b2609b49b10eae67a27
 
-test: test-native test-vm test-package test-kubernetes test-power ## Run every target that is named test-*
+test: test-native test-vm test-package test-kubernetes test-power test-upgrade ## Run every target that is named test-*
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test
@@ -96,6 +98,10 @@ test-power: tools ## Cut the VM's power during pulls and a pod's set-up
 	@packaging/prerequisites vm
 	vagrant/vm image >/dev/null
 	$(E2E) -- --ignored reliability::power::
+
+test-upgrade: tools ## Upgrade from the last release under running pods, and go back again
+	tests/build-release $(RELEASED)
+	DAVIT_RELEASED_BIN="$(CURDIR)/target/released/$(RELEASED)" $(E2E) -- --ignored reliability::upgrade::
 
 soak: tools ## Run the long forms: 1,000 kills, 1,100 pods, 10,000 pod lives, 100 OOM kills
 	@packaging/prerequisites vm

@@ -27,6 +27,9 @@ jobs:
         target: [lint, audit, demo, test]
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade test builds the last release from the history.
+          fetch-depth: 0
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - name: Install micromamba, which fetches Kubernetes, cargo-deny and actionlint
         uses: mamba-org/setup-micromamba@v2

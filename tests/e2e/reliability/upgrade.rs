@@ -1,53 +1,121 @@
 //! Other releases' programs and files.
 
+use std::path::PathBuf;
+
+use davit_tests::counter::Counter;
+
 use super::{install, live};
 use crate::prelude::*;
 use crate::recovery::everything;
+use crate::stats::stats_of;
 
 #[test]
+#[ignore = "needs the programs of the last release: make test-upgrade"]
 fn replacing_all_three_programs_disturbs_no_pod() {
+    let released = std::env::var_os("DAVIT_RELEASED_BIN").expect("run `make test-upgrade`");
+    let (released, present) = (PathBuf::from(released), davit_tests::build());
     story(async |node| {
-        let builds = [davit_tests::build(), davit_tests::debug_build()];
-        node.build = scratch().join("bin");
-        install(&builds[0], &node.build);
+        // The release starts on an empty root, so that the image is of its making too.
+        node.crash();
+        (node.root, node.build) = (scratch().join("upgraded"), scratch().join("bin"));
+        install(&released, &node.build);
         node.restart().await;
-        let mut counters = Vec::new();
-        for (round, build) in [&builds[1], &builds[0]].into_iter().enumerate() {
-            let shared = |config: &mut cri::PodSandboxConfig| {
-                config.namespaces().set_pid(NamespaceMode::Pod)
-            };
-            let old = node.run_pod(pod(&format!("old-{round}")).with(shared)).await;
-            let script =
-                "trap 'exit 7' TERM; n=0; while :; do n=$((n + 1)); echo $n; sleep 0.02; done";
-            counters.push(node.launch(&old, container("counter", script)).await);
-            let waiting = node.try_create(&old, container("waiting", "hostname")).await.unwrap();
-            let before = everything(node).await;
+        node.pull(BUSYBOX).await;
 
-            install(build, &node.build);
-            // The old daemon goes on with the new shim, until it is restarted.
-            assert!(node.runtime_ready().await.status);
-            live(node, pod("between")).await;
-            process::signal(node.daemon_pid(), Signal::TERM);
-            assert!(node.daemon.as_mut().unwrap().0.wait().unwrap().success());
-            node.restart().await;
-
-            assert_eq!(everything(node).await, before);
-            node.try_start(&waiting).await.unwrap();
-            assert_eq!(node.exit_of(&waiting).await.exit_code, 0);
-            assert_eq!(
-                node.output(&old, container("new", "hostname")).await,
-                node.log(&waiting).await
-            );
+        let mut survivors = Vec::new();
+        for (from, build) in [("released", &present), ("present", &released)] {
+            let old = OldPod::run(node, &format!("{from}-a")).await;
+            survivors.push(OldPod::run(node, &format!("{from}-b")).await);
+            replace_programs(node, build).await;
+            old.use_and_remove(node).await;
             live(node, pod("after")).await;
         }
-        for counter in counters {
-            node.sh(&counter, "true").await;
-            node.try_stop(&counter, 600).await.unwrap();
-            assert_eq!(node.status(&counter).await.exit_code, 7);
-            let log = node.log(&counter).await;
-            assert!(!log.is_empty() && log.lines().zip(1..).all(|(line, n)| line == n.to_string()));
+        // The first of these has been through both changes.
+        for pod in survivors {
+            pod.use_and_remove(node).await;
         }
     });
+}
+
+/// Installs a build and restarts the daemon, which must then show everything as it was.
+async fn replace_programs(node: &mut Node, build: &Path) {
+    let before = (everything(node).await, node.image(BUSYBOX).await.unwrap());
+    install(build, &node.build);
+    // The old daemon goes on with the new shim, until it is restarted.
+    assert!(node.runtime_ready().await.status);
+    live(node, pod("between")).await;
+    process::signal(node.daemon_pid(), Signal::TERM);
+    assert!(node.daemon.as_mut().unwrap().0.wait().unwrap().success());
+    node.restart().await;
+    assert!(node.runtime_ready().await.status);
+    assert_eq!((everything(node).await, node.image(BUSYBOX).await.unwrap()), before);
+}
+
+/// A pod with a container in each state, which one build makes for another to take over.
+struct OldPod {
+    id: String,
+    name: String,
+    counter: Counter,
+    running: String,
+    created: String,
+    exited: String,
+}
+
+impl OldPod {
+    async fn run(node: &Node, name: &str) -> Self {
+        let shared = pod(name).with(|config| config.namespaces().set_pid(NamespaceMode::Pod));
+        let id = node.run_pod(shared).await;
+        let limited = |mut config: cri::ContainerConfig| {
+            config.namespaces().set_pid(NamespaceMode::Pod);
+            config.resources().unified = [("cgroup.max.depth".into(), "3".into())].into();
+            config
+        };
+        let running = node.launch(&id, limited(sleeper("running"))).await;
+        let late = limited(container("created", "hostname; exec sleep 1000000"));
+        let created = node.try_create(&id, late).await.unwrap();
+        let exited = node.launch(&id, container("exited", "echo done; exit 3")).await;
+        node.exit_of(&exited).await;
+        let counter = Counter::start(node, &id).await;
+        Self { id, name: name.into(), counter, running, created, exited }
+    }
+
+    async fn use_and_remove(self, node: &Node) {
+        let hostname = format!("{}\n", self.name);
+        self.counter.wait_for_another_line(node).await;
+        assert_eq!(node.output(&self.id, container("new", "hostname")).await, hostname);
+        assert_eq!(node.status(&self.exited).await.exit_code, 3);
+        assert_eq!(node.log(&self.exited).await, "done\n");
+
+        // These two settings need no controller, so every host has them.
+        for id in [&self.running, &self.created] {
+            let unified = [("cgroup.max.descendants".into(), "5".into())].into();
+            let request = cri::UpdateContainerResourcesRequest {
+                container_id: id.clone(),
+                linux: Some(cri::LinuxContainerResources { unified, ..Default::default() }),
+                ..Default::default()
+            };
+            node.runtime().update_container_resources(request).await.unwrap();
+        }
+        node.try_start(&self.created).await.unwrap();
+        node.wait_for_log(&self.created, &hostname).await;
+        for id in [&self.running, &self.created] {
+            let script = "hostname; cd /sys/fs/cgroup; cat cgroup.max.depth cgroup.max.descendants";
+            assert_eq!(node.sh(id, script).await, format!("{hostname}3\n5\n"));
+            assert_eq!(node.try_exec(id, &["sh", "-c", "exit 4"], 0).await.unwrap().exit_code, 4);
+            assert!(stats_of(node, id).await.cpu.is_some());
+        }
+
+        self.counter.stop_and_check(node).await;
+        node.try_stop(&self.running, 0).await.unwrap();
+        assert_eq!(node.status(&self.running).await.exit_code, 137);
+        for id in [&self.running, &self.exited] {
+            node.try_remove(id).await.unwrap();
+            assert_refused(node.try_status(id).await, Code::NotFound, id);
+        }
+        node.delete_pod(&self.id).await;
+        assert_refused(node.try_status(&self.created).await, Code::NotFound, &self.created);
+        assert_refused(node.try_pod_status(&self.id).await, Code::NotFound, &self.id);
+    }
 }
 
 /// `root-v1.tar.gz` is a root as version 1 of the formats left it, and must never be rewritten.
