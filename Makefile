@@ -77,18 +77,30 @@ clean: ## Delete all that was built
 TEST := cargo test --locked --workspace
 E2E := $(TEST) --test e2e
 SCRIPTS = $(shell git grep -lE '^\#! ?/(usr/bin/env |bin/)(ba)?sh' -- . ':!*.rs' ':!*.md')
+# Takes a cargo command and the test programs' arguments, and fails if a name there picks no test.
+check-filter = @env -u $(RUNNER) tests/check-filter '$(1) --quiet --' $(2)
 # The commit of the last release.
 RELEASED := 33792afda63c2f1daff52b2609b49b10eae67a27
+
+POWER_TESTS := --ignored reliability::power::
+UPGRADE_TESTS := --ignored reliability::upgrade::replacing
+SOAK_TESTS := chaos::nothing reliability::load:: reliability::model::
+VM_SOAK_TESTS := --ignored an_oom_kill_is_reported_every_time
+# In the VM, FILTER picks among its own tests and the native ones, unless it says otherwise.
+VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS)))
+VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(FILTER),--ignored vm::)
 
 test: test-native test-vm test-package test-kubernetes test-power test-upgrade ## Run every target that is named test-*
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test
+	$(if $(FILTER),$(call check-filter,$(TEST),$(FILTER)))
 	$(TEST) --no-fail-fast -- $(FILTER)
 
 test-vm: tools ## Run the tests that need limits, systemd or AppArmor in a VM
 	@packaging/prerequisites vm
-	vagrant/vm run tests/in-vm $(or $(FILTER),--ignored vm::)
+	$(call check-filter,$(E2E),$(VM_TESTS))
+	vagrant/vm run tests/in-vm $(VM_TESTS)
 
 test-package: build ## Install, upgrade and remove the packages in a fresh VM
 	@packaging/prerequisites package vm
@@ -96,17 +108,21 @@ test-package: build ## Install, upgrade and remove the packages in a fresh VM
 
 test-power: tools ## Cut the VM's power during pulls and a pod's set-up
 	@packaging/prerequisites vm
+	$(call check-filter,$(E2E),$(POWER_TESTS))
 	vagrant/vm image >/dev/null
-	$(E2E) -- --ignored reliability::power::
+	$(E2E) -- $(POWER_TESTS)
 
 test-upgrade: tools ## Upgrade from the last release under running pods, and go back again
+	$(call check-filter,$(E2E),$(UPGRADE_TESTS))
 	tests/build-release $(RELEASED)
-	DAVIT_RELEASED_BIN="$(CURDIR)/target/released/$(RELEASED)" $(E2E) -- --ignored reliability::upgrade::
+	DAVIT_RELEASED_BIN="$(CURDIR)/target/released/$(RELEASED)" $(E2E) -- $(UPGRADE_TESTS)
 
 soak: tools ## Run the long forms: 1,000 kills, 1,100 pods, 10,000 pod lives, 100 OOM kills
 	@packaging/prerequisites vm
-	DAVIT_SOAK=1 $(E2E) -- --test-threads 1 --nocapture chaos::nothing reliability::load:: reliability::model::
-	DAVIT_SOAK=1 vagrant/vm run tests/in-vm --ignored an_oom_kill_is_reported_every_time
+	$(call check-filter,$(E2E),$(SOAK_TESTS))
+	$(call check-filter,$(E2E),$(VM_SOAK_TESTS))
+	DAVIT_SOAK=1 $(E2E) -- --test-threads 1 --nocapture $(SOAK_TESTS)
+	DAVIT_SOAK=1 vagrant/vm run tests/in-vm $(VM_SOAK_TESTS)
 
 conformance: tools ## Run Kubernetes' critest, from PATH, in the VM
 	@command -v critest >/dev/null || { echo "critest is not on PATH; it comes with kubernetes-sigs/cri-tools" >&2; exit 1; }
@@ -131,7 +147,10 @@ STORIES := env -u $(RUNNER) $(TEST) --test kubernetes
 
 # Takes how to bring a cluster up, and which stories to run on it. Each run has a fresh cluster,
 # beside any that `make cluster` left up.
-run-stories = VM_NAME=$${VM_NAME:-$@} $(CLUSTER) run $(1) $(STORIES) -- --ignored --test-threads 3 $(2)
+define run-stories
+$(call check-filter,$(STORIES),--ignored $(2))
+VM_NAME=$${VM_NAME:-$@} $(CLUSTER) run $(1) $(STORIES) -- --ignored --test-threads 3 $(2)
+endef
 
 cluster-tools: tools
 	@packaging/prerequisites test vm

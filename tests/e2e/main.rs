@@ -5,6 +5,7 @@ mod chaos;
 mod containers;
 mod daemon;
 mod exec;
+mod filters;
 mod image_commands;
 mod images;
 mod kubelet;

@@ -44,7 +44,7 @@ async fn judge(flags: &[String]) -> std::process::ExitStatus {
             "-image-endpoint",
             &format!("unix://{}", node::SOCKET),
         ])
-        .args(["-ginkgo.no-color", "-ginkgo.skip", SKIPPED])
+        .args(["-ginkgo.no-color", "-ginkgo.fail-on-empty", "-ginkgo.skip", SKIPPED])
         .args(flags)
         .env("TMPDIR", scratch())
         .status();
