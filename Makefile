@@ -38,9 +38,14 @@ STATIC := -C target-feature=+crt-static -C relocation-model=static
 # Without unwind tables; the script says why.
 LEAN := $(if $(filter release,$(PROFILE)),-C link-arg=-Tpackaging/no-unwind-tables.ld -C link-arg=-Xlinker -C link-arg=--no-eh-frame-hdr)
 
-demo: debug-build $(if $(filter dev,$(DEMO_PROFILE)),,build) ## Run a pod on a throwaway node
-	@packaging/prerequisites run
-	@$(if $(filter dev,$(DEMO_PROFILE)),DAVIT_BIN="$(CURDIR)/target/debug") $(AS_ROOT) target/debug/davit-demo $(IMAGE)
+# Asking for an example makes cargo choose the features that it does for `cargo test`, so that the
+# tests compile no crate a second time.
+DEBUG_BUILD := cargo build --locked --workspace --example davit-demo
+
+demo: $(if $(filter dev,$(DEMO_PROFILE)),,build) ## Run a pod on a throwaway node
+	@packaging/prerequisites build run
+	$(DEBUG_BUILD) $(if $(filter dev,$(DEMO_PROFILE)),--bin davit --bin davit-shim --bin davit-runtime)
+	@$(if $(filter dev,$(DEMO_PROFILE)),DAVIT_BIN="$(CURDIR)/target/debug") $(AS_ROOT) target/debug/examples/davit-demo $(IMAGE)
 
 # Each program is built alone, since together they would all link every feature that one needs.
 build: $(if $(filter dev,$(PROFILE)),debug-build) ## Put davit, davit-shim and davit-runtime in target/bin
@@ -53,11 +58,9 @@ ifneq ($(PROFILE),dev)
 endif
 	install -C -D -t target/bin $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
 
-# `--examples` makes cargo choose the features that it does for `cargo test`, so that no crate
-# compiles twice.
 debug-build: ## Put an unoptimised build, the demo and the tests' own programs in target/debug
 	@packaging/prerequisites build
-	cargo build --locked --workspace --bins --examples
+	$(DEBUG_BUILD) --bins
 
 # All that a test node needs.
 tools: build debug-build

@@ -130,9 +130,9 @@ async fn show(dir: &Path, own_image: Option<&String>) -> Outcome {
     Ok(())
 }
 
-/// Whether the programs that it shows are those beside this one, in `target/debug`.
+/// Whether the programs that it shows are those of `target/debug`, above its own directory.
 fn is_debug_build() -> bool {
-    program("davit").parent() == std::env::current_exe().unwrap().parent()
+    program("davit").parent() == std::env::current_exe().unwrap().ancestors().nth(2)
 }
 
 /// The container's id once it has run for a moment, or `None` if it ends before that.
