@@ -2,22 +2,21 @@
 
 use std::fmt;
 
-pub use davit_proto::admin::Reason;
+pub use davit_proto::admin::{Diagnosis, Reason};
 pub use tonic::Code;
 
 /// An error with the gRPC code that the kubelet expects for it.
 #[derive(Clone, Debug)]
 pub struct Fault {
     pub code: Code,
-    /// For a client that has a remedy for it.
-    pub reason: Reason,
+    pub diagnosis: Option<Diagnosis>,
     pub message: String,
 }
 
 /// Makes an `anyhow` error that carries a code: `fault!(NotFound, "no pod {id}")`.
 macro_rules! fault {
     ($code:ident, $($message:tt)+) => {
-        $crate::fault::Fault::error($crate::fault::Code::$code, Default::default(), format!($($message)+))
+        $crate::fault::Fault::error($crate::fault::Code::$code, None, format!($($message)+))
     };
 }
 
@@ -34,20 +33,16 @@ macro_rules! require {
 pub(crate) use {fault, require};
 
 impl Fault {
-    pub fn error(code: Code, reason: Reason, message: String) -> anyhow::Error {
-        Self { code, reason, message }.into()
+    pub fn error(code: Code, diagnosis: Option<Diagnosis>, message: String) -> anyhow::Error {
+        Self { code, diagnosis, message }.into()
     }
 }
 
 impl From<&anyhow::Error> for Fault {
     fn from(error: &anyhow::Error) -> Self {
         let code = error.chain().find_map(code_of).unwrap_or(Code::Unknown);
-        let reason = error.chain().find_map(|cause| Some(cause.downcast_ref::<Self>()?.reason));
-        Self {
-            code,
-            reason: reason.unwrap_or_default(),
-            message: davit_linux::error::describe(error),
-        }
+        let diagnosis = error.chain().find_map(|one| one.downcast_ref::<Self>()?.diagnosis.clone());
+        Self { code, diagnosis, message: davit_linux::error::describe(error) }
     }
 }
 

@@ -27,13 +27,15 @@ fn layers() -> Vec<Vec<&'static str>> {
 fn imports(module: &str) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     for (path, text) in files(&Path::new(SOURCE).join(module)) {
-        let is_top = path.parent() == Some(SOURCE.as_ref()) || path.ends_with(format!("{module}/mod.rs"));
+        let is_top =
+            path.parent() == Some(SOURCE.as_ref()) || path.ends_with(format!("{module}/mod.rs"));
         let climbs = if is_top { "\nuse super::" } else { "super::super::" };
         assert!(!text.contains(climbs), "{path:?} could leave its module by `super`");
         for rest in text.split("crate::").skip(1) {
             let list = rest.strip_prefix('{').and_then(|list| list.split(';').next());
             let paths = list.map_or(vec![rest], |list| list.split(',').collect());
-            let first = |path: &str| path.trim().chars().take_while(char::is_ascii_lowercase).collect();
+            let first =
+                |path: &str| path.trim().chars().take_while(char::is_ascii_lowercase).collect();
             names.extend(paths.into_iter().map(first));
         }
     }
@@ -50,14 +52,18 @@ fn imports_point_down() {
         for module in layer {
             let mut wrong = imports(module);
             wrong.retain(|name| !beneath.contains(&name.as_str()));
-            assert!(wrong.is_empty(), "{module} imports {wrong:?}, which main.rs does not list beneath it");
+            assert!(
+                wrong.is_empty(),
+                "{module} imports {wrong:?}, which main.rs does not list beneath it"
+            );
         }
     }
 }
 
 #[test]
 fn the_commands_are_clients_and_the_settings_stand_alone() {
-    let daemons = ["api", "node", "sandbox", "network", "layout", "record"].map(String::from).into();
+    let daemons =
+        ["api", "node", "sandbox", "network", "layout", "record"].map(String::from).into();
     assert_eq!(&imports("cli") & &daemons, BTreeSet::new());
     assert_eq!(imports("config"), BTreeSet::new());
 }

@@ -1,6 +1,7 @@
 //! The operator's calls, generated from `admin.proto`.
 
 pub use generated::*;
+use tonic::metadata::MetadataValue;
 
 #[allow(missing_docs, clippy::all)]
 mod generated {
@@ -13,21 +14,30 @@ impl std::fmt::Debug for PullRequest {
     }
 }
 
-impl Reason {
-    const KEY: &str = "davit-reason";
+/// What a failed call adds to its code and message, for a client that has a remedy.
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    /// The kind of failure.
+    pub reason: Reason,
+    /// The part of the message that tells of it.
+    pub words: String,
+}
 
-    /// The reason that a failed call gave.
-    pub fn of(status: &tonic::Status) -> Self {
-        let name = status.metadata().get(Self::KEY).and_then(|name| name.to_str().ok());
-        name.and_then(Self::from_str_name).unwrap_or_default()
+impl Diagnosis {
+    const REASON: &str = "davit-reason";
+    const WORDS: &str = "davit-words-bin";
+
+    /// That of a failed call.
+    pub fn of(status: &tonic::Status) -> Option<Self> {
+        let reason = Reason::from_str_name(status.metadata().get(Self::REASON)?.to_str().ok()?)?;
+        let words = status.metadata().get_bin(Self::WORDS)?.to_bytes().ok()?;
+        Some(Self { reason, words: String::from_utf8(words.into()).ok()? })
     }
 
-    /// Gives a failed call this reason.
-    pub fn add_to(self, mut status: tonic::Status) -> tonic::Status {
-        if self != Self::Other {
-            let name = tonic::metadata::MetadataValue::from_static(self.as_str_name());
-            status.metadata_mut().insert(Self::KEY, name);
-        }
-        status
+    /// Gives it to a failed call. It travels in headers, which clients limit.
+    pub fn add_to(&self, status: &mut tonic::Status) {
+        let (metadata, words) = (status.metadata_mut(), format!("{:.1000}", self.words));
+        metadata.insert(Self::REASON, MetadataValue::from_static(self.reason.as_str_name()));
+        metadata.insert_bin(Self::WORDS, MetadataValue::from_bytes(words.as_bytes()));
     }
 }

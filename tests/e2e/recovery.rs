@@ -173,6 +173,58 @@ fn a_frozen_shim_delays_no_restart_list_or_stats_and_its_pod_can_be_removed() {
 }
 
 #[test]
+fn a_container_is_unknown_for_as_long_as_its_shim_does_not_say_whether_it_started() {
+    story(async |node| {
+        let pod = node.run_pod(host_pod("web")).await;
+        let shim = shim_of(node, &node.launch(&pod, sleeper("a")).await).await;
+        let idle = node.try_create(&pod, sleeper("idle")).await.unwrap();
+        let hook = json!({"hookName": "createRuntime", "path": "/bin/sh", "args": ["sh", "-c",
+            format!("cd {:?}; touch hangs; until [ -e go ]; do sleep 0.01; done", scratch())]});
+        let device = json!({"name": "0", "containerEdits": {"hooks": [hook]}});
+        let file = json!({"kind": "vendor.test/slow", "devices": [device]});
+        std::fs::create_dir(scratch().join("cdi")).unwrap();
+        std::fs::write(scratch().join("cdi/slow.json"), file.to_string()).unwrap();
+        let slow = async |name| {
+            let config = sleeper(name).with(|config| {
+                config.cdi_devices = vec![cri::CdiDevice { name: "vendor.test/slow=0".into() }]
+            });
+            let id = node.try_create(&pod, config).await.unwrap();
+            tokio::select! {
+                started = node.try_start(&id) => panic!("the start did not wait: {started:?}"),
+                () = until("the hook", async || std::fs::remove_file(scratch().join("hangs")).is_ok()) => id,
+            }
+        };
+        let (lives, stopped) = (slow("lives").await, slow("stopped").await);
+        process::signal(shim, Signal::STOP);
+        node.restart().await;
+
+        let becomes = async |id: &str, state| {
+            until("the state", async || node.status(id).await.state() == state).await
+        };
+        for id in [&idle, &lives, &stopped] {
+            becomes(id, ContainerState::ContainerUnknown).await;
+        }
+        assert_refused(node.try_start(&idle).await, Code::FailedPrecondition, "CONTAINER_UNKNOWN");
+        process::signal(shim, Signal::CONT);
+        becomes(&idle, ContainerState::ContainerCreated).await;
+        node.try_start(&idle).await.unwrap();
+
+        let cgroup = node.details(&stopped).await["runtimeSpec"]["linux"]["cgroupsPath"].take();
+        let processes = format!("/sys/fs/cgroup{}/cgroup.procs", cgroup.as_str().unwrap());
+        let is_empty = || std::fs::read(&processes).unwrap().is_empty();
+        assert!(!is_empty());
+        let (stop, ()) = tokio::join!(node.try_stop(&stopped, 0), async {
+            until("the kill", async || is_empty()).await;
+            std::fs::write(scratch().join("go"), "").unwrap();
+        });
+        stop.unwrap();
+        assert_eq!(node.status(&stopped).await.state(), ContainerState::ContainerExited);
+        becomes(&lives, ContainerState::ContainerRunning).await;
+        node.sh(&lives, "true").await;
+    });
+}
+
+#[test]
 fn a_torn_record_costs_one_pod_and_leaks_nothing() {
     story(async |node| {
         let (torn, sound) = (node.run_pod(pod("torn")).await, node.run_pod(pod("sound")).await);

@@ -94,6 +94,8 @@ fn reply<T>(outcome: anyhow::Result<T>) -> Reply<T> {
 fn status_of(error: anyhow::Error) -> Status {
     /// The message travels in a header, which clients limit, and may quote the request.
     const MAX_CHARS: usize = 2000;
-    let Fault { code, reason, message } = Fault::from(&error);
-    reason.add_to(Status::new(code, message.chars().take(MAX_CHARS).collect::<String>()))
+    let Fault { code, diagnosis, message } = Fault::from(&error);
+    let mut status = Status::new(code, format!("{message:.MAX_CHARS$}"));
+    diagnosis.inspect(|diagnosis| diagnosis.add_to(&mut status));
+    status
 }

@@ -8,7 +8,7 @@ use davit_cni::Attachment;
 use davit_linux::error::describe;
 
 use super::{Network, NetworkRecord, namespace, orphans};
-use crate::fault::{Code, Fault, Reason, WithCode, fault, report};
+use crate::fault::{Code, Diagnosis, Fault, Reason, WithCode, fault, report};
 use crate::id::PodId;
 use crate::request::PodRequest;
 use crate::task::{self, lock};
@@ -71,7 +71,8 @@ impl Link {
         let Some(netns) = self.pin.clone() else { return Ok(None) };
         let network = self.network.cni().network().map_err(|error| {
             let message = format!("the pod network is not ready: {}", describe(&error.into()));
-            Fault::error(Code::FailedPrecondition, Reason::NetworkNotReady, message)
+            let diagnosis = Diagnosis { reason: Reason::NetworkNotReady, words: message.clone() };
+            Fault::error(Code::FailedPrecondition, Some(diagnosis), message)
         })?;
         let port = |number: i32| {
             u16::try_from(number).map_err(|_| fault!(InvalidArgument, "{number} is not a port"))

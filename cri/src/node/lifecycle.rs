@@ -44,7 +44,7 @@ impl Container {
         }
         let State::Exited(Exit { run: None, cause, .. }) = self.state() else { return Ok(()) };
         let message = format!("start container {id}: {}", cause.message());
-        Err(Fault::error(Code::Unknown, cause.reason(), message))
+        Err(Fault::error(Code::Unknown, cause.diagnosis(), message))
     }
 
     /// Follows a started container to its exit, and then frees what only a running one needs.

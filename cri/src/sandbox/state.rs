@@ -2,7 +2,7 @@
 
 use davit_proto::shim;
 
-use crate::fault::Reason;
+use crate::fault::{Diagnosis, Reason};
 
 /// A state as a container's record holds it.
 pub type StoredState = shim::Status;
@@ -51,16 +51,17 @@ impl Cause {
     }
 
     /// Runtimes have only words for why a start failed. All use runc's, since engines match them.
-    pub fn reason(&self) -> Reason {
-        let Self::StartFailed(message) = self else { return Reason::Other };
-        let (_, words) = message.split_once("exec").unwrap_or_default();
-        if words.contains("not found") || words.contains("no such file") {
-            Reason::ProgramNotFound
-        } else if words.contains("permission denied") || words.contains("format error") {
-            Reason::ProgramCannotRun
-        } else {
-            Reason::Other
-        }
+    pub fn diagnosis(&self) -> Option<Diagnosis> {
+        let Self::StartFailed(message) = self else { return None };
+        let words = &message[message.find("exec")?..];
+        let known = [
+            ("not found", Reason::ProgramNotFound),
+            ("no such file", Reason::ProgramNotFound),
+            ("permission denied", Reason::ProgramCannotRun),
+            ("format error", Reason::ProgramCannotRun),
+        ];
+        let (_, reason) = known.into_iter().find(|(phrase, _)| words.contains(phrase))?;
+        Some(Diagnosis { reason, words: words.into() })
     }
 }
 
@@ -141,7 +142,8 @@ mod tests {
         let run = Run { started_at: 1, dropped_log_bytes: 2, pid: 3 };
         let exit = |run, cause| State::Exited(Exit { run, code: 4, finished_at: 5, cause });
         let ran = [Cause::Ended, Cause::OutOfMemory, Cause::Lost("why".into())];
-        let others = [State::Created, State::Running(run), exit(None, Cause::StartFailed("a".into()))];
+        let others =
+            [State::Created, State::Running(run), exit(None, Cause::StartFailed("a".into()))];
         for state in ran.map(|cause| exit(Some(run), cause)).into_iter().chain(others) {
             let (stored, lost) = state.to_stored();
             assert_eq!(State::from_stored(stored, lost), state);

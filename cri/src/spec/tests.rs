@@ -1,4 +1,4 @@
-//! Whole specs, against the snapshots in `snapshots/`. `INSTA_UPDATE=always` rewrites those.
+//! Whole specs, against those in `cri/tests/snapshots`. `INSTA_UPDATE=always` rewrites those.
 
 use davit_proto::cri::{self, NamespaceMode};
 use serde::Deserialize;
@@ -69,6 +69,12 @@ fn written(spec: &Spec) -> Value {
     serde_json::from_slice(&to_json(spec).unwrap()).unwrap()
 }
 
+fn assert_matches(name: &str, spec: &Spec) {
+    insta::with_settings!({
+        snapshot_path => "../../tests/snapshots", prepend_module_to_snapshot => false, omit_expression => true
+    }, { insta::assert_snapshot!(name, format!("{:#}", written(spec))) });
+}
+
 #[test]
 fn an_ordinary_container_is_confined() {
     let security = Security {
@@ -81,7 +87,7 @@ fn an_ordinary_container_is_confined() {
     };
     let secret = cri::Mount { readonly: true, recursive_read_only: true, ..volume("/run/a/b") };
     let spec = build(Default::default(), security, vec![secret, volume("/etc/hosts")]);
-    insta::assert_snapshot!("ordinary", format!("{:#}", written(&spec)));
+    assert_matches("ordinary", &spec);
 }
 
 #[test]
@@ -92,20 +98,22 @@ fn a_privileged_container_is_not() {
     let mut dev = volume("/dev");
     dev.set_propagation(cri::MountPropagation::PropagationBidirectional);
     let spec = build(Default::default(), security, vec![dev]);
-    insta::assert_snapshot!("privileged", format!("{:#}", written(&spec)));
+    assert_matches("privileged", &spec);
 }
 
 #[test]
 fn a_user_namespace_is_mapped_and_a_users_profile_stays_raw() {
     let range = vec![cri::IdMapping { container_id: 0, host_id: 1 << 16, length: 1 << 16 }];
-    let user = cri::UserNamespace { uids: range.clone(), gids: range.clone(), ..Default::default() };
+    let user =
+        cri::UserNamespace { uids: range.clone(), gids: range.clone(), ..Default::default() };
     let mut namespaces = cri::NamespaceOption { userns_options: Some(user), ..Default::default() };
     namespaces.set_network(NamespaceMode::Node);
-    let mut security = Security { seccomp_profile_path: "localhost//p".into(), ..Default::default() };
+    let mut security =
+        Security { seccomp_profile_path: "localhost//p".into(), ..Default::default() };
     security.capabilities.get_or_insert_default().drop_capabilities = vec!["ALL".into()];
     let mapped = cri::Mount { uid_mappings: range.clone(), gid_mappings: range, ..volume("/data") };
     let spec = build(namespaces, security, vec![mapped]);
-    insta::assert_snapshot!("user-namespace", format!("{:#}", written(&spec)));
+    assert_matches("user-namespace", &spec);
 }
 
 #[test]
@@ -119,7 +127,7 @@ fn edits_take_the_place_of_what_was_there() {
         resources: Some(Resources::default()),
     };
     let spec = build(Default::default(), Security::default(), Vec::new()).apply(edits).unwrap();
-    insta::assert_snapshot!("edited", format!("{:#}", written(&spec)));
+    assert_matches("edited", &spec);
 }
 
 #[test]

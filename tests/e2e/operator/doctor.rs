@@ -195,5 +195,7 @@ fn given_an_image_it_shows_each_endpoints_answer_to_each_login() {
             &operator(&format!("echo sesame | {DOCTOR} -u ci busybox")),
             &["as ci: sha256:"],
         );
+        let (_, report) = attempt(&format!("echo sesame | {DOCTOR} -u ci absent"));
+        assert_shows(&report, &["as ci: 404", "check the image's name and tag"]);
     });
 }

@@ -18,7 +18,11 @@ fn it_pulls_runs_passes_the_exit_code_on_and_cleans_up() {
         let line = "davit run app:1 sh -c 'echo out; echo err >&2; exit 7' >out 2>err";
         assert_eq!((attempt(line).0, operator("cat out err")), (7, "out\nerr\n".into()));
 
-        assert_fails("davit run app:1 absent", 127, "not found");
+        assert_fails(
+            "davit run app:1 absent",
+            127,
+            "davit: exec: \"absent\": executable file not found",
+        );
         assert_fails("davit run app:1 /etc/passwd", 126, "permission denied");
         assert_fails("davit run absent", 125, "cannot pull");
         assert_fails("davit run --pull never absent", 125, "no image");

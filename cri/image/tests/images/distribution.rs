@@ -144,6 +144,7 @@ async fn a_private_registry_needs_its_authority_and_the_right_password() {
 
     node.configure(&registry.host, &trusting("other.crt"));
     node.refused(node.pull_as(&name, &alice).await, ErrorKind::Unavailable, "certificate").await;
+    assert_eq!(node.trouble(&name).await, Some(davit_image::Trouble::Certificate));
 
     node.configure(&registry.host, &trusting("ca.crt"));
     node.refused(node.pull(&name).await, ErrorKind::Denied, "without credentials").await;

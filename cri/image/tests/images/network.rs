@@ -46,6 +46,7 @@ async fn retries_are_bounded_in_number_and_in_waiting() {
             .script(move |_, _| Reply::new(429, "").with("Retry-After", wait));
         node.refused(node.pull(&registry.name()).await, ErrorKind::Unavailable, words).await;
         assert_eq!(registry.requests("/manifests/").len(), requests);
+        assert_eq!(node.trouble(&registry.name()).await, Some(davit_image::Trouble::RateLimit));
     }
     let looping = Scripted::serving(&Fixture::hello("x"))
         .script(|request, _| Reply::new(302, "").with("Location", &request.target));

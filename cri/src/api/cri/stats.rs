@@ -147,13 +147,13 @@ pub fn pod_metrics(_: &Node, pod: &Pod) -> cri::PodSandboxMetrics {
         reading.points().map(|point| metric(point, labels.clone())).collect()
     };
     let of_container = |container: &std::sync::Arc<Container>| {
-        let (record, id) = (container.record().clone(), &container.id);
+        let (record, id, state) = (container.record().clone(), &container.id, container.state());
         let reading = Reading {
             sample: sample_of(container),
             interfaces: Vec::new(),
             disk_bytes: Some(container.root.usage().1.bytes),
             cpu_shares: record.config.linux.and_then(|linux| Some(linux.resources?.cpu_shares)),
-            started_at: container.state().run().map(|run| run.started_at),
+            started_at: state.run().map(|run| run.started_at).or(state.exit().map(|_| 0)),
         };
         let name = record.config.metadata.unwrap_or_default().name;
         let labels = [&*name, &container.task.details(None).cgroup, &record.image_name, id];

@@ -8,8 +8,8 @@ use std::io::IsTerminal;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use davit_proto::admin::{PullRequest, Reason};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use davit_proto::admin::{Diagnosis, PullRequest, Reason};
 use davit_proto::cri::{self, ContainerState};
 use davit_stream::{Process, Streams};
 
@@ -65,10 +65,12 @@ pub async fn start_pod(daemon: &Daemon, request: &Request) -> Result<String> {
     let run = cri::RunPodSandboxRequest { config: Some(request.pod.clone()), ..Default::default() };
     match daemon.runtime().run_pod_sandbox(run).await {
         Ok(reply) => Ok(reply.into_inner().pod_sandbox_id),
-        Err(status) if Reason::of(&status) == Reason::NetworkNotReady => {
-            bail!("{}; use --network host, or see `davit doctor`", status.message())
-        }
-        Err(status) => Err(status.into()),
+        Err(status) => match Diagnosis::of(&status) {
+            Some(Diagnosis { reason: Reason::NetworkNotReady, words }) => {
+                bail!("{words}; use --network host, or see `davit doctor`")
+            }
+            _ => Err(status.into()),
+        },
     }
 }
 
@@ -143,12 +145,12 @@ pub async fn start_container(daemon: &Daemon, pod: &str, request: &Request) -> R
 }
 
 fn failure_to_start(error: anyhow::Error) -> Result<u8> {
-    let code = match error.downcast_ref().map(Reason::of) {
-        Some(Reason::ProgramNotFound) => NOT_FOUND,
-        Some(Reason::ProgramCannotRun) => CANNOT_RUN,
+    let (code, words) = match error.downcast_ref().and_then(Diagnosis::of) {
+        Some(Diagnosis { reason: Reason::ProgramNotFound, words }) => (NOT_FOUND, words),
+        Some(Diagnosis { reason: Reason::ProgramCannotRun, words }) => (CANNOT_RUN, words),
         _ => return Err(error),
     };
-    complain(error);
+    complain(anyhow!(words));
     Ok(code)
 }
 

@@ -97,6 +97,12 @@ impl Node {
         assert_eq!(self.store.list(), []);
         assert_eq!(self.dirs_on_disk().await, 0);
     }
+
+    /// What a survey finds wrong with the image's first endpoint.
+    pub async fn trouble(&self, name: &str) -> Option<davit_image::Trouble> {
+        let answers = self.store.survey(&name.parse().unwrap(), &Login::default()).await;
+        answers.unwrap().remove(0).outcome.unwrap().unwrap_err().trouble()
+    }
 }
 
 /// Returns the message.
