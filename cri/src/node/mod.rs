@@ -4,8 +4,8 @@
 //! a container from its start to its exit, and `teardown` frees what either held.
 //!
 //! Locks are taken in this order: a pod's `lifecycle`, a container's `lifecycle`, and then a pod's
-//! `saving` or the network's lock on plugins. Every other lock is held for an instant and never
-//! across a wait. Lists and statuses take only those, and so wait for no mutation.
+//! `saving` or the network's lock on plugins. But for the health check's, every other lock is held
+//! for an instant. Lists and statuses take only those, and so wait for no mutation.
 
 mod container;
 mod create;
