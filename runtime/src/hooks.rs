@@ -95,13 +95,13 @@ fn run(hook: &Hook, state: &State<'_>, env: &[std::ffi::OsString]) -> Result<()>
     };
     let args = strings(hook.args()).unwrap_or_else(|| vec![hook.path().into()]);
     let own_env = strings(hook.env());
-    let seconds = hook.timeout().map_or(u64::MAX, i64::unsigned_abs);
+    let seconds = hook.timeout().map(|seconds| seconds.unsigned_abs().min(u32::MAX.into()));
     let job = Job {
         program: hook.path(),
         args: &args,
         env: own_env.as_deref().unwrap_or(env),
         input: &serde_json::to_vec(state)?,
-        deadline: Duration::from_secs(seconds.min(u32::MAX.into())),
+        deadline: seconds.map_or(Duration::MAX, Duration::from_secs),
     };
     let path = hook.path().display();
     let mut output = match job.run_blocking() {

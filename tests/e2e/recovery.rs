@@ -175,7 +175,8 @@ fn a_frozen_shim_delays_no_restart_list_or_stats_and_its_pod_can_be_removed() {
 #[test]
 fn a_container_is_unknown_for_as_long_as_its_shim_does_not_say_whether_it_started() {
     story(async |node| {
-        let pod = node.run_pod(host_pod("web")).await;
+        let shared = host_pod("web").with(|config| config.namespaces().set_pid(NamespaceMode::Pod));
+        let pod = node.run_pod(shared).await;
         let shim = shim_of(node, &node.launch(&pod, sleeper("a")).await).await;
         let idle = node.try_create(&pod, sleeper("idle")).await.unwrap();
         let hook = json!({"hookName": "createRuntime", "path": "/bin/sh", "args": ["sh", "-c",
@@ -186,6 +187,8 @@ fn a_container_is_unknown_for_as_long_as_its_shim_does_not_say_whether_it_starte
         std::fs::write(scratch().join("cdi/slow.json"), file.to_string()).unwrap();
         let slow = async |name| {
             let config = sleeper(name).with(|config| {
+                // The first process of a PID namespace would ignore SIGTERM.
+                config.namespaces().set_pid(NamespaceMode::Pod);
                 config.cdi_devices = vec![cri::CdiDevice { name: "vendor.test/slow=0".into() }]
             });
             let id = node.try_create(&pod, config).await.unwrap();
@@ -194,14 +197,14 @@ fn a_container_is_unknown_for_as_long_as_its_shim_does_not_say_whether_it_starte
                 () = until("the hook", async || std::fs::remove_file(scratch().join("hangs")).is_ok()) => id,
             }
         };
-        let (lives, stopped) = (slow("lives").await, slow("stopped").await);
+        let (asked, stopped) = (slow("asked").await, slow("stopped").await);
         process::signal(shim, Signal::STOP);
         node.restart().await;
 
         let becomes = async |id: &str, state| {
             until("the state", async || node.status(id).await.state() == state).await
         };
-        for id in [&idle, &lives, &stopped] {
+        for id in [&idle, &asked, &stopped] {
             becomes(id, ContainerState::ContainerUnknown).await;
         }
         assert_refused(node.try_start(&idle).await, Code::FailedPrecondition, "CONTAINER_UNKNOWN");
@@ -213,14 +216,15 @@ fn a_container_is_unknown_for_as_long_as_its_shim_does_not_say_whether_it_starte
         let processes = format!("/sys/fs/cgroup{}/cgroup.procs", cgroup.as_str().unwrap());
         let is_empty = || std::fs::read(&processes).unwrap().is_empty();
         assert!(!is_empty());
-        let (stop, ()) = tokio::join!(node.try_stop(&stopped, 0), async {
-            until("the kill", async || is_empty()).await;
-            std::fs::write(scratch().join("go"), "").unwrap();
-        });
-        stop.unwrap();
+        // The stop signal waits until it can reach the container, and a stop without grace does not.
+        let (polite, stop, ()) =
+            tokio::join!(node.try_stop(&asked, 600), node.try_stop(&stopped, 0), async {
+                until("the kill", async || is_empty()).await;
+                std::fs::write(scratch().join("go"), "").unwrap();
+            });
+        polite.and(stop).unwrap();
         assert_eq!(node.status(&stopped).await.state(), ContainerState::ContainerExited);
-        becomes(&lives, ContainerState::ContainerRunning).await;
-        node.sh(&lives, "true").await;
+        assert_eq!(node.status(&asked).await.exit_code, 143);
     });
 }
 

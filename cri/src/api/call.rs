@@ -21,9 +21,10 @@ tokio::task_local! {
     static SUBJECT: Arc<OnceLock<Subject>>;
 }
 
-/// Names the subject of the call that this task is answering.
-pub fn is_about(subject: Subject) {
-    let _ = SUBJECT.try_with(|known| known.set(subject));
+/// Names the subject of the call that this task is answering, and hands the id back.
+pub fn is_about(subject: fn(String) -> Subject, id: &str) -> &str {
+    let _ = SUBJECT.try_with(|known| known.set(subject(format!("{id:.64}"))));
+    id
 }
 
 /// It is reported when it is dropped, so a call whose client gave up counts too.

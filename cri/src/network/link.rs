@@ -188,12 +188,9 @@ impl Link {
         .await
     }
 
-    /// Gives up on DEL, if the error is DEL's. Any other is returned.
-    pub fn abandon(&self, error: anyhow::Error) -> Result<Abandoned> {
-        if !error.chain().any(|cause| cause.is::<davit_cni::Error>()) {
-            return Err(error);
-        }
-        let (cause, ips) = (describe(&error), self.ips());
+    /// Gives up on the DEL that has failed with this error.
+    pub fn abandon(&self, error: &anyhow::Error) -> Result<Abandoned> {
+        let (cause, ips) = (describe(error), self.ips());
         tracing::warn!(pod = &*self.id, ?ips, error = cause, "giving up on the pod's network");
         self.withdraw().map(|()| Abandoned { ips, cause })
     }

@@ -87,3 +87,7 @@ impl Network {
         }
     }
 }
+
+pub fn is_to_blame(error: &anyhow::Error) -> bool {
+    error.chain().any(|cause| cause.is::<davit_cni::Error>())
+}

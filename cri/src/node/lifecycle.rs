@@ -3,7 +3,7 @@
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use davit_linux::signal::Signal;
@@ -114,8 +114,13 @@ impl Container {
         let signal = async |step, signal| self.trace.step(step, self.task.signal(signal)).await;
         let ends_within = async |limit| timeout(limit, self.reaches(is_still)).await.is_ok();
 
-        if !grace.is_zero() {
-            if !self.stop_signal_sent.swap(true, Ordering::Relaxed) {
+        // A signal does not reach a container that is still starting, as an unknown one may be.
+        let (began, known) = (Instant::now(), self.reaches(|state| *state != State::Unknown));
+        if !grace.is_zero() && timeout(grace, known).await.is_ok() {
+            let grace = grace.saturating_sub(began.elapsed());
+            if self.state().running().is_some()
+                && !self.stop_signal_sent.swap(true, Ordering::Relaxed)
+            {
                 let stop = Signal::from_number(self.record().stop_signal).unwrap_or(Signal::TERM);
                 let sent = signal("send the stop signal", stop).await;
                 self.stop_signal_sent.store(sent.is_ok(), Ordering::Relaxed);
@@ -125,7 +130,6 @@ impl Container {
                 return Ok(());
             }
         }
-        // A signal does not reach a container that is still starting.
         let in_doubt = self.state() == State::Unknown;
         let killed = signal("kill the container", Signal::KILL).await;
         if in_doubt || killed.is_err() {

@@ -99,9 +99,12 @@ impl Pod {
         *lock(&self.phase)
     }
 
-    /// Returns the phase that it was in. It tells nobody, as the pod may not be listed.
+    /// Moves it on, never back, and returns the phase that it was in. It tells nobody, as the pod
+    /// may not be listed.
     pub(super) fn enter(&self, phase: Phase) -> Phase {
-        std::mem::replace(&mut lock(&self.phase), phase)
+        let mut present = lock(&self.phase);
+        let next = phase.max(*present);
+        std::mem::replace(&mut present, next)
     }
 
     pub fn is_ready(&self) -> bool {

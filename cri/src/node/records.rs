@@ -29,7 +29,7 @@ pub struct PodRecord {
     pub sandbox_version: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration)]
 pub enum Phase {
     /// Not yet listed. A daemon that finds this rolls the pod back.
     Starting = 0,

@@ -12,7 +12,7 @@ use super::records::Phase;
 use super::{Change, Container, Node, Pod};
 use crate::counts::COUNTS;
 use crate::fault::report;
-use crate::network::Abandoned;
+use crate::network::{self, Abandoned};
 use crate::{layout, task};
 
 impl Pod {
@@ -65,21 +65,21 @@ impl Pod {
         let containers = self.containers();
         let released = join_all(containers.iter().map(|container| container.release())).await;
         released.into_iter().collect::<Result<()>>()?;
+        // Before DEL, which may fail for long: without a record, no later daemon could find them.
+        let (sandbox, trace) = (self.sandbox.clone(), self.trace.clone());
+        task::blocking(move || sandbox.release(&trace)).await?;
         if self.link.detach(forgive_network).await? {
             // A full disk must not keep a pod from stopping.
             let saved = self.save("record that the address is free").await;
             report(&self.id, "record that the pod's address is free", saved);
         }
         let pod = self.clone();
-        task::blocking(move || {
-            pod.sandbox.release(&pod.trace)?;
-            pod.trace.step_here("remove the pod's namespaces and files", || {
-                pod.link.remove_namespace()?;
-                pod.files.remove()?;
-                pod.sandbox.remove()
-            })
-        })
-        .await
+        let remove = move || {
+            pod.link.remove_namespace()?;
+            pod.files.remove()?;
+            pod.sandbox.remove()
+        };
+        self.trace.blocking_step("remove the pod's namespaces and files", remove).await
     }
 
     /// Deletes the record of a pod that has been torn down.
@@ -152,9 +152,12 @@ impl Node {
     /// Removes a pod even if its network cannot be torn down, and returns what that leaves.
     pub async fn force_remove_pod(&self, pod: &Arc<Pod>) -> Result<Abandoned> {
         let mut abandoned = Abandoned::default();
-        if let Err(error) = pod.stop().await {
-            let _alone = pod.lifecycle.write().await;
-            abandoned = pod.link.abandon(error)?;
+        match pod.stop().await {
+            Err(error) if network::is_to_blame(&error) => {
+                let _alone = pod.lifecycle.write().await;
+                abandoned = pod.link.abandon(&error)?;
+            }
+            stopped => stopped?,
         }
         self.remove_pod(pod).await.map(|()| abandoned)
     }

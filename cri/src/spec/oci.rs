@@ -92,13 +92,14 @@ pub struct Rlimit {
 #[serde(default, rename_all = "camelCase")]
 pub struct Mount {
     pub destination: PathBuf,
-    #[serde(rename = "type")]
+    #[serde(rename = "type", skip_serializing_if = "String::is_empty")]
     pub kind: String,
     pub source: PathBuf,
     pub options: Option<Vec<String>>,
     pub uid_mappings: Option<Vec<IdMapping>>,
     pub gid_mappings: Option<Vec<IdMapping>>,
     /// Whether it is one that every container gets, and so gives way to one that is asked for.
+    /// A bundle does not say, so none that is read back does.
     #[serde(skip)]
     pub is_standard: bool,
 }

@@ -39,7 +39,9 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
 /// Reads a text file as UTF-8, or as UTF-16 if its byte order mark says so, without the mark.
 /// What is malformed becomes U+FFFD, as in Go's readers.
 pub fn read_text(path: &Path) -> io::Result<Vec<u8>> {
-    Ok(encoding_rs::UTF_8.decode(&std::fs::read(path)?).0.into_owned().into_bytes())
+    let bytes = std::fs::read(path)?;
+    // A newline that a shell has appended to UTF-16 is half a character.
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.trim_end_matches(char::REPLACEMENT_CHARACTER).into())
 }
 
 #[cfg(test)]
@@ -50,7 +52,7 @@ mod tests {
     fn byte_order_marks_do_not_change_the_text() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("text");
-        for saved in [&b"hi"[..], b"\xEF\xBB\xBFhi", b"\xFF\xFEh\0i\0", b"\xFE\xFF\0h\0i"] {
+        for saved in [&b"hi"[..], b"\xEF\xBB\xBFhi", b"\xFF\xFEh\0i\0", b"\xFE\xFF\0h\0i\n"] {
             replace(&path, saved, 0o600).unwrap();
             assert_eq!(read_text(&path).unwrap(), b"hi");
         }

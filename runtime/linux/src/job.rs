@@ -33,7 +33,7 @@ pub struct Job<'a> {
     pub env: &'a [OsString],
     /// Its standard input.
     pub input: &'a [u8],
-    /// How long it may take.
+    /// How long it may take. [`Duration::MAX`] is for ever.
     pub deadline: Duration,
 }
 
@@ -43,7 +43,8 @@ impl Job<'_> {
         // A file, unlike a pipe, needs no reader while the program runs.
         let mut log = in_memory(b"")?;
         let mut group = self.start(&log, &log)?;
-        if !group.leader.exits_within(self.deadline) {
+        // A hook may run under a seccomp filter that forbids polling, so that is not done in vain.
+        if self.deadline != Duration::MAX && !group.leader.exits_within(self.deadline) {
             group.kill();
             group.reap()?;
             return Err(self.late());

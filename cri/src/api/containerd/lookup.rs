@@ -11,7 +11,7 @@ use davit_proto::containerd::{Any, Container, Process, ProcessStatus, Timestamp}
 use serde_json::{Value, json};
 
 use crate::fault::fault;
-use crate::id::PodId;
+use crate::id::Id;
 use crate::node::{Node, State};
 
 /// cAdvisor reads network figures only for an entry of the kind `sandbox`.
@@ -23,38 +23,36 @@ const SANDBOX_IMAGE: &str = "davit-shim";
 const START_PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn container(node: &Node, id: &str) -> Result<Container> {
-    let id = parse(id)?;
-    if let Some(container) = node.containers.find(&id)? {
+    if let Some(container) = node.containers.find(&parse::<'c'>(id)?)? {
         let spec: serde_json::Value = container.task.spec()?;
         let record = container.record();
         let labels = with_kind(&record.config.labels, "container");
-        return Ok(describe(&id, labels, &record.image_name, &spec, record.created_at));
+        return Ok(describe(id, labels, &record.image_name, &spec, record.created_at));
     }
-    let pod = node.recorded_pod(&id)?.ok_or_else(|| unknown(&id))?;
+    let pod = node.recorded_pod(&parse(id)?)?.ok_or_else(|| unknown(id))?;
     let spec = json!({"process": {"args": [SANDBOX_IMAGE], "cwd": "/"}});
     let labels = with_kind(&pod.config.labels, "sandbox");
-    Ok(describe(&id, labels, SANDBOX_IMAGE, &spec, pod.created_at))
+    Ok(describe(id, labels, SANDBOX_IMAGE, &spec, pod.created_at))
 }
 
 /// A container's first process, or a pod's shim, which lives in the pod's network namespace for
 /// as long as the pod does.
 pub async fn task(node: &Node, id: &str) -> Result<Process> {
-    let id = parse(id)?;
-    let pid = if let Some(container) = node.containers.find(&id)? {
+    let pid = if let Some(container) = node.containers.find(&parse::<'c'>(id)?)? {
         let started =
             container.reaches(|state| matches!(state, State::Running(_) | State::Exited(_)));
         let started = tokio::time::timeout(START_PATIENCE, started).await;
         started.map_err(|_| fault!(NotFound, "container {id} has not been started"))?;
         container.task.details(container.state().running()).pid
     } else {
-        Some(node.sandboxes.witness(&id).await?.ok_or_else(|| unknown(&id))?)
+        Some(node.sandboxes.witness(&parse(id)?).await?.ok_or_else(|| unknown(id))?)
     };
     let status = if pid.is_some() { ProcessStatus::Running } else { ProcessStatus::Stopped };
     Ok(Process { id: id.to_string(), pid: pid.unwrap_or(0).unsigned_abs(), status: status.into() })
 }
 
-fn parse(id: &str) -> Result<PodId> {
-    PodId::parse(id).ok_or_else(|| unknown(id))
+fn parse<const OF: char>(id: &str) -> Result<Id<OF>> {
+    Id::parse(id).ok_or_else(|| unknown(id))
 }
 
 fn unknown(id: &str) -> anyhow::Error {

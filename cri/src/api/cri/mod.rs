@@ -30,22 +30,18 @@ impl Cri {
     }
 
     fn find_pod(&self, id: &str) -> Result<Option<Arc<Pod>>> {
-        call::is_about(Subject::Pod(id.into()));
-        self.node.pods.find(id)
+        self.node.pods.find(call::is_about(Subject::Pod, id))
     }
 
     fn pod(&self, id: &str) -> Result<Arc<Pod>> {
-        call::is_about(Subject::Pod(id.into()));
-        self.node.pods.get(id)
+        self.node.pods.get(call::is_about(Subject::Pod, id))
     }
 
     fn find_container(&self, id: &str) -> Result<Option<Arc<Container>>> {
-        call::is_about(Subject::Container(id.into()));
-        self.node.containers.find(id)
+        self.node.containers.find(call::is_about(Subject::Container, id))
     }
 
     fn container(&self, id: &str) -> Result<Arc<Container>> {
-        call::is_about(Subject::Container(id.into()));
-        self.node.containers.get(id)
+        self.node.containers.get(call::is_about(Subject::Container, id))
     }
 }
