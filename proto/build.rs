@@ -1,23 +1,50 @@
 //! Generates the protocols' Rust code. `protox` parses the definitions, so no `protoc` is needed.
 
+use tonic_prost_build::{Builder, FileDescriptorSet};
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=admin.proto");
     println!("cargo::rerun-if-changed=containerd.proto");
     println!("cargo::rerun-if-changed=cri.proto");
     println!("cargo::rerun-if-changed=shim.proto");
+    let files = protox::compile(["cri.proto", "admin.proto", "containerd.proto"], ["."])?;
     // Ordered maps encode the same way each time, which keeps records and replies stable.
-    tonic_prost_build::configure()
+    with_go_json(tonic_prost_build::configure(), &files)
         .btree_map(".")
         .skip_debug([
             ".runtime.v1.AuthConfig",
             ".runtime.v1.KeyValue",
             ".davit.admin.v1.PullRequest",
         ])
-        .compile_fds(protox::compile(["cri.proto", "admin.proto", "containerd.proto"], ["."])?)?;
+        .compile_fds(files)?;
     tonic_prost_build::configure()
         .build_client(false)
         .build_server(false)
         .skip_debug([".davit.shim.v1.Exec"])
         .compile_fds(protox::compile(["shim.proto"], ["."])?)?;
     Ok(())
+}
+
+/// Lets the two configurations, and all that they hold, be written as Go writes them in verbose
+/// statuses: under the protocol's own names, and without what is zero or empty.
+fn with_go_json(mut builder: Builder, files: &FileDescriptorSet) -> Builder {
+    let cri = files.file.iter().filter(|file| file.package() == "runtime.v1");
+    let mut left: Vec<_> = cri.flat_map(|file| &file.message_type).collect();
+    let mut wanted = vec!["PodSandboxConfig", "ContainerConfig"];
+    while let Some(name) = wanted.pop() {
+        let Some(message) = left.extract_if(.., |one| one.name() == name).next() else { continue };
+        builder =
+            builder.message_attribute(format!(".runtime.v1.{name}"), "#[derive(serde::Serialize)]");
+        for field in &message.field {
+            let key = field.name();
+            let mut rules = format!("rename = {key:?}, skip_serializing_if = \"super::is_zero\"");
+            if field.r#type().as_str_name() == "TYPE_BYTES" {
+                rules += ", serialize_with = \"super::in_base64\"";
+            }
+            builder = builder
+                .field_attribute(format!(".runtime.v1.{name}.{key}"), format!("#[serde({rules})]"));
+            wanted.extend(field.type_name().strip_prefix(".runtime.v1."));
+        }
+    }
+    builder
 }

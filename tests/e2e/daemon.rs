@@ -90,7 +90,7 @@ fn a_bad_configuration_stops_the_daemon_with_its_cause() {
         node.crash();
         for (settings, words) in [
             ("volatile_root = true", "volatile_roots"),
-            ("[handlers]\nkata = \"/absent\"", "/absent"),
+            ("default_handler = 'kata'", "default_handler"),
             ("stream_address = \"0.0.0.0:0\"", "loopback"),
         ] {
             let message = refusal(&mut node::daemon_command(&node.root, settings));
@@ -205,7 +205,7 @@ fn a_client_may_give_the_sockets_path_as_its_authority() {
 }
 
 #[test]
-fn where_selinux_enforces_the_daemon_starts_only_if_allowed_and_refuses_labels() {
+fn selinux_labels_are_passed_over_unless_it_enforces_and_the_operator_has_not_allowed_that() {
     story(async |node| {
         node.crash();
         let fake = scratch().join("fs");
@@ -217,17 +217,29 @@ fn where_selinux_enforces_the_daemon_starts_only_if_allowed_and_refuses_labels()
             refusal(&mut node::daemon_command(&node.root, ""))
                 .contains("allow_unlabelled_containers")
         );
+        let label = || Some(cri::SeLinuxOption { r#type: "spc_t".into(), ..Default::default() });
+        let labelled =
+            |name| host_pod(name).with(|config| config.security().selinux_options = label());
+        let app =
+            || container("app", "true").with(|config| config.security().selinux_options = label());
         node.settings = "allow_unlabelled_containers = true".into();
         node.restart().await;
-        let options = Some(cri::SeLinuxOption { level: "s0:c1".into(), ..Default::default() });
+        node.output(&node.run_pod(labelled("allowed")).await, app()).await;
+
+        shell("echo 0 >/sys/fs/selinux/enforce");
+        node.settings.clear();
+        node.restart().await;
+        let pod = node.run_pod(labelled("permissive")).await;
+        node.output(&pod, app()).await;
+
+        shell("echo 1 >/sys/fs/selinux/enforce");
         assert_refused(
-            node.try_run_pod(
-                host_pod("web").with(|config| config.security().selinux_options = options),
-            )
-            .await,
+            node.try_run_pod(labelled("late")).await,
             Code::Unimplemented,
             "selinux_options",
         );
+        assert_refused(node.try_create(&pod, app()).await, Code::Unimplemented, "selinux_options");
+        node.delete_all_pods().await;
         node.crash();
         shell("umount /sys/fs/cgroup; umount /sys/fs");
         node.restart().await;

@@ -6,6 +6,8 @@ use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 
 use davit_proto::containerd::{self as api, Codec};
 use davit_tests::PATIENCE;
+use davit_tests::client::Client;
+use davit_tests::operator::operator;
 use davit_tests::process::Service;
 use tonic::transport::Endpoint;
 use tonic::{Request, Status};
@@ -14,12 +16,12 @@ use crate::prelude::*;
 
 const SOCKET: &str = "/run/davit/containerd.sock";
 
-async fn call<Asked, Told>(path: &'static str, asked: Asked) -> Result<Told, Status>
+async fn call<Asked, Told>(socket: &str, path: &'static str, asked: Asked) -> Result<Told, Status>
 where
     Asked: prost::Message + 'static,
     Told: prost::Message + Default + 'static,
 {
-    let channel = Endpoint::from_shared(format!("unix://{SOCKET}")).unwrap().connect().await;
+    let channel = Endpoint::from_shared(format!("unix://{socket}")).unwrap().connect().await;
     let mut client = tonic::client::Grpc::new(channel.unwrap());
     client.ready().await.unwrap();
     let reply = client.unary(Request::new(asked), path.parse().unwrap(), Codec::default()).await;
@@ -27,13 +29,13 @@ where
 }
 
 async fn describe(id: &str) -> Result<api::Container, Status> {
-    let reply = call(api::GET_CONTAINER, api::GetContainerRequest { id: id.into() }).await;
+    let reply = call(SOCKET, api::GET_CONTAINER, api::GetContainerRequest { id: id.into() }).await;
     reply.map(|reply: api::GetContainerResponse| reply.container.unwrap())
 }
 
 async fn pid_of(id: &str) -> u32 {
     let asked = api::GetTaskRequest { container_id: id.into() };
-    let reply: api::GetTaskResponse = call(api::GET_TASK, asked).await.unwrap();
+    let reply: api::GetTaskResponse = call(SOCKET, api::GET_TASK, asked).await.unwrap();
     reply.process.unwrap().pid
 }
 
@@ -47,7 +49,7 @@ fn cadvisor_learns_labels_and_a_lasting_pid_in_the_pods_network() {
         let pod = node.run_pod(pod("web")).await;
         let config = sleeper("app").with(|config| _ = config.labels.insert("a".into(), "b".into()));
         let id = node.launch(&pod, config).await;
-        let version: api::VersionResponse = call(api::VERSION, ()).await.unwrap();
+        let version: api::VersionResponse = call(SOCKET, api::VERSION, ()).await.unwrap();
         assert!(version.version.starts_with("davit "));
 
         let container = describe(&id).await.unwrap();
@@ -115,6 +117,66 @@ fn a_running_containerd_keeps_its_socket() {
         assert!(node::daemon_log().contains("another daemon is listening there"));
         drop(other);
         assert!(UnixStream::connect(path).is_err(), "the socket has been replaced");
+    });
+}
+
+#[test]
+fn every_socket_serves_the_cri_the_operator_and_cadvisor() {
+    story(async |_| {
+        for socket in [node::SOCKET, SOCKET] {
+            assert!(Client::connect(socket.as_ref()).await.unwrap().runtime_ready().await.status);
+            assert!(operator(&format!("davit --socket {socket} image ls")).contains("busybox"));
+            let asked = api::VersionRequest::default();
+            let told: api::VersionResponse = call(socket, api::VERSION, asked).await.unwrap();
+            assert!(told.version.starts_with("davit"));
+        }
+    });
+}
+
+#[test]
+fn the_nodes_own_daemon_takes_containerds_socket_unless_containerd_is_there() {
+    story(async |node| {
+        let path = Path::new("/run/containerd/containerd.sock");
+        assert!(!path.exists(), "a daemon on other directories must not take it");
+        node.crash();
+        // Whatever this machine has installed is hidden beneath an overlay.
+        let bin = scratch().join("bin").display().to_string();
+        shell(&format!(
+            "mount -t tmpfs lib /var/lib; mkdir {bin} {bin}-work
+            mount -t overlay -o lowerdir=/usr,upperdir={bin},workdir={bin}-work usr /usr
+            rm -f /usr/bin/containerd /usr/sbin/containerd /usr/local/bin/containerd"
+        ));
+        let start = async || {
+            let mut command = node::daemon_command("/var/lib/davit".as_ref(), "");
+            command.env("PATH", "/usr/bin");
+            node::launch_at(command, node::SOCKET).await.0
+        };
+        let stop = |mut daemon: Service| {
+            process::signal(daemon.pid(), Signal::TERM);
+            assert!(daemon.0.wait().unwrap().success());
+        };
+
+        let daemon = start().await;
+        assert!(Client::connect(path).await.unwrap().runtime_ready().await.status);
+        stop(daemon);
+        assert!(!path.exists(), "Docker would take it for a running containerd");
+
+        // A containerd that starts replaces the socket, and keeps its own through our restart.
+        let daemon = start().await;
+        std::fs::remove_file(path).unwrap();
+        let theirs = UnixListener::bind(path).unwrap();
+        stop(daemon);
+        stop(start().await);
+        assert!(UnixStream::connect(path).is_ok());
+        drop(theirs);
+        std::fs::remove_file(path).unwrap();
+
+        shell("touch /usr/bin/containerd");
+        let daemon = start().await;
+        assert!(!path.exists(), "containerd is installed");
+        stop(daemon);
+        shell("umount --lazy /usr /var/lib");
+        node.restart().await;
     });
 }
 

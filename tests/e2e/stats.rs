@@ -14,7 +14,10 @@ pub async fn stats_of(node: &Node, id: &str) -> cri::ContainerStats {
 fn cpu_time_and_the_writable_layer_grow() {
     story(async |node| {
         let id = node.launch(&node.run_pod(host_pod("web")).await, sleeper("app")).await;
-        let before = stats_of(node, &id).await.cpu.unwrap();
+        let first = stats_of(node, &id).await;
+        let before = first.cpu.unwrap();
+        assert_eq!(before.usage_nano_cores, None, "one sample gives no rate");
+        assert!(first.writable_layer.unwrap().inodes_used.unwrap().value > 0);
         node.sh(&id, "head -c 3000000 /dev/urandom >/file").await;
         let after = stats_of(node, &id).await;
         assert!(after.memory.unwrap().working_set_bytes.unwrap().value > 0);
@@ -24,10 +27,8 @@ fn cpu_time_and_the_writable_layer_grow() {
                 && cpu.usage_core_nano_seconds.unwrap().value
                     > before.usage_core_nano_seconds.unwrap().value
         );
-        assert_eq!(
-            (cpu.usage_nano_cores, &*after.attributes.unwrap().metadata.unwrap().name),
-            (None, "app")
-        );
+        assert!(cpu.usage_nano_cores.unwrap().value > 0);
+        assert_eq!(after.attributes.unwrap().metadata.unwrap().name, "app");
         let written =
             async || stats_of(node, &id).await.writable_layer.unwrap().used_bytes.unwrap().value;
         until("the walk", async || (3_000_000..3_500_000).contains(&written().await)).await;

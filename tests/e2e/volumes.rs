@@ -167,3 +167,39 @@ fn an_image_can_be_a_read_only_volume_whole_or_in_part() {
         );
     });
 }
+
+#[test]
+fn mount_options_take_effect_or_are_refused_by_name() {
+    story(async |node| {
+        let status = node.runtime().status(cri::StatusRequest::default()).await.unwrap();
+        assert!(status.into_inner().features.unwrap().mount_options);
+        let pod = node.run_pod(host_pod("web")).await;
+        let with = |readonly, options: &[&str]| {
+            let mount_options = options.iter().map(ToString::to_string).collect();
+            let data =
+                cri::Mount { readonly, mount_options, ..volume(scratch().join("data"), "/data") };
+            container("app", "grep ' /data ' /proc/self/mountinfo | cut -d' ' -f6")
+                .with(|config| config.mounts = vec![data])
+        };
+        assert!(node.output(&pod, with(false, &["noexec"])).await.starts_with("rw,noexec"));
+        let all = with(true, &["noexec", "nodev", "nosuid"]);
+        assert!(node.output(&pod, all).await.starts_with("ro,nosuid,nodev,noexec"));
+        assert_refused(
+            node.try_create(&pod, with(true, &["rw"])).await,
+            Code::InvalidArgument,
+            "\"rw\"",
+        );
+    });
+}
+
+#[test]
+fn a_pods_own_files_never_spread_to_the_host_through_a_bidirectional_volume() {
+    story(async |node| {
+        let dir = scratch().join("etc").display().to_string();
+        shell(&format!("mkdir {dir}; echo theirs >{dir}/hostname"));
+        let mut etc = volume(&dir, "/etc");
+        etc.set_propagation(cri::MountPropagation::PropagationBidirectional);
+        let config = container("app", "cat /etc/hostname").with(|config| config.mounts = vec![etc]);
+        assert_eq!(node.output(&node.run_pod(pod("web")).await, config).await, "theirs\n");
+    });
+}

@@ -1,6 +1,8 @@
 //! A CRI client. Calls whose names start with `try_` return the daemon's error; the others panic.
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Mutex;
 
 use davit_proto::cri::image_service_client::ImageServiceClient;
 use davit_proto::cri::runtime_service_client::RuntimeServiceClient;
@@ -9,6 +11,9 @@ use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::request::image;
+
+/// Each pod's configuration by its id, which a kubelet sends again with each container.
+static PODS: Mutex<BTreeMap<String, PodSandboxConfig>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone)]
 pub struct Client(Channel);
@@ -70,8 +75,10 @@ impl Client {
         handler: &str,
     ) -> Result<String, Status> {
         let request =
-            RunPodSandboxRequest { config: Some(config), runtime_handler: handler.into() };
-        Ok(self.runtime().run_pod_sandbox(request).await?.into_inner().pod_sandbox_id)
+            RunPodSandboxRequest { config: Some(config.clone()), runtime_handler: handler.into() };
+        let id = self.runtime().run_pod_sandbox(request).await?.into_inner().pod_sandbox_id;
+        PODS.lock().unwrap().insert(id.clone(), config);
+        Ok(id)
     }
 
     pub async fn run_pod(&self, config: PodSandboxConfig) -> String {
@@ -130,10 +137,10 @@ impl Client {
     }
 
     pub async fn try_create(&self, pod: &str, config: ContainerConfig) -> Result<String, Status> {
-        self.try_create_in(pod, config, None).await
+        let sandbox_config = PODS.lock().unwrap().get(pod).cloned();
+        self.try_create_in(pod, config, sandbox_config).await
     }
 
-    /// containerd needs the pod's configuration again.
     pub async fn try_create_in(
         &self,
         pod: &str,
@@ -191,6 +198,13 @@ impl Client {
         self.runtime().container_status(request).await.unwrap().into_inner().info["info"]
             .parse()
             .unwrap()
+    }
+
+    /// What `crictl inspectp` shows under `info`.
+    pub async fn pod_details(&self, id: &str) -> serde_json::Value {
+        let request = PodSandboxStatusRequest { pod_sandbox_id: id.into(), verbose: true };
+        let reply = self.runtime().pod_sandbox_status(request).await.unwrap().into_inner();
+        reply.info["info"].parse().unwrap()
     }
 
     pub async fn pid(&self, id: &str) -> i32 {

@@ -3,6 +3,7 @@
 
 pub mod bundle;
 pub mod client;
+pub mod containerd;
 pub mod counter;
 pub mod dice;
 pub mod image;

@@ -1,4 +1,5 @@
-//! A node: `davit serve` on throwaway directories, with a registry and a bridge network.
+//! A node: `davit serve` on throwaway directories, with a registry and a bridge network. With
+//! `CRI_RUNTIME=containerd` it runs containerd instead.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -6,6 +7,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::client::Client;
+use crate::containerd::{self, Installation};
 use crate::image::Image;
 use crate::isolation::{self, Host, scratch};
 use crate::process::Service;
@@ -26,6 +28,7 @@ pub struct Node {
     pub settings: String,
     /// More of the daemon's environment, for the next start.
     pub environment: Vec<(&'static str, &'static str)>,
+    containerd: Option<Installation>,
 }
 
 /// A test on a fresh node that has pulled busybox. Afterwards its pods are removed, and nothing
@@ -42,6 +45,9 @@ pub fn story_on(host: Host, body: impl AsyncFnOnce(&mut Node)) {
         let before = crate::leaks::Census::take();
         body(&mut node).await;
         node.delete_all_pods().await;
+        if node.containerd.is_some() {
+            return;
+        }
         assert_eq!(node.pod_files(), Vec::<PathBuf>::new(), "left behind");
         // With the daemon still there, so that its unreaped children count too.
         before.assert_nothing_added_but(node.daemon_pid()).await;
@@ -53,6 +59,8 @@ impl Node {
         set_network(&json!([bridge()]));
         Registry::mirror_everything(&scratch().join("certs.d"));
         let (registry, (daemon, client)) = tokio::join!(Registry::start(), serve(&root, ""));
+        let containerd =
+            if containerd::is_chosen() { Some(Installation::new(&registry).await) } else { None };
         Self {
             client,
             daemon: Some(daemon),
@@ -61,6 +69,7 @@ impl Node {
             build: crate::build(),
             settings: String::new(),
             environment: Vec::new(),
+            containerd,
         }
     }
 
@@ -151,6 +160,9 @@ pub fn failure_points() -> PathBuf {
 }
 
 fn command_of(build: &Path, root: &Path, settings: &str) -> Command {
+    if containerd::is_chosen() {
+        return containerd::command(root, SOCKET, settings);
+    }
     let dir = scratch();
     let config = format!(
         "cni_bin_dirs = [{:?}, \"/usr/lib/cni\"]\ncdi_dirs = [{:?}]\n{settings}\n",
@@ -181,13 +193,18 @@ pub async fn serve(root: &Path, settings: &str) -> (Service, Client) {
     launch(daemon_command(root, settings)).await
 }
 
-async fn launch(mut command: Command) -> (Service, Client) {
+async fn launch(command: Command) -> (Service, Client) {
+    launch_at(command, SOCKET).await
+}
+
+/// Starts a daemon that listens at `socket`, and waits until it answers.
+pub async fn launch_at(mut command: Command, socket: &str) -> (Service, Client) {
     let log = scratch().join("davit.log");
     let output = std::fs::File::options().create(true).append(true).open(&log).unwrap();
     let mut daemon = Service::start(command.stderr(output));
     let client = crate::eventually("the daemon", async || {
         daemon.assert_running(&log);
-        let client = Client::connect(SOCKET.as_ref()).await?;
+        let client = Client::connect(socket.as_ref()).await?;
         // This waits for the daemon's trial container, which a test must not take for its own.
         client.runtime().status(davit_proto::cri::StatusRequest::default()).await.ok()?;
         Some(client)

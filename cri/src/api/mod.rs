@@ -4,7 +4,7 @@
 mod admin;
 mod authority;
 mod call;
-pub mod containerd;
+mod containerd;
 mod cri;
 pub mod metrics;
 mod socket;
@@ -13,6 +13,7 @@ use std::convert::Infallible;
 use std::pin::Pin;
 use std::time::Duration;
 
+use anyhow::Context;
 use davit_proto::admin::admin_server::AdminServer;
 use davit_proto::cri::MAX_MESSAGE;
 use davit_proto::cri::image_service_server::ImageServiceServer;
@@ -29,8 +30,8 @@ use tonic::{Response, Status};
 use self::admin::Operator;
 use self::call::Call;
 use self::cri::Cri;
-pub use self::socket::listen;
-use crate::fault::Fault;
+use self::socket::{SocketFile, listen};
+use crate::fault::{Fault, report};
 use crate::node::Node;
 
 /// Calls in flight on one connection. The kubelet makes all of its calls over one or two.
@@ -39,9 +40,28 @@ const MAX_CALLS: u32 = 4096;
 type Reply<T> = Result<Response<T>, Status>;
 type Items<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
-/// Serves for ever. Deadlines are left to the client, whose cancellation drops the handler: a
-/// second timer here would race with its own and report another code.
-pub async fn serve(listener: UnixListener, node: &'static Node) {
+/// Serves in the background, the same on every socket. Their files go when the result is dropped.
+///
+/// Deadlines are left to the client, whose cancellation drops the handler: a second timer here
+/// would race with its own and report another code.
+pub fn serve(node: &'static Node) -> anyhow::Result<Vec<SocketFile>> {
+    let (config, route) = (node.config(), router(node));
+    let (mut sockets, main) = (Vec::new(), &config.listen);
+    sockets.push(listen(main).with_context(|| format!("listen on {}", main.display()))?);
+    // Before the first call is answered, since cAdvisor looks for its socket only once. One that
+    // cannot be had, such as a running containerd's, is left alone: pods matter more than metrics.
+    for path in config.further_sockets() {
+        let listening = listen(&path).map(|socket| sockets.push(socket));
+        report(&path.to_string_lossy(), "listen at containerd_socket", listening);
+    }
+    let (listeners, files): (Vec<_>, _) = sockets.into_iter().unzip();
+    for listener in listeners {
+        tokio::spawn(accept(listener, route.clone()));
+    }
+    Ok(files)
+}
+
+fn router(node: &'static Node) -> impl Fn(hyper::Request<Body>) -> Answer + Clone + Send + 'static {
     let cri = Cri::new(node);
     let runtime = RuntimeServiceServer::new(cri.clone())
         .max_decoding_message_size(MAX_MESSAGE)
@@ -50,12 +70,12 @@ pub async fn serve(listener: UnixListener, node: &'static Node) {
         .max_decoding_message_size(MAX_MESSAGE)
         .max_encoding_message_size(MAX_MESSAGE);
     let admin = AdminServer::new(Operator(node));
-    accept(listener, move |request| match request.uri().path().split('/').nth(1) {
-        Some("runtime.v1.ImageService") => images.clone().call(request),
-        Some("davit.admin.v1.Admin") => admin.clone().call(request),
+    move |request| match request.uri().path().split('/').nth(1).unwrap_or_default() {
+        "runtime.v1.ImageService" => images.clone().call(request),
+        "davit.admin.v1.Admin" => admin.clone().call(request),
+        service if service.starts_with("containerd.") => containerd::route(node, request),
         _ => runtime.clone().call(request),
-    })
-    .await;
+    }
 }
 
 type Answer = tonic::codegen::BoxFuture<hyper::Response<Body>, Infallible>;

@@ -1,15 +1,39 @@
 //! Listening on a Unix socket.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use davit_linux::error::found;
 use davit_linux::socket;
+use rustix::fs::{Mode, OFlags};
 use tokio::net::UnixListener;
 
+use crate::fault::report;
+use crate::layout::remove_file;
+
+/// A socket's file, which is removed when this is dropped.
+pub struct SocketFile {
+    path: PathBuf,
+    /// Keeps its inode's number from being used again.
+    file: OwnedFd,
+}
+
+impl Drop for SocketFile {
+    /// A containerd that starts puts its own socket in place of ours, and that one must stay.
+    fn drop(&mut self) {
+        let identity = |stat: rustix::fs::Stat| (stat.st_dev, stat.st_ino);
+        if rustix::fs::lstat(&self.path).map(identity)
+            == rustix::fs::fstat(&self.file).map(identity)
+        {
+            report(&self.path.to_string_lossy(), "remove the socket", remove_file(&self.path));
+        }
+    }
+}
+
 /// Binds a socket that only root can use, in place of a dead daemon's.
-pub fn listen(path: &Path) -> Result<UnixListener> {
+pub fn listen(path: &Path) -> Result<(UnixListener, SocketFile)> {
     path.parent().map(std::fs::create_dir_all).transpose()?;
     if let Some(existing) = found(path.symlink_metadata())? {
         ensure!(existing.file_type().is_socket(), "it exists and is not a socket");
@@ -18,7 +42,8 @@ pub fn listen(path: &Path) -> Result<UnixListener> {
     }
     let listener = socket::listen(path)?;
     listener.set_nonblocking(true)?;
-    Ok(UnixListener::from_std(listener)?)
+    let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    Ok((UnixListener::from_std(listener)?, SocketFile { path: path.into(), file }))
 }
 
 /// A killed daemon's socket stays open for an instant in any child that it was just starting.

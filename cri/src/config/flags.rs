@@ -27,7 +27,7 @@ pub struct Settings {
     /// Where CNI plugins are; can be repeated [default: /opt/cni/bin, /usr/lib/cni]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub cni_bin_dir: Vec<String>,
-    /// Where HOST/hosts.toml files are; can be repeated [default: /etc/davit/certs.d, /etc/containerd/certs.d]
+    /// Where HOST/hosts.toml files are; can be repeated [default: /etc/davit/certs.d, /etc/containerd/certs.d, /etc/docker/certs.d]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub registry_config_dir: Vec<String>,
     /// Who makes cgroups [default: systemd where it is PID 1]

@@ -1,6 +1,8 @@
 //! The daemon's settings. `sources` reads them from files and flags.
 
 pub mod flags;
+mod handler;
+pub mod rlimits;
 mod sources;
 
 use std::collections::BTreeMap;
@@ -10,21 +12,25 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use davit_image::Reference;
-use davit_linux::spawn::find_program;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use self::handler::{HandlerSettings, OWN_HANDLER, locate_handler};
+use self::rlimits::RlimitSettings;
 pub use self::sources::Sources;
 
-/// The name of the built-in handler, which is also the default.
-pub const OWN_HANDLER: &str = "davit";
+/// Where the kubelet's cAdvisor, and most agents, look for a runtime unless they are told.
+pub const CONTAINERDS_SOCKET: &str = "/run/containerd/containerd.sock";
+
+/// The handlers that need no entry, if their programs are on PATH.
+pub const USUAL_HANDLERS: [&str; 2] = ["runc", "crun"];
 
 /// `docs/configuration.md` explains each key.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub listen: PathBuf,
-    /// Where cAdvisor is answered, if not at `containerd.sock` in the state directory.
+    /// The second socket, if it is not `containerd.sock` in the state directory.
     pub containerd_socket: Option<PathBuf>,
     pub root: PathBuf,
     pub state: PathBuf,
@@ -41,8 +47,10 @@ pub struct Config {
     pub allow_unlabelled_containers: bool,
     pub log_level: LogLevel,
     pub log_format: LogFormat,
-    /// Each RuntimeClass handler's program.
-    pub handlers: BTreeMap<String, PathBuf>,
+    pub device_ownership_from_security_context: bool,
+    pub default_handler: String,
+    pub handlers: BTreeMap<String, HandlerSettings>,
+    pub rlimits: BTreeMap<String, RlimitSettings>,
     /// Where these were read from.
     #[serde(skip)]
     pub sources: Sources,
@@ -76,16 +84,20 @@ pub enum LogFormat {
 
 impl Default for Config {
     fn default() -> Self {
-        let paths = |paths: [&str; 2]| paths.map(PathBuf::from).into();
+        let paths = |paths: &[&str]| paths.iter().map(PathBuf::from).collect();
         Self {
             listen: flags::DEFAULT_SOCKET.into(),
             containerd_socket: None,
             root: "/var/lib/davit".into(),
             state: "/run/davit".into(),
             cni_conf_dir: "/etc/cni/net.d".into(),
-            cni_bin_dirs: paths(["/opt/cni/bin", "/usr/lib/cni"]),
-            registry_config_dirs: paths(["/etc/davit/certs.d", "/etc/containerd/certs.d"]),
-            cdi_dirs: paths(["/etc/cdi", "/var/run/cdi"]),
+            cni_bin_dirs: paths(&["/opt/cni/bin", "/usr/lib/cni"]),
+            registry_config_dirs: paths(&[
+                "/etc/davit/certs.d",
+                "/etc/containerd/certs.d",
+                "/etc/docker/certs.d",
+            ]),
+            cdi_dirs: paths(&["/etc/cdi", "/var/run/cdi"]),
             cgroup_driver: if davit_linux::systemd::is_running() {
                 CgroupDriver::Systemd
             } else {
@@ -100,7 +112,10 @@ impl Default for Config {
             allow_unlabelled_containers: false,
             log_level: LogLevel::Info,
             log_format: LogFormat::Text,
+            device_ownership_from_security_context: false,
+            default_handler: OWN_HANDLER.into(),
             handlers: BTreeMap::new(),
+            rlimits: BTreeMap::new(),
             sources: Sources::default(),
             origins: BTreeMap::new(),
         }
@@ -119,7 +134,9 @@ impl Config {
             stream_address: self.stream_address,
             open_files_limit: self.open_files_limit,
             allow_unlabelled_containers: self.allow_unlabelled_containers,
+            default_handler: self.default_handler.clone(),
             handlers: self.handlers.clone(),
+            rlimits: self.rlimits.clone(),
             ..fresh.clone()
         };
         let waiting = next.differences(&fresh);
@@ -138,23 +155,25 @@ impl Config {
     /// Every key as TOML, with a comment on what set it.
     pub fn to_toml(&self) -> String {
         let mut text = String::new();
-        // JSON's strings, numbers and lists are TOML's too.
-        let mut line = |key: &str, value: &Value| {
-            let _ = match (value, self.origins.get(key)) {
-                (Value::Null, _) => writeln!(text, "# {key} is not set"),
-                (_, Some(origin)) => writeln!(text, "{key} = {value}  # {origin}"),
-                (_, None) => writeln!(text, "{key} = {value}"),
-            };
-        };
-        for (key, value) in self.values() {
-            match value {
-                Value::Object(table) => {
-                    table.iter().for_each(|(name, value)| line(&format!("{key}.{name}"), value))
-                }
-                value => line(&key, &value),
-            }
-        }
+        self.values().iter().for_each(|(key, value)| self.show(key, value, None, &mut text));
         text
+    }
+
+    /// A table becomes a line for each of its keys. `origin` is that of the table around it.
+    fn show(&self, key: &str, value: &Value, origin: Option<&String>, text: &mut String) {
+        let origin = self.origins.get(key).or(origin);
+        // JSON's strings, numbers and lists are TOML's too.
+        let _ = match (value, origin) {
+            (Value::Object(table), _) => {
+                for (name, value) in table {
+                    self.show(&format!("{key}.{name}"), value, origin, text);
+                }
+                Ok(())
+            }
+            (Value::Null, _) => writeln!(text, "# {key} is not set"),
+            (_, Some(origin)) => writeln!(text, "{key} = {value}  # {origin}"),
+            (_, None) => writeln!(text, "{key} = {value}"),
+        };
     }
 
     pub fn image_options(&self) -> Result<davit_image::Options> {
@@ -170,8 +189,21 @@ impl Config {
         davit_cni::Cni::new(self.cni_conf_dir.clone(), self.cni_bin_dirs.clone())
     }
 
-    pub fn cadvisor_socket(&self) -> PathBuf {
-        self.containerd_socket.clone().unwrap_or_else(|| self.state.join("containerd.sock"))
+    /// The sockets besides `listen`. They all serve the same.
+    pub fn further_sockets(&self) -> Vec<PathBuf> {
+        let second = self.containerd_socket.clone();
+        let mut all = vec![second.unwrap_or_else(|| self.state.join("containerd.sock"))];
+        all.extend(self.stands_in_for_containerd().then(|| CONTAINERDS_SOCKET.into()));
+        all.dedup();
+        all.retain(|path| *path != self.listen);
+        all
+    }
+
+    /// Only the node's own daemon does, and not beside an installed containerd: Docker takes a
+    /// socket at that path for a running one, and would then never start its own.
+    fn stands_in_for_containerd(&self) -> bool {
+        let usual = Self::default();
+        (&self.root, &self.state) == (&usual.root, &usual.state) && installed_containerd().is_none()
     }
 
     fn values(&self) -> serde_json::Map<String, Value> {
@@ -208,27 +240,24 @@ impl Config {
         holds("stream_address", is_loopback, "it must be a loopback address")?;
         holds("open_files_limit", self.open_files_limit > 0, "it must be above 0")?;
         blame("pinned_images", self.image_options().map(drop))?;
-        self.handlers.iter().try_for_each(|(name, program)| {
-            blame(&format!("handlers.{name}"), locate_handler(name, program).map(drop))
-        })
+        for (name, handler) in &self.handlers {
+            blame(&format!("handlers.{name}"), handler.check(name))?;
+        }
+        for (name, limit) in &self.rlimits {
+            blame(&format!("rlimits.{name}"), limit.check(name))?;
+        }
+        let default = &*self.default_handler;
+        let is_known = self.handlers.contains_key(default)
+            || default == OWN_HANDLER
+            || USUAL_HANDLERS.contains(&default);
+        holds("default_handler", is_known, "it must be davit, runc, crun or a name in [handlers]")
     }
 }
 
-/// Checks a configured handler, and finds its program.
-pub fn locate_handler(name: &str, program: &Path) -> Result<PathBuf> {
-    let valid = !name.is_empty()
-        && name != OWN_HANDLER
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-    ensure!(
-        valid,
-        "the handler name {name:?} is not letters, digits and dashes, or is davit's own"
-    );
-    let found = if program.is_absolute() {
-        Some(program.to_owned()).filter(|path| path.is_file())
-    } else {
-        program.to_str().and_then(find_program)
-    };
-    found.with_context(|| format!("the program {program:?} of handler {name:?} was not found"))
+pub fn installed_containerd() -> Option<PathBuf> {
+    // Its makers' archive unpacks here, which sudo's PATH may leave out.
+    let local = Some(PathBuf::from("/usr/local/bin/containerd")).filter(|path| path.is_file());
+    davit_linux::spawn::find_program("containerd").or(local)
 }
 
 /// Shims and plugins do not share the daemon's working directory.
@@ -266,7 +295,9 @@ mod tests {
 
     #[test]
     fn what_is_shown_reads_back_the_same() {
-        let config = Config::parse("root = '/a \"b\"'\n[handlers]\nx = \"/bin/sh\"").unwrap();
+        let text = "root = '/a \"b\"'\nrlimits.core = { soft = 0, hard = -1 }\n[handlers]\nx = 'sh'
+            y = { path = 'sh', pod_annotations = ['a.*'] }\ndavit.cgroup_writable = true";
+        let config = Config::parse(text).unwrap();
         assert_eq!(Config::parse(&config.to_toml()).unwrap().values(), config.values());
     }
 }

@@ -215,7 +215,16 @@ mod tests {
             ("root = ''", "root: "),
             ("root = /a", "quoted"),
             ("root =\u{a0}'/a'", "U+00A0"),
-            ("handlers.kata = '/absent'", "/absent"),
+            ("handlers.kata = 1", "expected a program, or a table with its path"),
+            ("handlers.kata = { cgroup_writable = true }", "handlers.kata: it needs a path"),
+            ("handlers.kata = { path = 'a', annotations = [] }", "unknown field `annotations`"),
+            ("handlers.kata = { path = 'a', pod_annotations = ['['] }", "the pattern \"[\""),
+            ("handlers.davit = 'runc'", "no other program"),
+            ("default_handler = 'kata'", "a name in [handlers]"),
+            ("rlimits.files = { soft = 1, hard = 1 }", "rlimits.files: it is not among as, core"),
+            ("rlimits.core = { soft = -1, hard = 1 }", "above the hard one"),
+            ("rlimits.core = { soft = 0, hard = -2 }", "-1 for none"),
+            ("rlimits.core = { soft = 0 }", "missing field `hard`"),
         ] {
             let files =
                 [("config.toml", ""), ("config.d/a.toml", &format!("# é\r\n\r\n{line}\r\n"))];

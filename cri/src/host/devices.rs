@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::config::{Config, HandlerSettings};
 use crate::fault::{Code, WithCode, require};
 use crate::request::{ContainerRequest, clean};
 use crate::text::text;
@@ -50,17 +51,29 @@ impl Device {
 }
 
 /// Those that the request names, after all of the host's if it is privileged.
-pub fn find(request: &ContainerRequest) -> Result<Vec<Device>> {
-    let mut devices = Vec::new();
-    if request.security.privileged {
+pub fn find(
+    request: &ContainerRequest,
+    handler: &HandlerSettings,
+    config: &Config,
+) -> Result<Vec<Device>> {
+    let (mut devices, security) = (Vec::new(), &request.security);
+    if security.privileged && !handler.privileged_without_host_devices {
         let all = add_tree(&mut devices, "/dev".as_ref(), "/dev".as_ref(), "rwm");
         all.context("list the host's devices")?;
     }
+    let first_named = devices.len();
     for asked in &request.config.devices {
         let (host, inside) = (&asked.host_path, &asked.container_path);
         let inside = clean(if inside.is_empty() { host } else { inside });
         let added = add(&mut devices, host.as_ref(), &inside, &asked.permissions);
         added.with_context(|| format!("the device {host:?}")).code(Code::InvalidArgument)?;
+    }
+    if config.device_ownership_from_security_context {
+        let [uid, gid] = [security.run_as_user, security.run_as_group]
+            .map(|id| u32::try_from(id?.value).ok().filter(|id| *id != 0));
+        for Device { node, .. } in &mut devices[first_named..] {
+            (node.uid, node.gid) = (uid.or(node.uid), gid.or(node.gid));
+        }
     }
     Ok(devices)
 }

@@ -2,6 +2,7 @@
 
 pub mod apparmor;
 pub mod devices;
+pub mod rlimits;
 pub mod seccomp;
 pub mod trial;
 
@@ -10,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use davit_linux::cgroup::Tree;
-use rustix::process::{Resource, Rlimit};
 
+use self::rlimits::Rlimit;
 use crate::config::{CgroupDriver, Config};
 use crate::fault::require;
 
@@ -29,10 +30,11 @@ pub struct Host {
     pub capabilities: BTreeSet<String>,
     /// The lowest `oom_score_adj` that can be set.
     pub lowest_oom_score: i64,
-    /// Containers' `RLIMIT_NOFILE`.
-    pub open_files: u64,
+    /// What containers start with.
+    pub rlimits: Vec<Rlimit>,
     pub apparmor: bool,
-    pub selinux: bool,
+    /// Whether a container may run without the SELinux label that it asks for.
+    pub allow_unlabelled: bool,
     pub swap_accounting: bool,
     pub user_namespaces: bool,
 }
@@ -40,9 +42,8 @@ pub struct Host {
 impl Host {
     /// Also raises the daemon's own limits, since trying is the only way to learn how far they go.
     pub fn prepare(config: &Config, root: &Path) -> Result<Self> {
-        let selinux = selinux_enforces();
         ensure!(
-            selinux != Some(true) || config.allow_unlabelled_containers,
+            !selinux_enforces() || config.allow_unlabelled_containers,
             "SELinux is enforcing, and davit does not label containers: set allow_unlabelled_containers = true to run them without"
         );
         ensure!(
@@ -65,9 +66,9 @@ impl Host {
                 .map(|capability| capability.to_string().replacen("CAP_", "", 1))
                 .collect(),
             lowest_oom_score: protect_from_oom()?,
-            open_files: raise_open_files(config.open_files_limit),
+            rlimits: rlimits::settle(config, held.contains(&caps::Capability::CAP_SYS_RESOURCE))?,
             apparmor: has_apparmor(),
-            selinux: selinux.is_some(),
+            allow_unlabelled: config.allow_unlabelled_containers,
             // Linux 6.1 accounts for swap wherever it can swap at all.
             swap_accounting: Path::new("/proc/swaps").exists(),
             user_namespaces: read("/proc/sys/user/max_user_namespaces")
@@ -82,12 +83,12 @@ impl Host {
         self.controllers.iter().any(|controller| controller == name)
     }
 
-    /// Where SELinux is off, labels mean nothing. Where it is on, ignoring one would weaken the pod.
+    /// A label means nothing unless SELinux enforces, which it may have begun to since the start.
     pub fn refuse_labels(&self, asked: bool) -> Result<()> {
         require!(
-            !(asked && self.selinux),
+            !asked || self.allow_unlabelled || !selinux_enforces(),
             Unimplemented,
-            "selinux_options cannot be honoured: davit does not label containers"
+            "selinux_options cannot be honoured: SELinux is enforcing, davit does not label containers, and allow_unlabelled_containers is not set"
         );
         Ok(())
     }
@@ -112,9 +113,8 @@ pub fn has_apparmor() -> bool {
         && Path::new(apparmor::LOADED).exists()
 }
 
-/// `None` on a host without SELinux.
-pub fn selinux_enforces() -> Option<bool> {
-    read("/sys/fs/selinux/enforce").ok().map(|mode| mode == "1")
+pub fn selinux_enforces() -> bool {
+    read("/sys/fs/selinux/enforce").is_ok_and(|mode| mode == "1")
 }
 
 fn protect_from_oom() -> Result<i64> {
@@ -129,21 +129,6 @@ fn protect_from_oom() -> Result<i64> {
         "without CAP_SYS_RESOURCE no oom_score_adj goes below {present}, and no rlimit above the daemon's"
     );
     Ok(present)
-}
-
-fn raise_open_files(wanted: u64) -> u64 {
-    let set = |limit| {
-        rustix::process::setrlimit(
-            Resource::Nofile,
-            Rlimit { current: Some(limit), maximum: Some(limit) },
-        )
-    };
-    let present = rustix::process::getrlimit(Resource::Nofile).maximum.unwrap_or(wanted);
-    if set(wanted.max(present)).is_ok() {
-        return wanted;
-    }
-    let _ = set(present);
-    wanted.min(present)
 }
 
 /// Whether the file system that holds the images supports id-mapped mounts.

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use davit_linux::file;
+use davit_proto::cri::{ContainerConfig, KeyValue};
+use prost::Message;
 use tokio::sync::watch;
 
 use super::records::ContainerRecord;
@@ -12,7 +15,7 @@ use super::transition::transition;
 use super::{Change, Node, Pod, State};
 use crate::fault::require;
 use crate::id::ContainerId;
-use crate::sandbox::{Cause, Task};
+use crate::sandbox::{Cause, CpuMeter, Task};
 use crate::storage::Root;
 use crate::task::lock;
 use crate::trace::Tracer;
@@ -23,6 +26,7 @@ pub struct Container {
     pub pod: Arc<Pod>,
     pub task: Task,
     pub root: Root,
+    pub cpu: CpuMeter,
     pub(super) trace: Tracer,
     pub(super) record_path: PathBuf,
     /// Held while it is started, updated, released or removed. A stop does without it.
@@ -55,6 +59,7 @@ impl Container {
         Arc::new(Self {
             task: Task::new(&id, pod.sandbox.clone(), trace.clone()),
             root: Root::new(&node.storage, &id, record.created_at, &record.layers),
+            cpu: CpuMeter::default(),
             record_path: node.layout.container_record(&id),
             lifecycle: tokio::sync::Mutex::new(Remains::All),
             stop_signal_sent: AtomicBool::new(false),
@@ -80,6 +85,26 @@ impl Container {
         let mut record = self.record().clone();
         (record.state, record.lost) = self.state().to_stored();
         self.trace.step_here(step, || record::save(&self.record_path, &record))
+    }
+
+    /// Keeps the request's environment, which the record leaves out, where a reboot erases it. Blocks.
+    pub(super) fn keep_environment(&self, envs: Vec<KeyValue>) -> Result<()> {
+        if envs.is_empty() {
+            return Ok(());
+        }
+        let bytes = ContainerConfig { envs, ..Default::default() }.encode_to_vec();
+        file::replace(&self.environment_path(), &bytes, 0o600).context("write the environment")
+    }
+
+    /// The request as it came, but for changes to its limits. After a reboot it has no environment.
+    pub fn config(&self) -> ContainerConfig {
+        let kept = std::fs::read(self.environment_path()).unwrap_or_default();
+        let envs = ContainerConfig::decode(&*kept).unwrap_or_default().envs;
+        ContainerConfig { envs, ..self.record().config.clone() }
+    }
+
+    fn environment_path(&self) -> PathBuf {
+        self.task.details(None).directory.join("environment")
     }
 
     /// Runs work on it that blocks, away from the threads that serve.

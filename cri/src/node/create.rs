@@ -32,6 +32,7 @@ async fn create(
 ) -> Result<ContainerId> {
     let _pod_stays = pod.lifecycle.read().await;
     pod.require_ready()?;
+    node.host.refuse_labels(request.wants_labels)?;
     pod.sandbox.admit(&request).await?;
     let record = ContainerRecord {
         pod_id: pod.id.to_string(),
@@ -62,7 +63,8 @@ async fn assemble(
     let built = container.blocking(move |container| {
         let root = prepare_root(node, container, &request)?;
         let build = || build_spec(node, container, &request, &root, apparmor);
-        Ok((container.trace.step_here("build the spec", build)?, root.image))
+        let spec = container.trace.step_here("build the spec", build)?;
+        container.keep_environment(request.config.envs).map(|()| (spec, root.image))
     });
     let (spec, image) = built.await?;
     let spec = spec.apply(device_edits(node, container, devices).await?)?;
@@ -94,8 +96,12 @@ fn build_spec(
 ) -> Result<Spec> {
     let (pod, target) = (&container.pod, pid_target(node, &container.pod, &request.pid)?);
     let target = target.as_ref().map(|target| (&target.task, target.state().running()));
+    let (handler, image) = (node.sandboxes.settings(&pod.request)?, request.config.image.as_ref());
+    let written = image.map(|image| &image.user_specified_image).filter(|name| !name.is_empty());
     let facts = Facts {
         host: node.host,
+        handler,
+        image_name: written.or(root.image.tags.first()).unwrap_or(&request.image),
         node_name: host::name(),
         pod_id: &pod.id,
         pod: &pod.request,
@@ -105,7 +111,7 @@ fn build_spec(
         volumes: &root.volumes,
         etc: pod.files.etc(),
         shm: pod.files.shm(&pod.request),
-        devices: host::devices::find(request)?,
+        devices: host::devices::find(request, handler, &node.config())?,
         apparmor,
         seccomp: host::seccomp::named_profile(request)?,
     };

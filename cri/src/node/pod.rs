@@ -12,7 +12,7 @@ use crate::id::PodId;
 use crate::network::Link;
 use crate::record;
 use crate::request::PodRequest;
-use crate::sandbox::{Placement, Sandbox};
+use crate::sandbox::{CpuMeter, Placement, Sandbox};
 use crate::storage::PodFiles;
 use crate::task::lock;
 use crate::trace::Tracer;
@@ -24,6 +24,7 @@ pub struct Pod {
     pub sandbox: Arc<Sandbox>,
     pub link: Link,
     pub trace: Tracer,
+    pub cpu: CpuMeter,
     pub(super) files: PodFiles,
     pub(super) record_path: PathBuf,
     /// Shared while a container is made or started, and held alone while the pod is torn down.
@@ -51,6 +52,7 @@ impl Pod {
             sandbox: Sandbox::new(&node.sandboxes, &id, &request, placement, link.namespace())
                 .into(),
             created_at: davit_linux::clock::now(),
+            cpu: CpuMeter::default(),
             files: PodFiles::new(&node.storage, &id),
             record_path: node.layout.pod_record(&id),
             lifecycle: Default::default(),
@@ -70,7 +72,7 @@ impl Pod {
     pub(super) fn restore(node: &'static Node, id: PodId, record: PodRecord) -> Result<Self> {
         let phase = Mutex::new(record.phase());
         let PodRecord { created_at, boot_id, sandbox_version, attachment, ips, .. } = record;
-        let request = PodRequest::stored(record.config, record.handler)?;
+        let request = PodRequest::stored(record.config, record.handler, record.by_default)?;
         let trace = node.traces.begin(id.clone(), request.metadata.clone());
         let new = Self::new(node, id, request, Some(record.placement), trace);
         let link = new.link.restored(attachment, ips);
@@ -83,6 +85,7 @@ impl Pod {
         let record = PodRecord {
             config: self.request.config.clone(),
             handler: self.request.handler.clone(),
+            by_default: self.request.by_default,
             created_at: self.created_at,
             boot_id: self.boot_id.clone(),
             phase: self.phase().into(),

@@ -27,6 +27,9 @@ pub struct PodRecord {
     /// The version of the protocol that its sandbox speaks. Absent means 1.
     #[prost(uint32, tag = 9)]
     pub sandbox_version: u32,
+    /// Whether `handler` was the node's default, and not named by the request.
+    #[prost(bool, tag = 10)]
+    pub by_default: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration)]

@@ -14,6 +14,9 @@ use crate::text::text;
 
 pub struct ContainerRequest {
     pub config: cri::ContainerConfig,
+    /// The pod as the kubelet sees it now. It is privileged once it has a privileged ephemeral
+    /// container, and its annotations may have changed.
+    pub sandbox: cri::PodSandboxConfig,
     pub name: String,
     pub image: String,
     pub security: cri::LinuxContainerSecurityContext,
@@ -47,8 +50,16 @@ pub enum Profile {
 }
 
 impl ContainerRequest {
-    /// A container gets no more of the host than its pod has.
-    pub fn parse(config: cri::ContainerConfig, pod: &PodRequest) -> Result<Self> {
+    /// A container gets no namespace of the host's that its pod does not have.
+    pub fn parse(
+        config: cri::ContainerConfig,
+        sandbox: Option<cri::PodSandboxConfig>,
+        pod: &PodRequest,
+    ) -> Result<Self> {
+        let sandbox = sandbox.filter(|sandbox| sandbox.metadata.is_some());
+        let sandbox = sandbox.unwrap_or_else(|| pod.config.clone());
+        let pods_security =
+            sandbox.linux.as_ref().and_then(|linux| linux.security_context.as_ref());
         let name = config.metadata.clone().unwrap_or_default().name;
         require!(!name.is_empty(), InvalidArgument, "a container needs metadata with a name");
         let image = config.image.clone().unwrap_or_default().image;
@@ -56,9 +67,9 @@ impl ContainerRequest {
         let linux = config.linux.clone().unwrap_or_default();
         let security = linux.security_context.unwrap_or_default();
         require!(
-            !security.privileged || pod.isolation.privileged,
+            !security.privileged || pods_security.is_some_and(|security| security.privileged),
             InvalidArgument,
-            "no privileged container is allowed in a pod sandbox that is not privileged"
+            "no privileged container allowed in sandbox: the request's sandbox_config is not privileged"
         );
         let namespaces = security.namespace_options.clone().unwrap_or_default();
         let user = IdRanges::parse(namespaces.userns_options.as_ref())?;
@@ -79,12 +90,13 @@ impl ContainerRequest {
             apparmor: Profile::parse(security.apparmor.as_ref(), &security.apparmor_profile)?,
             wants_labels: asks_for_labels(security.selinux_options.as_ref()),
             volumes: config.mounts.iter().map(Volume::parse).collect::<Result<_>>()?,
-            log_path: log_path(&pod.config.log_directory, &config.log_path)?,
+            log_path: log_path(&sandbox.log_directory, &config.log_path)?,
             resources: linux.resources.unwrap_or_default(),
             name,
             image,
             security,
             config,
+            sandbox,
         })
     }
 }

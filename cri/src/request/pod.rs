@@ -10,8 +10,10 @@ use crate::fault::{fault, require};
 pub struct PodRequest {
     pub config: cri::PodSandboxConfig,
     pub metadata: cri::PodSandboxMetadata,
-    /// Empty for the default.
+    /// The one that runs it. Empty is davit's own.
     pub handler: String,
+    /// Whether the request named none, and so got the node's default.
+    pub by_default: bool,
     pub isolation: Isolation,
     pub wants_labels: bool,
 }
@@ -24,7 +26,6 @@ pub struct Isolation {
     pub ipc: bool,
     pub pid: PidMode,
     pub user: Option<IdRanges>,
-    pub privileged: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -43,15 +44,29 @@ pub struct IdRanges {
 }
 
 impl PodRequest {
-    pub fn parse(config: cri::PodSandboxConfig, handler: String) -> Result<Self> {
+    /// `default` is the handler of a pod that names none.
+    pub fn parse(config: cri::PodSandboxConfig, handler: String, default: &str) -> Result<Self> {
         let named = config.metadata.as_ref().is_some_and(|metadata| !metadata.name.is_empty());
         require!(named, InvalidArgument, "a pod sandbox needs metadata with a name");
         check_words(&config)?;
-        Self::stored(config, handler)
+        let by_default = handler.is_empty();
+        let pod =
+            Self::stored(config, if by_default { default.into() } else { handler }, by_default)?;
+        require!(
+            pod.isolation.network || pod.config.hostname.is_empty(),
+            InvalidArgument,
+            "a pod on the host's network has the host's name, and cannot have the hostname {:?}",
+            pod.config.hostname
+        );
+        Ok(pod)
     }
 
     /// A request from a record. A new rule belongs in `parse`, or it would refuse old pods.
-    pub fn stored(config: cri::PodSandboxConfig, handler: String) -> Result<Self> {
+    pub fn stored(
+        config: cri::PodSandboxConfig,
+        handler: String,
+        by_default: bool,
+    ) -> Result<Self> {
         let security = config.linux.as_ref().and_then(|linux| linux.security_context.clone());
         let security = security.unwrap_or_default();
         Ok(Self {
@@ -60,7 +75,13 @@ impl PodRequest {
             isolation: Isolation::parse(security)?,
             config,
             handler,
+            by_default,
         })
+    }
+
+    /// The handler as the request named it.
+    pub fn asked_handler(&self) -> String {
+        if self.by_default { String::new() } else { self.handler.clone() }
     }
 
     /// The name that only one pod on a node may have.
@@ -111,7 +132,6 @@ impl Isolation {
                 }
             },
             user: IdRanges::parse(options.userns_options.as_ref())?,
-            privileged: security.privileged,
         };
         require!(
             isolation.user.is_none() || (isolation.ipc && isolation.pid != PidMode::Host),

@@ -8,6 +8,9 @@ use davit_proto::cri::{self, IdMapping, MountPropagation};
 use super::clean;
 use crate::fault::{fault, require};
 
+/// What `mount_options` may hold. Each only takes something away.
+const OPTIONS: [&str; 3] = ["noexec", "nodev", "nosuid"];
+
 #[derive(Clone, Default)]
 pub struct Volume {
     pub destination: PathBuf,
@@ -17,6 +20,7 @@ pub struct Volume {
     pub readonly: bool,
     pub recursive_read_only: bool,
     pub propagation: MountPropagation,
+    pub options: Vec<String>,
     /// Of uids and of gids.
     pub mappings: Option<(Vec<IdMapping>, Vec<IdMapping>)>,
 }
@@ -63,6 +67,13 @@ impl Volume {
             InvalidArgument,
             "a recursive read-only mount needs private propagation: {inside:?}"
         );
+        for option in &mount.mount_options {
+            require!(
+                OPTIONS.contains(&option.as_str()),
+                InvalidArgument,
+                "the volume at {inside:?}: the mount option {option:?} is not among {OPTIONS:?}"
+            );
+        }
         let (uids, gids) = (mount.uid_mappings.clone(), mount.gid_mappings.clone());
         // An image's overlay is mapped already.
         let is_mapped = image.is_none() && !(uids.is_empty() && gids.is_empty());
@@ -73,6 +84,7 @@ impl Volume {
             readonly: mount.readonly,
             recursive_read_only: mount.recursive_read_only,
             propagation,
+            options: mount.mount_options.clone(),
             mappings: is_mapped.then_some((uids, gids)),
         })
     }

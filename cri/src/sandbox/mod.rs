@@ -6,8 +6,8 @@ mod native;
 mod state;
 
 pub use self::native::interfaces::Interface;
-pub use self::native::sample::{Pressure, Resource, Sample};
-pub use self::native::series::{Reading, descriptors};
+pub use self::native::sample::{CpuMeter, Pressure, Resource, Sample};
+pub use self::native::series::{Disk, Reading, descriptors};
 pub use self::native::{
     Finished, Launch, Placement, Programs, Sandbox, Sandboxes, Task, check_version,
 };

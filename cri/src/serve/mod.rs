@@ -3,7 +3,7 @@
 mod notify;
 mod reload;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rustix::fs::Mode;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
@@ -38,9 +38,7 @@ async fn run(config: Config) -> Result<()> {
     let (path, mut metrics) = (config.listen.clone(), metrics::Server::default());
     let node = Node::open(config).await?;
     metrics.move_to(node.config().metrics_address, node).await?;
-    let listener = api::listen(&path).with_context(|| format!("listen on {}", path.display()))?;
-    // Before the first CRI call is answered, since cAdvisor looks for its socket only once.
-    api::containerd::start(node);
+    let _sockets = api::serve(node)?;
     crate::fault::report("systemd", "report readiness", notify::ready());
     tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
     let reloads = async {
@@ -49,13 +47,12 @@ async fn run(config: Config) -> Result<()> {
         }
     };
     tokio::select! {
-        () = api::serve(listener, node) => {}
         () = reloads => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping; pods keep running");
-    crate::layout::remove_file(&path)
+    Ok(())
 }
 
 fn configure_log(config: &Config) {

@@ -50,7 +50,8 @@ impl Spec {
         self.linux.devices.push(node);
     }
 
-    /// Parents end up before their children, and of two at one path the later on top.
+    /// The standard ones stay first: on top of a Bidirectional volume they would spread to the host.
+    /// Of the others, parents end up before their children, and of two at one path the later on top.
     fn add_mounts(&mut self, mounts: Vec<Mount>) {
         let covered = |path: &Path| {
             let mut taken = mounts.iter().map(|mount| &mount.destination);
@@ -58,7 +59,9 @@ impl Spec {
         };
         self.mounts.retain(|mount| !(mount.is_standard && covered(&mount.destination)));
         self.mounts.extend(mounts);
-        self.mounts.sort_by_key(|mount| mount.destination.components().count());
+        self.mounts.sort_by_key(|mount| {
+            (!mount.is_standard).then(|| mount.destination.components().count())
+        });
     }
 }
 

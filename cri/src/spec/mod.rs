@@ -26,6 +26,7 @@ pub use self::oci::{Hook, Mount, Namespace, NamespaceKind, Process, Resources};
 pub use self::oci::{Spec, Stage, User, to_json};
 pub use self::process::valid_id;
 pub use self::resources::limits;
+use crate::config::HandlerSettings;
 use crate::host::devices::Device;
 use crate::host::{Host, trial};
 use crate::id::PodId;
@@ -37,10 +38,13 @@ pub const ROOT: &str = "rootfs";
 /// All that a spec depends on besides the request.
 pub struct Facts<'a> {
     pub host: &'a Host,
+    pub handler: &'a HandlerSettings,
     pub node_name: String,
     pub pod_id: &'a PodId,
     pub pod: &'a PodRequest,
     pub image: &'a RunConfig,
+    /// As the user wrote it, if that is known.
+    pub image_name: &'a str,
     pub place: Place,
     pub user: User,
     /// The requested volumes and the image's, each with a real path on the host.
@@ -66,9 +70,9 @@ pub struct Place {
 impl Spec {
     pub fn build(request: &ContainerRequest, facts: Facts<'_>) -> Result<Self> {
         let (security, host, ranges) = (&request.security, facts.host, facts.pod.isolation.user);
-        host.refuse_labels(request.wants_labels)?;
         let granted = capabilities::Granted::new(security, host, ranges.is_some())?;
         let hidden = |paths: &[String]| if security.privileged { Vec::new() } else { paths.into() };
+        let binds = mounts::binds(security, &facts);
         let bare = Self {
             process: process::build(request, &facts, &granted)?,
             mounts: mounts::standard(security, &facts),
@@ -79,7 +83,9 @@ impl Spec {
                 cgroups_path: facts.place.cgroup,
                 uid_mappings: ranges.map(|ranges| mounts::id_mappings(&[ranges.uids])),
                 gid_mappings: ranges.map(|ranges| mounts::id_mappings(&[ranges.gids])),
-                resources: all_devices(security.privileged),
+                resources: all_devices(
+                    security.privileged && !facts.handler.privileged_without_host_devices,
+                ),
                 rootfs_propagation: mounts::root_propagation(facts.volumes),
                 masked_paths: hidden(&security.masked_paths),
                 readonly_paths: hidden(&security.readonly_paths),
@@ -98,7 +104,7 @@ impl Spec {
         };
         bare.apply(Edits {
             devices: facts.devices,
-            mounts: facts.volumes.iter().map(mounts::bind).collect(),
+            mounts: binds,
             resources: Some(limits(host, &request.resources)?),
             ..Edits::default()
         })
@@ -154,17 +160,32 @@ fn namespaces(place: &Place, own_cgroups: bool) -> Vec<Namespace> {
     all
 }
 
-/// What hooks and security agents look for, under containerd's names. The pod's own
-/// annotations are left out, since runtimes read some as options.
+/// What hooks and security agents look for, under containerd's names. Of the pod's and the
+/// container's own there are only those that the handler lists, since runtimes read some as options.
 fn annotations(request: &ContainerRequest, facts: &Facts<'_>) -> BTreeMap<String, String> {
-    let pod = &facts.pod.metadata;
-    let all = [
+    let mut all =
+        facts.handler.passed_on(&request.sandbox.annotations, &request.config.annotations);
+    let own = [
         ("container-type", "container"),
         ("container-name", &request.name),
-        ("sandbox-id", facts.pod_id),
-        ("sandbox-name", &pod.name),
-        ("sandbox-namespace", &pod.namespace),
-        ("sandbox-uid", &pod.uid),
+        ("image-name", facts.image_name),
     ];
-    all.map(|(key, value)| (format!("io.kubernetes.cri.{key}"), value.into())).into()
+    all.extend(cri_annotations(facts.pod_id, facts.pod, &own));
+    all
+}
+
+/// Those that name the pod, and `own`, each with containerd's prefix.
+pub fn cri_annotations(
+    id: &PodId,
+    pod: &PodRequest,
+    own: &[(&str, &str)],
+) -> BTreeMap<String, String> {
+    let pods = [
+        ("sandbox-id", &**id),
+        ("sandbox-name", &pod.metadata.name),
+        ("sandbox-namespace", &pod.metadata.namespace),
+        ("sandbox-uid", &pod.metadata.uid),
+    ];
+    let all = pods.iter().chain(own);
+    all.map(|(key, value)| (format!("io.kubernetes.cri.{key}"), (*value).into())).collect()
 }

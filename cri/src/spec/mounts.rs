@@ -9,7 +9,7 @@ use super::oci::{IdMapping, Mount};
 use crate::request::Volume;
 
 /// The files that a pod's containers share in `/etc`.
-pub const ETC: [&str; 3] = ["hosts", "hostname", "resolv.conf"];
+pub const ETC: [&str; 3] = ["hostname", "hosts", "resolv.conf"];
 
 impl Mount {
     /// `options` are separated by spaces.
@@ -20,38 +20,65 @@ impl Mount {
     }
 }
 
-/// Parents come before their children.
+/// The kernel's file systems. They are mounted before any volume, which may so cover them.
 pub fn standard(security: &LinuxContainerSecurityContext, facts: &Facts<'_>) -> Vec<Mount> {
-    let new = |path, kind, options| Mount::new(Path::new(path), kind, kind.as_ref(), options);
-    let bind = |path, source: &Path, options| Mount::new(Path::new(path), "bind", source, options);
-    let kernel = if security.privileged { "nosuid noexec nodev" } else { "nosuid noexec nodev ro" };
+    let new = |path, kind, options: &str| Mount::new(Path::new(path), kind, kind.as_ref(), options);
+    let mode = |writable| if writable { "rw" } else { "ro" };
     // Only the owner of a network namespace may mount the sysfs that shows it.
     let sys = if facts.pod.isolation.user.is_some() && !facts.pod.isolation.network {
-        bind("/sys", "/sys".as_ref(), "rbind rprivate rro")
+        Mount::new(
+            "/sys".as_ref(),
+            "bind",
+            "/sys".as_ref(),
+            "rbind rprivate rro nosuid nodev noexec",
+        )
     } else {
-        new("/sys", "sysfs", kernel)
+        new("/sys", "sysfs", &format!("nosuid noexec nodev {}", mode(security.privileged)))
     };
-    let options = if security.readonly_rootfs { "rbind rprivate ro" } else { "rbind rprivate" };
-    let etc =
-        |name| Mount::new(&Path::new("/etc").join(name), "bind", &facts.etc.join(name), options);
-    let of_kernel = [
+    let cgroups = mode(security.privileged || facts.handler.cgroup_writable);
+    let all = [
         new("/proc", "proc", "nosuid noexec nodev"),
         new("/dev", "tmpfs", "nosuid strictatime mode=755 size=65536k"),
-        sys,
         new("/dev/pts", "devpts", "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5"),
         new("/dev/mqueue", "mqueue", "nosuid noexec nodev"),
-        bind("/dev/shm", facts.shm, "rbind rprivate"),
+        sys,
+        new("/sys/fs/cgroup", "cgroup", &format!("nosuid noexec nodev relatime {cgroups}")),
     ];
-    let all = of_kernel.into_iter().chain(ETC.map(etc));
-    let all = all.chain([new("/sys/fs/cgroup", "cgroup", kernel)]);
-    all.map(|mount| Mount { is_standard: true, ..mount }).collect()
+    all.map(|mount| Mount { is_standard: true, ..mount }).into()
 }
 
-/// There is no `rw` option, which would make writable what the host has mounted read-only.
-pub fn bind(volume: &Volume) -> Mount {
-    let ro = if volume.readonly { "ro" } else { "" };
-    let rro = if volume.recursive_read_only { "rro" } else { "" };
-    let options = format!("rbind {} {ro} {rro}", option(volume.propagation));
+/// The volumes, and those of the pod's shared files that they leave room for.
+pub fn binds(security: &LinuxContainerSecurityContext, facts: &Facts<'_>) -> Vec<Mount> {
+    let shared = |destination, source, readonly| Volume {
+        destination,
+        source,
+        readonly,
+        ..Volume::default()
+    };
+    let etc =
+        |name| shared(Path::new("/etc").join(name), facts.etc.join(name), security.readonly_rootfs);
+    let shm = shared("/dev/shm".into(), facts.shm.into(), false);
+    // Beneath a Bidirectional volume it would cover the host's own, and outlive the pod.
+    let gives_way = |file: &Volume| {
+        facts.volumes.iter().any(|volume| {
+            let spreads = volume.propagation == MountPropagation::PropagationBidirectional;
+            file.destination == volume.destination
+                || (spreads && file.destination.starts_with(&volume.destination))
+        })
+    };
+    let files = ETC.map(etc).into_iter().chain([shm]).filter(|file| !gives_way(file));
+    facts.volumes.iter().map(bind).chain(files.map(|file| bind(&file))).collect()
+}
+
+/// Either of `ro` and `rw` also takes away the `noexec`, `nosuid` and `nodev` of the host's mount.
+fn bind(volume: &Volume) -> Mount {
+    let mode = match (volume.recursive_read_only, volume.readonly) {
+        (true, _) => "rro",
+        (_, true) => "ro",
+        _ => "rw",
+    };
+    let options =
+        format!("rbind {} {mode} {}", option(volume.propagation), volume.options.join(" "));
     Mount {
         uid_mappings: volume.mappings.as_ref().map(|(uids, _)| id_mappings(uids)),
         gid_mappings: volume.mappings.as_ref().map(|(_, gids)| id_mappings(gids)),

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::host::devices::DeviceNode;
+use crate::host::rlimits::Rlimit;
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -78,14 +79,6 @@ pub struct Capabilities {
     pub permitted: Vec<String>,
     pub inheritable: Vec<String>,
     pub ambient: Vec<String>,
-}
-
-#[derive(Deserialize, Serialize)]
-pub struct Rlimit {
-    #[serde(rename = "type")]
-    pub kind: String,
-    pub soft: u64,
-    pub hard: u64,
 }
 
 #[derive(Default, Deserialize, Serialize)]

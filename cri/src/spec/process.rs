@@ -1,6 +1,6 @@
 //! A container's first process, and those that an exec adds.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -9,7 +9,7 @@ use davit_proto::cri::ContainerConfig;
 
 use super::Facts;
 use super::capabilities::Granted;
-use super::oci::{ConsoleSize, Process, Rlimit, User};
+use super::oci::{ConsoleSize, Process, User};
 use crate::fault::{fault, require};
 use crate::request::{ContainerRequest, clean};
 
@@ -20,7 +20,6 @@ pub fn build(request: &ContainerRequest, facts: &Facts<'_>, granted: &Granted) -
     let directory =
         if config.working_dir.is_empty() { &image.working_dir } else { &config.working_dir };
     let (env, env_base64) = environment(config, facts)?;
-    let open_files = host.open_files;
     Ok(Process {
         terminal: config.tty,
         args: command(config, image)?,
@@ -30,7 +29,7 @@ pub fn build(request: &ContainerRequest, facts: &Facts<'_>, granted: &Granted) -
         user: facts.user.clone(),
         capabilities: granted.sets(),
         no_new_privileges: request.security.no_new_privs,
-        rlimits: vec![Rlimit { kind: "RLIMIT_NOFILE".into(), soft: open_files, hard: open_files }],
+        rlimits: host.rlimits.clone(),
         // Always set, or the container would inherit the shim's protection.
         oom_score_adj: Some(request.resources.oom_score_adj.clamp(host.lowest_oom_score, 1000)),
         apparmor_profile: facts.apparmor.clone(),
@@ -66,16 +65,15 @@ impl User {
         user.add_groups(groups).map(|()| user)
     }
 
-    /// They follow the primary group, and none is listed twice.
+    /// They end up sorted, and none is listed twice.
     pub(super) fn add_groups(&mut self, groups: Vec<u32>) -> Result<()> {
         /// The kernel's `NGROUPS_MAX`.
         const MAX_GROUPS: usize = 65_536;
-        let after_primary = self.additional_gids.len().min(1);
-        self.additional_gids.splice(after_primary..after_primary, groups);
-        let mut seen = HashSet::new();
-        self.additional_gids.retain(|gid| seen.insert(*gid));
+        self.additional_gids.extend(groups);
+        self.additional_gids.sort_unstable();
+        self.additional_gids.dedup();
         require!(
-            seen.len() <= MAX_GROUPS,
+            self.additional_gids.len() <= MAX_GROUPS,
             InvalidArgument,
             "the user has more than {MAX_GROUPS} groups"
         );
@@ -120,7 +118,8 @@ fn environment(config: &ContainerConfig, facts: &Facts<'_>) -> Result<(Vec<Strin
     let asked = Some(&facts.pod.config.hostname).filter(|_| facts.pod.isolation.network);
     let hostname = asked.filter(|name| !name.is_empty()).unwrap_or(&facts.node_name);
     let terminal = config.tty.then_some(("TERM", "xterm"));
-    let defaults = [("PATH", DEFAULT_PATH), ("HOSTNAME", hostname)].into_iter().chain(terminal);
+    let defaults =
+        [("PATH", DEFAULT_PATH)].into_iter().chain(terminal).chain([("HOSTNAME", &**hostname)]);
     let defaults = defaults.map(|(key, value)| (key, value.as_bytes()));
     // An image's entry without a name names no variable.
     let images = facts.image.env.iter().filter_map(|entry| split(entry.as_bytes()));

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::host::devices::DeviceNode;
+use crate::host::rlimits::Rlimit;
 
 type Security = cri::LinuxContainerSecurityContext;
 
@@ -15,15 +16,16 @@ fn build(namespaces: cri::NamespaceOption, security: Security, mounts: Vec<cri::
         architecture: "x86_64",
         controllers: ["cpu", "memory"].map(String::from).into(),
         capabilities: ["CHOWN", "KILL", "NET_RAW", "SYS_ADMIN"].map(String::from).into(),
-        open_files: 1024,
+        rlimits: vec![Rlimit { kind: "RLIMIT_NOFILE".into(), soft: 1024, hard: 1024 }],
         swap_accounting: true,
         ..Host::default()
     };
-    let mut pod = cri::PodSandboxConfig { hostname: "web".into(), ..Default::default() };
+    let hostname = if namespaces.network() == NamespaceMode::Node { "" } else { "web" }.into();
+    let mut pod = cri::PodSandboxConfig { hostname, ..Default::default() };
     pod.metadata.get_or_insert_default().name = "web".into();
     let context = pod.linux.get_or_insert_default().security_context.get_or_insert_default();
     (context.namespace_options, context.privileged) = (Some(namespaces), security.privileged);
-    let pod = PodRequest::parse(pod, String::new()).unwrap();
+    let pod = PodRequest::parse(pod, String::new(), "davit").unwrap();
 
     let envs = vec![cri::KeyValue { key: "KEY".into(), value: b"\xff".into() }];
     let mut config = cri::ContainerConfig { envs, mounts, ..Default::default() };
@@ -33,13 +35,15 @@ fn build(namespaces: cri::NamespaceOption, security: Security, mounts: Vec<cri::
     let limits = linux.resources.get_or_insert_default();
     (limits.cpu_shares, limits.memory_limit_in_bytes, limits.oom_score_adj) = (2, 1 << 20, -997);
     linux.security_context = Some(security);
-    let request = ContainerRequest::parse(config, &pod).unwrap();
+    let request = ContainerRequest::parse(config, None, &pod).unwrap();
 
     let network = Namespace { kind: NamespaceKind::Network, path: Some("/pins/net".into()) };
     let shared = Vec::from_iter(pod.isolation.network.then_some(network));
     let (cmd, env) = (vec!["serve".into()], vec!["PATH=/bin".into(), "MODE=image".into()]);
     let facts = Facts {
         host: &host,
+        handler: &HandlerSettings::default(),
+        image_name: "app:1",
         node_name: "node".into(),
         pod_id: &PodId::parse(&"a".repeat(64)).unwrap(),
         pod: &pod,

@@ -48,7 +48,7 @@ impl PodFiles {
         let hostname = asked.unwrap_or_else(host::name) + "\n";
         let (uid, gid) = pod.isolation.root_ids();
         std::fs::create_dir(&self.etc).with_context(|| format!("create {}", self.etc.display()))?;
-        for (name, content) in ETC.iter().zip([hosts("/etc/hosts")?, hostname.into(), resolver]) {
+        for (name, content) in ETC.iter().zip([hostname.into(), hosts("/etc/hosts")?, resolver]) {
             let path = self.etc.join(name);
             std::fs::write(&path, content).with_context(|| format!("write {}", path.display()))?;
             std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644))?;

@@ -119,6 +119,7 @@ impl Root {
             self.prepare_volumes(&request.volumes, &image.config.volumes, &root, owner)
         })?;
         let user = user::resolve(&request.security, &image.config.user, &root)?;
+        self.usage.measure_now();
         Ok(Prepared { image, volumes, user })
     }
 

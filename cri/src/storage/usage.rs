@@ -44,6 +44,12 @@ impl DiskUsage {
         Self(Arc::new(Inner { dir, latest: Mutex::new(latest) }))
     }
 
+    /// Takes the first figure, while there is little to walk. Blocks.
+    pub fn measure_now(&self) {
+        self.0.measure();
+        lock(&self.0.latest).stale_at = Some(Instant::now());
+    }
+
     /// The figure, and when it was measured.
     pub fn latest(&self) -> (i64, Usage) {
         let mut latest = lock(&self.0.latest);

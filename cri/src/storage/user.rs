@@ -59,7 +59,10 @@ pub fn resolve(
     }
     let merges = security.supplemental_groups_policy == i32::from(SupplementalGroupsPolicy::Merge);
     if let Some(entry) = entry.filter(|_| merges) {
-        let memberships = accounts::find_groups(root, |group| group.members.contains(&entry.name))?;
+        // A user's own group is not one, so that root with another primary group is not in 0.
+        let memberships = accounts::find_groups(root, |group| {
+            group.name != entry.name && group.members.contains(&entry.name)
+        })?;
         groups.extend(memberships.iter().map(|group| group.gid));
     }
     User::new(uid, gid, groups)
@@ -90,7 +93,7 @@ mod tests {
             dir.path().join("etc/passwd"),
             "app:x:7:8::/:\n4294967296:x:0:0::/:\nbig:x:4294967295:0::/:\n",
         )?;
-        std::fs::write(dir.path().join("etc/group"), "web:x:9:app\n")?;
+        std::fs::write(dir.path().join("etc/group"), "web:x:9:app\napp:x:4:app\n")?;
         let mut security = LinuxContainerSecurityContext::default();
         change(&mut security);
         let user = resolve(&security, images, &RootDir::open(dir.path())?)?;
@@ -116,12 +119,12 @@ mod tests {
             (security.run_as_user, security.supplemental_groups) =
                 (Some(Int64Value { value: 7 }), vec![3]);
         };
-        assert_eq!(resolved("55:66", ask).unwrap(), "7:8 [8, 3, 9]");
+        assert_eq!(resolved("55:66", ask).unwrap(), "7:8 [3, 8, 9]");
         let strict = resolved("", |security| {
             ask(security);
             security.set_supplemental_groups_policy(SupplementalGroupsPolicy::Strict);
         });
-        assert_eq!(strict.unwrap(), "7:8 [8, 3]");
+        assert_eq!(strict.unwrap(), "7:8 [3, 8]");
     }
 
     #[test]

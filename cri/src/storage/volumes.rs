@@ -8,7 +8,7 @@ use davit_linux::error::found;
 use davit_linux::mount;
 use davit_proto::cri::MountPropagation;
 use davit_rootdir::RootDir;
-use rustix::fs::{AtFlags, FileType, OFlags, StatxFlags};
+use rustix::fs::{AtFlags, FileType, OFlags, StatVfsMountFlags, StatxFlags};
 
 use super::{Owner, Root};
 use crate::fault::{fault, require};
@@ -33,6 +33,9 @@ impl Root {
                 None => host_path(volume)
                     .with_context(|| format!("the volume at {:?}", volume.destination))?,
             };
+            // The runtime would make writable what the host has mounted read-only.
+            volume.readonly |= rustix::fs::statvfs(&volume.source)
+                .is_ok_and(|fs| fs.f_flag.contains(StatVfsMountFlags::RDONLY));
         }
         for (index, destination) in declared.iter().map(|path| clean(path)).enumerate() {
             if destination != *"/" && volumes.iter().all(|one| one.destination != destination) {

@@ -88,7 +88,7 @@ fn without_a_daemon_it_still_checks_the_files_and_the_disk() {
 
 #[test]
 fn a_kubelet_that_uses_another_runtime_is_found() {
-    story(async |_| {
+    story(async |node| {
         operator("cp $(command -v sh) kubelet; mkdir kubelet.d");
         let report = async |flags: &str| {
             let _kubelet = in_background("out", &format!("./kubelet -c 'echo up; read x' {flags}"));
@@ -105,15 +105,15 @@ fn a_kubelet_that_uses_another_runtime_is_found() {
         operator(
             r#"echo '{"containerRuntimeEndpoint": "unix:///var/run/davit/davit.sock"}' >kubelet.d/a.conf"#,
         );
-        assert_shows(
-            &report(file).await,
-            &["warn  kubelet", "--containerd=/run/davit/containerd.sock"],
-        );
-        let flags = format!(
-            "--container-runtime-endpoint={} --containerd /run/davit/containerd.sock",
-            node::SOCKET
-        );
-        assert_shows(&report(&flags).await, &["ok    kubelet"]);
+        let advice = "containerd_socket = \"/run/containerd/containerd.sock\"";
+        assert_shows(&report(file).await, &["warn  kubelet", "names no container", advice]);
+        let flags = format!("{file} --containerd /run/davit/containerd.sock");
+        assert_shows(&report(&flags).await, &["warn  kubelet", "1.37 does not start", advice]);
+
+        node.settings = advice.into();
+        node.restart().await;
+        assert_shows(&report(file).await, &["ok    kubelet"]);
+        assert_shows(&report("").await, &["ok    kubelet"]);
     });
 }
 

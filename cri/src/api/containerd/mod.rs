@@ -1,4 +1,4 @@
-//! A read-only socket that answers the three questions cAdvisor asks of containerd.
+//! The three questions that cAdvisor asks of containerd.
 //!
 //! The kubelet's cAdvisor labels a cgroup, and reads a pod's network figures, only if a runtime
 //! that it knows claims the cgroup. Without this, `/metrics/cadvisor` names no container.
@@ -16,23 +16,10 @@ use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service};
 use tonic::{Request, Response, Status};
 
-use super::{Answer, accept, listen, reply};
-use crate::fault::report;
+use super::{Answer, reply};
 use crate::node::Node;
 
-/// Serves in the background. A socket that cannot be had, such as a running containerd's, is left
-/// alone with a warning: pods matter more than their metrics.
-pub fn start(node: &'static Node) {
-    let path = node.config().cadvisor_socket();
-    let serve = |listener| tokio::spawn(accept(listener, move |request| route(node, request)));
-    report(
-        &path.to_string_lossy(),
-        "serve cAdvisor on containerd_socket",
-        listen(&path).map(serve),
-    );
-}
-
-fn route(node: &'static Node, request: hyper::Request<Body>) -> Answer {
+pub fn route(node: &'static Node, request: hyper::Request<Body>) -> Answer {
     match request.uri().path() {
         api::VERSION => unary(request, async |_: api::VersionRequest| {
             Ok(api::VersionResponse {
@@ -47,7 +34,9 @@ fn route(node: &'static Node, request: hyper::Request<Body>) -> Answer {
             Ok(api::GetTaskResponse { process: Some(process) })
         }),
         _ => {
-            let refusal = Status::unimplemented("this is davit, which answers only cAdvisor here");
+            let refusal = Status::unimplemented(
+                "this is davit, which answers only cAdvisor's calls to containerd",
+            );
             Box::pin(std::future::ready(Ok::<_, Infallible>(refusal.into_http())))
         }
     }

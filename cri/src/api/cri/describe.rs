@@ -20,7 +20,7 @@ pub fn pod_summary(pod: &Pod) -> cri::PodSandbox {
         created_at: pod.created_at,
         labels: config.labels.clone(),
         annotations: config.annotations.clone(),
-        runtime_handler: pod.request.handler.clone(),
+        runtime_handler: pod.request.asked_handler(),
     }
 }
 
@@ -41,7 +41,7 @@ pub fn pod_status(pod: &Pod) -> cri::PodSandboxStatus {
         linux: Some(cri::LinuxPodSandboxStatus { namespaces: Some(cri::Namespace { options }) }),
         labels: config.labels.clone(),
         annotations: config.annotations.clone(),
-        runtime_handler: pod.request.handler.clone(),
+        runtime_handler: pod.request.asked_handler(),
     }
 }
 

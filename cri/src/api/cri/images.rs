@@ -7,10 +7,9 @@ use davit_proto::cri::image_service_server::ImageService;
 use davit_proto::cri::*;
 use tonic::{Request, Response};
 
-use super::Cri;
 use super::lists::batches;
 use super::stats::filesystem_usage;
-use super::status::details;
+use super::{Cri, verbose};
 use crate::api::{Items, Reply, reply, status_of};
 use crate::fault::{Code, WithCode};
 use crate::node;
@@ -60,11 +59,9 @@ impl ImageService for Cri {
     ) -> Reply<ImageStatusResponse> {
         let request = request.into_inner();
         let image = self.node.storage.images.find(&name(request.image));
-        let info = details(
-            request.verbose && image.is_some(),
-            "info",
-            || serde_json::json!({"config": image.as_ref().map(|image| &*image.config)}),
-        );
+        let info =
+            image.as_ref().map(|image| verbose::info(request.verbose, || verbose::image(image)));
+        let info = info.unwrap_or_default();
         Ok(Response::new(ImageStatusResponse { image: image.map(describe), info }))
     }
 

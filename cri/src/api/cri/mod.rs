@@ -8,6 +8,7 @@ mod runtime;
 mod stats;
 mod status;
 mod streaming;
+mod verbose;
 
 use std::sync::Arc;
 

@@ -8,8 +8,7 @@ use tonic::{Request, Response, Status};
 
 use super::describe::{container_status, container_statuses, pod_status};
 use super::lists::batches;
-use super::status::{container_details, details, pod_details};
-use super::{Cri, stats};
+use super::{Cri, stats, verbose};
 use crate::api::{Items, Reply, reply, status_of};
 use crate::request::{ContainerRequest, PodRequest};
 use crate::task::detached;
@@ -62,8 +61,10 @@ impl RuntimeService for Cri {
         request: Request<RunPodSandboxRequest>,
     ) -> Reply<RunPodSandboxResponse> {
         let RunPodSandboxRequest { config, runtime_handler } = request.into_inner();
-        let request =
-            PodRequest::parse(config.unwrap_or_default(), runtime_handler).map_err(status_of)?;
+        let default = &self.node.config().default_handler;
+        let default = if default == config::OWN_HANDLER { "" } else { default };
+        let request = PodRequest::parse(config.unwrap_or_default(), runtime_handler, default)
+            .map_err(status_of)?;
         let id = node::run_pod(self.node, request).await;
         reply(id.map(|id| RunPodSandboxResponse { pod_sandbox_id: id.to_string() }))
     }
@@ -97,7 +98,7 @@ impl RuntimeService for Cri {
             timestamp: davit_linux::clock::now(),
             status: Some(pod_status(&pod)),
             containers_statuses: container_statuses(&pod),
-            info: details(request.get_ref().verbose, "info", || pod_details(&pod)),
+            info: verbose::info(request.get_ref().verbose, || verbose::pod(self.node, &pod)),
         }))
     }
 
@@ -132,12 +133,13 @@ impl RuntimeService for Cri {
         &self,
         request: Request<CreateContainerRequest>,
     ) -> Reply<CreateContainerResponse> {
-        let CreateContainerRequest { pod_sandbox_id, config, .. } = request.into_inner();
+        let CreateContainerRequest { pod_sandbox_id, config, sandbox_config } =
+            request.into_inner();
         let (pod, config) =
             (self.pod(&pod_sandbox_id).map_err(status_of)?, config.unwrap_or_default());
         let (trace, began) = (pod.trace.of_container(&config), davit_linux::clock::now());
         let create = async {
-            let request = ContainerRequest::parse(config, &pod.request)?;
+            let request = ContainerRequest::parse(config, sandbox_config, &pod.request)?;
             node::create_container(self.node, pod, request).await
         };
         let refused = |error: &_| trace.refusal("create the container", began, error);
@@ -185,7 +187,7 @@ impl RuntimeService for Cri {
         let ContainerStatusRequest { container_id, verbose } = request.into_inner();
         let container = self.container(&container_id).map_err(status_of)?;
         let dropped = if verbose { container.dropped_log_bytes().await } else { 0 };
-        let info = details(verbose, "info", || container_details(&container, dropped));
+        let info = verbose::info(verbose, || verbose::container(self.node, &container, dropped));
         reply(Ok(ContainerStatusResponse { status: Some(container_status(&container)), info }))
     }
 

@@ -5,7 +5,7 @@ use davit_proto::cri::{self, MetricType, UInt64Value};
 
 use super::describe::{container_summary, pod_summary};
 use crate::node::{Container, Node, Pod};
-use crate::sandbox::{self, Interface, Pressure, Reading, Resource, Sample};
+use crate::sandbox::{self, CpuMeter, Disk, Interface, Pressure, Reading, Resource, Sample};
 use crate::text::text;
 
 /// What every series of the metrics has.
@@ -25,7 +25,7 @@ pub fn of_container(node: &Node, container: &Container) -> cri::ContainerStats {
     let (sample, (timestamp, used)) = (sample_of(container), container.root.usage());
     cri::ContainerStats {
         attributes: Some(cri::ContainerAttributes { id, metadata, labels, annotations }),
-        cpu: sample.as_ref().and_then(cpu),
+        cpu: sample.as_ref().and_then(|sample| cpu(sample, &container.cpu)),
         memory: sample.as_ref().and_then(memory),
         swap: sample.as_ref().and_then(swap),
         io: sample.as_ref().map(io),
@@ -38,7 +38,7 @@ pub fn of_pod(node: &Node, pod: &Pod) -> cri::PodSandboxStats {
     let (containers, sample) = (pod.containers(), pod.sandbox.sample());
     let processes = containers.iter().filter_map(|one| Some(one.task.sample()?.processes()));
     let linux = cri::LinuxPodSandboxStats {
-        cpu: sample.as_ref().and_then(cpu),
+        cpu: sample.as_ref().and_then(|sample| cpu(sample, &pod.cpu)),
         memory: sample.as_ref().and_then(memory),
         io: sample.as_ref().map(io),
         network: pod.is_ready().then(|| pod.sandbox.interfaces()).and_then(network),
@@ -65,12 +65,11 @@ pub fn filesystem_usage(
     cri::FilesystemUsage { timestamp, fs_id, used_bytes: value(bytes), inodes_used: value(inodes) }
 }
 
-/// The rate is left for the kubelet to work out, since it would believe even a first zero.
-fn cpu(sample: &Sample) -> Option<cri::CpuUsage> {
+fn cpu(sample: &Sample, meter: &CpuMeter) -> Option<cri::CpuUsage> {
     Some(cri::CpuUsage {
         timestamp: sample.timestamp,
         usage_core_nano_seconds: value(sample.cpu_micros()?.saturating_mul(1000)),
-        usage_nano_cores: None,
+        usage_nano_cores: meter.rate(sample).and_then(value),
         psi: pressure(sample, Resource::Cpu),
     })
 }
@@ -133,14 +132,15 @@ fn network(interfaces: Vec<Interface>) -> Option<cri::NetworkUsage> {
 }
 
 pub fn descriptors() -> Vec<cri::MetricDescriptor> {
-    let describe = |(name, help, extra): (_, &str, _)| {
-        let label_keys = LABELS.into_iter().chain(extra).map(String::from).collect();
+    let describe = |(name, help, extra): (_, &str, &[&str])| {
+        let label_keys =
+            LABELS.into_iter().chain(extra.iter().copied()).map(String::from).collect();
         cri::MetricDescriptor { name, help: help.into(), label_keys }
     };
     sandbox::descriptors().map(describe).collect()
 }
 
-pub fn pod_metrics(_: &Node, pod: &Pod) -> cri::PodSandboxMetrics {
+pub fn pod_metrics(node: &Node, pod: &Pod) -> cri::PodSandboxMetrics {
     let cri::PodSandboxMetadata { namespace, name: pod_name, .. } = &pod.request.metadata;
     let metrics = |reading: Reading, own: [&str; 4]| {
         let labels = own.into_iter().chain([&**namespace, pod_name]).map(String::from);
@@ -150,10 +150,11 @@ pub fn pod_metrics(_: &Node, pod: &Pod) -> cri::PodSandboxMetrics {
         let (record, id, state) = (container.record().clone(), &container.id, container.state());
         let reading = Reading {
             sample: sample_of(container),
-            interfaces: Vec::new(),
-            disk_bytes: Some(container.root.usage().1.bytes),
+            disk: disk(node, container.root.usage().1.bytes),
+            pid: container.task.details(state.running()).pid,
             cpu_shares: record.config.linux.and_then(|linux| Some(linux.resources?.cpu_shares)),
             started_at: state.run().map(|run| run.started_at).or(state.exit().map(|_| 0)),
+            ..Reading::default()
         };
         let name = record.config.metadata.unwrap_or_default().name;
         let labels = [&*name, &container.task.details(None).cgroup, &record.image_name, id];
@@ -168,8 +169,20 @@ pub fn pod_metrics(_: &Node, pod: &Pod) -> cri::PodSandboxMetrics {
     }
 }
 
+fn disk(node: &Node, used_bytes: u64) -> Option<Disk> {
+    let (root, fs) = node.storage.disk().ok()?;
+    let device = rustix::fs::stat(root).ok()?.st_dev;
+    Some(Disk {
+        device: format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)),
+        used_bytes,
+        bytes: fs.f_blocks.saturating_mul(fs.f_frsize),
+        inodes: fs.f_files,
+        free_inodes: fs.f_ffree,
+    })
+}
+
 fn metric(
-    (name, extra, number): (String, Option<String>, u64),
+    (name, extra, number): (String, Vec<String>, u64),
     labels: impl Iterator<Item = String>,
 ) -> cri::Metric {
     let kind = if name.ends_with("_total") { MetricType::Counter } else { MetricType::Gauge };

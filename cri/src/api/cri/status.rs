@@ -1,26 +1,13 @@
-//! The node's status, and the verbose details that `crictl info` and `inspect` show.
-
-use std::collections::BTreeMap;
+//! The node's status.
 
 use anyhow::Result;
 use davit_proto::cri;
-use serde_json::{Value, json};
 
-use super::Cri;
-use crate::node::{Container, Pod};
-
-/// Values are JSON, and crictl unfolds the one called `info`.
-pub fn details(
-    verbose: bool,
-    key: &str,
-    value: impl FnOnce() -> Value,
-) -> BTreeMap<String, String> {
-    verbose.then(|| (key.to_owned(), value().to_string())).into_iter().collect()
-}
+use super::{Cri, verbose};
 
 impl Cri {
     pub async fn node_status(&self, verbose: bool) -> Result<cri::StatusResponse> {
-        let node = self.node;
+        let (node, config) = (self.node, self.node.config());
         let condition = |kind: &str, reason: &str, problem: Option<String>| cri::RuntimeCondition {
             r#type: kind.into(),
             status: problem.is_none(),
@@ -28,51 +15,34 @@ impl Cri {
             message: problem.unwrap_or_default(),
         };
         let problem = node.problem().await;
+        let network = node.network.problem().await;
+        let info =
+            if verbose { verbose::node(&config, network.as_deref()) } else { Default::default() };
         let conditions = vec![
             condition(
                 "RuntimeReady",
                 problem.as_ref().map_or("", |problem| problem.reason),
                 problem.map(|problem| problem.message),
             ),
-            condition("NetworkReady", "NetworkPluginNotReady", node.network.problem().await),
+            condition("NetworkReady", "NetworkPluginNotReady", network),
         ];
-        let runtime_handlers = node.sandboxes.offers().await?.into_iter().map(|offer| {
-            let features = cri::RuntimeHandlerFeatures {
-                recursive_read_only_mounts: offer.recursive_read_only,
-                user_namespaces: offer.user_namespaces,
-            };
-            cri::RuntimeHandler { name: offer.name.into(), features: Some(features) }
-        });
+        let runtime_handlers =
+            node.sandboxes.offers(&config.default_handler).await?.into_iter().map(|offer| {
+                let features = cri::RuntimeHandlerFeatures {
+                    recursive_read_only_mounts: offer.recursive_read_only,
+                    user_namespaces: offer.user_namespaces,
+                };
+                cri::RuntimeHandler { name: offer.name.into(), features: Some(features) }
+            });
         Ok(cri::StatusResponse {
             status: Some(cri::RuntimeStatus { conditions }),
-            info: details(verbose, "config", || json!(*node.config())),
+            info,
             runtime_handlers: runtime_handlers.collect(),
             features: Some(cri::RuntimeFeatures {
                 supplemental_groups_policy: true,
+                mount_options: true,
                 user_namespaces_host_network: node.host.user_namespaces,
             }),
         })
     }
-}
-
-pub fn pod_details(pod: &Pod) -> Value {
-    let details = pod.sandbox.details();
-    json!({
-        "pid": details.pid.filter(|_| pod.is_ready()).unwrap_or(0),
-        "netNamespace": pod.link.namespace(),
-        "cgroup": details.cgroup,
-        "directory": details.directory,
-        "cni": serde_json::from_slice::<Value>(&pod.link.added()).ok(),
-    })
-}
-
-pub fn container_details(container: &Container, dropped: u64) -> Value {
-    let details = container.task.details(container.state().running());
-    json!({
-        "sandboxID": &*container.pod.id,
-        "pid": details.pid.unwrap_or(0),
-        "bundle": details.directory,
-        "droppedLogBytes": dropped,
-        "runtimeSpec": container.task.spec::<Value>().ok(),
-    })
 }

@@ -6,7 +6,7 @@ use davit_linux::spawn::find_program;
 
 use super::{EXAMPLES, Finding, failure, warning};
 use crate::cli::output::{explain, size};
-use crate::config::{CgroupDriver, Config};
+use crate::config::{CgroupDriver, Config, HandlerSettings, OWN_HANDLER, locate_handler};
 use crate::{host, id, storage};
 
 pub fn kernel() -> Finding {
@@ -64,7 +64,7 @@ pub fn seccomp() -> Finding {
 }
 
 pub fn security_modules(config: &Config) -> Finding {
-    if host::selinux_enforces() == Some(true) && !config.allow_unlabelled_containers {
+    if host::selinux_enforces() && !config.allow_unlabelled_containers {
         return failure(
             "SELinux is enforcing, and davit does not label containers",
             "set allow_unlabelled_containers = true to run them without",
@@ -147,4 +147,19 @@ pub fn programs() -> Finding {
 
 fn nearest_existing(path: &Path) -> &Path {
     path.ancestors().find(|dir| dir.exists()).unwrap_or(path)
+}
+
+/// Those that the settings name, and whose programs are missing.
+pub fn handlers(config: &Config) -> Vec<Finding> {
+    let default = &config.default_handler;
+    let mut all = config.handlers.clone();
+    if default != OWN_HANDLER {
+        all.entry(default.clone()).or_insert_with(|| HandlerSettings::of_program(default));
+    }
+    let missing = |(name, handler): (&String, &HandlerSettings)| {
+        let problem = locate_handler(name, handler.foreign_program()?).err()?.to_string();
+        let finding = if name == default { failure } else { warning };
+        Some(finding(problem, "install it, which needs no restart; until then its pods fail"))
+    };
+    all.iter().filter_map(missing).collect()
 }

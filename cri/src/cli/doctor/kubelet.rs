@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Finding, failure, warning};
-use crate::config::{Config, socket_path};
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 
-/// Where a kubelet looks if it is told nothing.
-const CONTAINERD: &str = "/run/containerd/containerd.sock";
+use super::{Finding, failure, warning};
+use crate::config::{CONTAINERDS_SOCKET as CONTAINERD, Config, installed_containerd, socket_path};
 
 /// kubeadm's files, for when the kubelet is not running. The first that names an endpoint wins.
 const KUBEADM_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
@@ -19,23 +19,56 @@ pub fn check(config: &Config) -> Finding {
     };
     let (endpoint, place) = endpoint(&words);
     let ours = format!("unix://{}", config.listen.display());
-    if !same_file(&socket_path(endpoint.as_ref()), &config.listen) {
+    if !is_ours(&endpoint, config) {
         return failure(
             format!("it uses {endpoint}, by {place}"),
             format!("set containerRuntimeEndpoint, or the flag, to {ours}; then restart it"),
         );
     }
-    let monitoring = config.cadvisor_socket();
-    let asked = socket_path(flag(&words, "--containerd").unwrap_or(CONTAINERD).as_ref());
+    let (told, uses) = (flag(&words, "--containerd"), format!("it uses {endpoint}"));
     if running.is_none() {
-        warning(format!("it is set to use {ours}, but is not running"), "`systemctl start kubelet`")
-    } else if same_file(&asked, &monitoring) {
-        Finding::Fine(format!("it uses {ours}"))
-    } else {
         warning(
-            format!("it uses {ours}, but its /metrics/cadvisor names no container"),
-            format!("give it the flag --containerd={}", monitoring.display()),
+            format!("it is set to use {endpoint}, but is not running"),
+            "`systemctl start kubelet`",
         )
+    } else if !is_ours(told.unwrap_or(CONTAINERD), config) {
+        warning(format!("{uses}, but its /metrics/cadvisor names no container"), remedy(config))
+    } else if told.is_some() {
+        let problem = "has the flag --containerd, with which Kubernetes 1.37 does not start";
+        warning(format!("{uses}, but {problem}"), remedy(config))
+    } else {
+        Finding::Fine(uses)
+    }
+}
+
+/// How to have cAdvisor find davit with no flag.
+fn remedy(config: &Config) -> String {
+    let setting = format!("set containerd_socket = {CONTAINERD:?} and restart davit");
+    let first = match installed_containerd() {
+        _ if is_ours(CONTAINERD, config) => String::new(),
+        Some(program) => format!(
+            "remove {} and restart davit; or, if it must stay for Docker, give it another socket, {setting}; then ",
+            program.display()
+        ),
+        None => format!("{setting}; then "),
+    };
+    format!("{first}restart the kubelet without --containerd")
+}
+
+/// Whether the daemon answers there or, while it is not running, would.
+fn is_ours(endpoint: &str, config: &Config) -> bool {
+    let path = socket_path(endpoint.as_ref());
+    let server = |path: &Path| {
+        let stream = davit_linux::socket::connect(path).ok()?;
+        getsockopt(&stream, PeerCredentials).ok().map(|peer| peer.pid())
+    };
+    match server(&config.listen) {
+        Some(daemon) => server(&path) == Some(daemon),
+        None => config
+            .further_sockets()
+            .iter()
+            .chain([&config.listen])
+            .any(|ours| same_file(ours, &path)),
     }
 }
 

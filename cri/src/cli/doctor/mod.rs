@@ -79,6 +79,9 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
     let network = host::network(&config).await;
     let has_network = matches!(network, Finding::Fine(_));
     report.add("network", network)?;
+    for finding in host::handlers(&config) {
+        report.add("handler", finding)?;
+    }
     report.add("kubelet", kubelet::check(&config))?;
 
     if let Some(daemon) = &daemon {

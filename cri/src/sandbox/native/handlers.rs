@@ -10,11 +10,12 @@ use anyhow::{Context, Result};
 use davit_linux::spawn::{find_program, path_of};
 use tokio::sync::OnceCell;
 
-use crate::config::{Config, OWN_HANDLER as OWN, locate_handler};
-use crate::fault::fault;
+use crate::config::{Config, HandlerSettings, OWN_HANDLER as OWN, USUAL_HANDLERS, locate_handler};
+use crate::fault::{Code, WithCode, fault};
 use crate::host;
 use crate::layout::Layout;
 use crate::task::{self, lock};
+use crate::text::text;
 
 pub struct Handlers {
     all: BTreeMap<String, Handler>,
@@ -26,14 +27,11 @@ pub struct Handlers {
 #[derive(Default)]
 struct OwnRuntime(Mutex<Option<OwnedFd>>);
 
-enum Program {
-    Own(Arc<OwnRuntime>),
-    Other(PathBuf),
-}
-
 /// A runtime with runc's command line.
 pub struct Handler {
-    program: Program,
+    name: String,
+    pub settings: HandlerSettings,
+    own_runtime: Arc<OwnRuntime>,
     /// Whether it is `davit-runtime`.
     pub own: bool,
     /// Its `--root`.
@@ -42,24 +40,21 @@ pub struct Handler {
 }
 
 impl Handlers {
-    pub fn find(config: &Config, layout: &Layout) -> Result<Self> {
-        let mut programs: BTreeMap<String, PathBuf> = ["runc", "crun"]
-            .iter()
-            .filter_map(|name| Some(((*name).into(), find_program(name)?)))
-            .collect();
-        for (name, program) in &config.handlers {
-            programs.insert(name.clone(), locate_handler(name, program)?);
-        }
+    /// A program is looked for at each use, so that a missing one costs only its own pods.
+    pub fn find(config: &Config, layout: &Layout) -> Self {
+        let usual = USUAL_HANDLERS
+            .into_iter()
+            .filter(|name| *name == config.default_handler || find_program(name).is_some())
+            .map(|name| (name.into(), HandlerSettings::of_program(name)));
+        let all = usual.chain([(OWN.into(), HandlerSettings::default())]);
         let own_runtime = Arc::<OwnRuntime>::default();
-        let others = programs.into_iter().map(|(name, path)| (name, Program::Other(path)));
-        let all = others.chain([(OWN.into(), Program::Own(own_runtime.clone()))]).map(
-            |(name, program)| {
-                let (root, own) = (layout.runtime_root(&name), name == OWN);
-                let recursive_read_only = OnceCell::new_with(own.then_some(true));
-                (name, Handler { program, own, root, recursive_read_only })
-            },
-        );
-        Ok(Self { all: all.collect(), own_runtime })
+        let all = all.chain(config.handlers.clone()).map(|(name, settings)| {
+            let (root, own) = (layout.runtime_root(&name), settings.foreign_program().is_none());
+            let recursive_read_only = OnceCell::new_with(own.then_some(true));
+            let own_runtime = own_runtime.clone();
+            (name.clone(), Handler { name, settings, own_runtime, own, root, recursive_read_only })
+        });
+        Self { all: all.collect(), own_runtime }
     }
 
     /// The path of a descriptor, which a child can run.
@@ -71,7 +66,7 @@ impl Handlers {
         self.own_runtime.path(true).map(drop)
     }
 
-    /// The empty name is the default.
+    /// The empty name is our own: a pod that got another by default has that one's name.
     pub fn get(&self, name: &str) -> Result<&Handler> {
         self.all.get(if name.is_empty() { OWN } else { name }).ok_or_else(|| {
             let known: Vec<_> = self.all.keys().collect();
@@ -109,28 +104,28 @@ impl OwnRuntime {
 }
 
 impl Handler {
-    fn program(&self) -> Result<PathBuf> {
-        match &self.program {
-            Program::Own(runtime) => runtime.path(false),
-            Program::Other(path) => Ok(path.clone()),
+    pub fn program(&self) -> Result<PathBuf> {
+        match self.settings.foreign_program() {
+            None => self.own_runtime.path(false),
+            Some(program) => locate_handler(&self.name, program).code(Code::FailedPrecondition),
         }
     }
 
-    /// The program as the shim is told it.
+    /// The program as the shim is told it. One that has gone fails there, under its own name.
     pub fn program_for_shim(&self) -> String {
-        match &self.program {
-            Program::Own(_) => String::new(),
-            Program::Other(path) => crate::text::text(path),
-        }
+        let found = |path| locate_handler(&self.name, path).unwrap_or(path.into());
+        self.settings.foreign_program().map(|path| text(&found(path))).unwrap_or_default()
     }
 
+    /// It is asked once, as soon as it is there.
     pub async fn supports_recursive_read_only(&self) -> bool {
         let ask = async || {
             let features: serde_json::Value =
                 serde_json::from_slice(&self.call(&["features"], b"").await.ok()?).ok()?;
             Some(features["mountOptions"].as_array()?.contains(&"rro".into()))
         };
-        *self.recursive_read_only.get_or_init(async || ask().await.unwrap_or(false)).await
+        let once = async || anyhow::Ok((self.program()?, ask().await == Some(true)).1);
+        self.recursive_read_only.get_or_try_init(once).await.is_ok_and(|supports| *supports)
     }
 
     pub fn knows(&self, id: &str) -> bool {

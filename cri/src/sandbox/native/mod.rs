@@ -23,7 +23,7 @@ pub use self::session::Finished;
 use self::shim::Shim;
 pub use self::task::Task;
 pub use self::trial::Programs;
-use crate::config::{CgroupDriver, Config};
+use crate::config::{CgroupDriver, Config, HandlerSettings};
 use crate::fault::require;
 use crate::host::Host;
 use crate::id::PodId;
@@ -48,15 +48,14 @@ pub struct Offer<'a> {
 
 impl Sandboxes {
     pub fn open(config: &Config, layout: &'static Layout, host: &'static Host) -> Result<Self> {
-        let (handlers, driver) = (Handlers::find(config, layout)?, config.cgroup_driver);
+        let (handlers, driver) = (Handlers::find(config, layout), config.cgroup_driver);
         Ok(Self { layout, host, handlers, driver, tree: Tree::find()? })
     }
 
     /// Sorted by name. The default comes first, without one.
-    pub async fn offers(&self) -> Result<Vec<Offer<'_>>> {
-        let mut offers = Vec::new();
-        for (name, handler) in [("", self.handlers.get("")?)].into_iter().chain(self.handlers.all())
-        {
+    pub async fn offers(&self, default: &str) -> Result<Vec<Offer<'_>>> {
+        let (mut offers, default) = (Vec::new(), self.handlers.get(default)?);
+        for (name, handler) in [("", default)].into_iter().chain(self.handlers.all()) {
             let recursive_read_only = handler.supports_recursive_read_only().await;
             let user_namespaces = handler.own && self.host.user_namespaces;
             offers.push(Offer { name, recursive_read_only, user_namespaces });
@@ -64,14 +63,23 @@ impl Sandboxes {
         Ok(offers)
     }
 
+    /// What the operator has set for a pod's handler.
+    pub fn settings(&self, pod: &PodRequest) -> Result<&HandlerSettings> {
+        Ok(&self.handlers.get(&pod.handler)?.settings)
+    }
+
     /// Checks that a pod can run here, and says where. It changes nothing.
     pub fn place(&self, id: &PodId, pod: &PodRequest) -> Result<Placement> {
         let (handler, plain) = (self.handlers.get(&pod.handler)?, pod.isolation.user.is_none());
         self.host.refuse_labels(pod.wants_labels)?;
+        if !handler.own {
+            handler.program()?;
+        }
         require!(
             plain || handler.own,
             InvalidArgument,
-            "user namespaces need the default runtime handler"
+            "user namespaces need davit's own runtime, which the handler {:?} is not",
+            pod.handler
         );
         require!(
             plain || self.host.user_namespaces,

@@ -87,6 +87,11 @@ impl Sandbox {
         self.pins().map(|(kind, _, path)| Namespace { kind, path: Some(path) }).collect()
     }
 
+    /// Its namespaces and its own cgroup, as an OCI configuration would name them.
+    pub fn as_spec(&self) -> (Vec<Namespace>, PathBuf) {
+        (self.shared_namespaces(), self.placement().child(&self.id))
+    }
+
     /// It changes nothing.
     pub fn plan(&self, pod: &PodRequest) -> Result<Launch> {
         let Isolation { network, user, .. } = self.isolation;

@@ -1,10 +1,13 @@
 //! What a pod or a container uses now. What the host has no controller for is `None`.
 
 use std::path::Path;
+use std::sync::Mutex;
 
 use davit_linux::cgroup::Cgroup;
 use davit_linux::figures::Figures;
 pub use davit_linux::figures::Pressure;
+
+use crate::task::lock;
 
 pub struct Sample {
     pub timestamp: i64,
@@ -26,6 +29,44 @@ pub enum Resource {
     Cpu,
     Memory,
     Io,
+}
+
+/// Works out the rate of CPU use from one sample and an earlier one.
+#[derive(Default)]
+pub struct CpuMeter(Mutex<Option<Mark>>);
+
+#[derive(Clone, Copy)]
+struct Mark {
+    timestamp: i64,
+    micros: u64,
+    rate: Option<u64>,
+}
+
+impl CpuMeter {
+    /// A rate stands this long, so that two clients that ask together do not measure an instant.
+    const WINDOW_NANOS: u128 = 1_000_000_000;
+
+    /// In billionths of a core. The first sample has none, since the kubelet would believe a zero.
+    pub fn rate(&self, sample: &Sample) -> Option<u64> {
+        self.advance(sample.timestamp, sample.cpu_micros()?)
+    }
+
+    fn advance(&self, timestamp: i64, micros: u64) -> Option<u64> {
+        let mut mark = lock(&self.0);
+        let mut rate = None;
+        if let Some(earlier) = *mark {
+            // Samples can overtake each other, and the clock can be set back.
+            let elapsed = u128::from(timestamp.abs_diff(earlier.timestamp));
+            if elapsed < Self::WINDOW_NANOS && earlier.rate.is_some() {
+                return earlier.rate;
+            }
+            let used = micros.checked_sub(earlier.micros).filter(|_| timestamp > earlier.timestamp);
+            rate =
+                used.and_then(|used| (u128::from(used) * 10u128.pow(12) / elapsed).try_into().ok());
+        }
+        *mark = Some(Mark { timestamp, micros, rate });
+        rate
+    }
 }
 
 impl Sample {
@@ -77,9 +118,37 @@ impl Sample {
         self.figures.number("pids.current").unwrap_or_else(listed)
     }
 
+    /// Its processes' open descriptors, and how many of those are sockets.
+    pub(super) fn descriptors(&self) -> Option<(u64, u64)> {
+        let (mut all, mut sockets) = (0, 0);
+        for pid in self.figures.cgroup().pids().ok()? {
+            let open = crate::layout::entries(format!("/proc/{pid}/fd").as_ref());
+            for target in open.flat_map(std::fs::read_link) {
+                all += 1;
+                sockets += u64::from(target.as_os_str().as_encoded_bytes().starts_with(b"socket:"));
+            }
+        }
+        Some((all, sockets))
+    }
+
     /// How long some of its tasks have waited, and how long all of them.
     pub fn pressure(&self, resource: Resource) -> [Option<Pressure>; 2] {
         let file = ["cpu.pressure", "memory.pressure", "io.pressure"][resource as usize];
         ["some", "full"].map(|kind| self.figures.pressure(file, kind))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_needs_two_samples_and_stands_for_a_second() {
+        let (meter, milli) = (CpuMeter::default(), 1_000_000);
+        assert_eq!(meter.advance(10_000 * milli, 7), None);
+        assert_eq!(meter.advance(10_100 * milli, 50_007), Some(500_000_000));
+        assert_eq!(meter.advance(10_101 * milli, 50_007), Some(500_000_000));
+        assert_eq!(meter.advance(12_100 * milli, 4_050_007), Some(2_000_000_000));
+        assert_eq!(meter.advance(5_000 * milli, 4_050_008), None, "the clock was set back");
     }
 }

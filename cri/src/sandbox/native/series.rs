@@ -2,6 +2,8 @@
 //!
 //! The CRI has only whole numbers, so the `_seconds` series lose their fractions.
 
+use std::cell::OnceCell;
+
 use super::interfaces::Interface;
 use super::sample::Sample;
 
@@ -19,10 +21,17 @@ enum Source {
     Io(&'static str),
     /// A counter, for each of the pod's interfaces.
     Network(fn(&Interface) -> u64),
+    /// A figure of the writable layer, by the device that holds it.
+    Layer(fn(&Disk) -> u64),
     Computed(fn(&Reading) -> Option<u64>),
+    /// Labels of its own, and a value for each set of them.
+    Labelled(&'static [&'static str], fn(&Reading) -> Option<Vec<Point>>),
 }
 
-use Source::{Computed, Io, Key, Network, Number, Pressure};
+/// The values of a series' own labels, and its number.
+type Point = (Vec<String>, u64);
+
+use Source::{Computed, Io, Key, Labelled, Layer, Network, Number, Pressure};
 
 /// Names without `container_`. Those that end in `_total` are counters.
 #[rustfmt::skip]
@@ -44,6 +53,7 @@ const SERIES: &[(&str, &str, Source)] = &[
     ("memory_total_inactive_file_bytes", "Inactive file pages.", Key("memory.stat", "inactive_file", 1)),
     ("memory_swap", "Swap in use.", Number("memory.swap.current")),
     ("memory_failcnt", "Times that memory use reached the limit.", Key("memory.events", "max", 1)),
+    ("memory_failures_total", "Page faults.", Labelled(&["failure_type", "scope"], Reading::faults)),
     ("oom_events_total", "Processes killed for lack of memory.", Key("memory.events", "oom_kill", 1)),
     ("pressure_cpu_waiting_seconds_total", "Time some task waited for a CPU.", Pressure("cpu.pressure", "some")),
     ("pressure_cpu_stalled_seconds_total", "Time all tasks waited for a CPU.", Pressure("cpu.pressure", "full")),
@@ -55,7 +65,14 @@ const SERIES: &[(&str, &str, Source)] = &[
     ("fs_writes_bytes_total", "Bytes written to a device.", Io("wbytes")),
     ("fs_reads_total", "Reads from a device.", Io("rios")),
     ("fs_writes_total", "Writes to a device.", Io("wios")),
-    ("fs_usage_bytes", "Size of the writable layer.", Computed(|r| r.disk_bytes)),
+    ("fs_usage_bytes", "Size of the writable layer.", Layer(|disk| disk.used_bytes)),
+    ("fs_limit_bytes", "Size of the file system that holds it.", Layer(|disk| disk.bytes)),
+    ("fs_inodes_total", "Inodes of that file system.", Layer(|disk| disk.inodes)),
+    ("fs_inodes_free", "Those that are free.", Layer(|disk| disk.free_inodes)),
+    ("blkio_device_usage_total", "Bytes read from or written to a device.", Labelled(&["device", "major", "minor", "operation"], Reading::block_io)),
+    ("file_descriptors", "Open descriptors.", Computed(|r| Some(r.descriptors()?.0))),
+    ("sockets", "Open sockets.", Computed(|r| Some(r.descriptors()?.1))),
+    ("ulimits_soft", "The first process's soft limit on open files.", Labelled(&["ulimit"], Reading::ulimits)),
     ("processes", "Processes.", Computed(|r| Some(r.sample.as_ref()?.figures.cgroup().pids().ok()?.len() as u64))),
     ("threads", "Threads.", Number("pids.current")),
     ("threads_max", "The limit on threads, or 0.", Number("pids.max")),
@@ -77,13 +94,14 @@ const SERIES: &[(&str, &str, Source)] = &[
     ("network_transmit_packets_dropped_total", "Outgoing packets dropped.", Network(|i| i.sent.dropped)),
 ];
 
-/// Each series' name, its help, and the label that it has besides those that all have.
-pub fn descriptors() -> impl Iterator<Item = (String, &'static str, Option<&'static str>)> {
+/// Each series' name, its help, and the labels that it has besides those that all have.
+pub fn descriptors() -> impl Iterator<Item = (String, &'static str, &'static [&'static str])> {
     SERIES.iter().map(|(name, help, source)| {
-        let extra = match source {
-            Io(_) => Some("device"),
-            Network(_) => Some("interface"),
-            _ => None,
+        let extra: &[&str] = match source {
+            Io(_) | Layer(_) => &["device"],
+            Network(_) => &["interface"],
+            Labelled(labels, _) => labels,
+            _ => &[],
         };
         (format!("container_{name}"), *help, extra)
     })
@@ -94,39 +112,94 @@ pub fn descriptors() -> impl Iterator<Item = (String, &'static str, Option<&'sta
 pub struct Reading {
     pub sample: Option<Sample>,
     pub interfaces: Vec<Interface>,
-    pub disk_bytes: Option<u64>,
+    pub disk: Option<Disk>,
+    /// A container's first process.
+    pub pid: Option<i32>,
     pub cpu_shares: Option<i64>,
     pub started_at: Option<i64>,
+    /// Two series need this count, which is slow.
+    pub descriptors: OnceCell<Option<(u64, u64)>>,
+}
+
+/// A writable layer, and the file system that holds it.
+pub struct Disk {
+    /// As `MAJOR:MINOR`.
+    pub device: String,
+    pub used_bytes: u64,
+    pub bytes: u64,
+    pub inodes: u64,
+    pub free_inodes: u64,
 }
 
 impl Reading {
-    /// Each value, after its series' name and its device or interface if the series has one.
-    pub fn points(&self) -> impl Iterator<Item = (String, Option<String>, u64)> {
+    /// Each value, after its series' name and the values of that series' own labels.
+    pub fn points(&self) -> impl Iterator<Item = (String, Vec<String>, u64)> {
         SERIES.iter().flat_map(|(name, _, source)| {
             let values = self.values(source).unwrap_or_default().into_iter();
             values.map(move |(extra, number)| (format!("container_{name}"), extra, number))
         })
     }
 
-    fn values(&self, source: &Source) -> Option<Vec<(Option<String>, u64)>> {
+    fn values(&self, source: &Source) -> Option<Vec<Point>> {
         let figures = self.sample.as_ref().map(|sample| &sample.figures);
         let single = match *source {
             Number(file) => figures?.text(file).trim().replace("max", "0").parse().ok()?,
             Key(file, key, divisor) => figures?.field(file, key)? / divisor,
             Pressure(file, kind) => figures?.pressure(file, kind)?.total_micros / MICRO,
             Computed(compute) => compute(self)?,
+            Labelled(_, compute) => return compute(self),
+            Layer(figure) => {
+                let disk = self.disk.as_ref()?;
+                return Some(vec![(vec![device_name(&disk.device)], figure(disk))]);
+            }
             Io(key) => {
                 let devices = figures?.io(key).into_iter();
-                return Some(devices.map(|(id, count)| (Some(device_name(&id)), count)).collect());
+                return Some(devices.map(|(id, count)| (vec![device_name(&id)], count)).collect());
             }
             Network(counter) => {
                 let interfaces = self.interfaces.iter();
                 return Some(
-                    interfaces.map(|one| (Some(one.name.clone()), counter(one))).collect(),
+                    interfaces.map(|one| (vec![one.name.clone()], counter(one))).collect(),
                 );
             }
         };
-        Some(vec![(None, single)])
+        Some(vec![(Vec::new(), single)])
+    }
+
+    /// A cgroup's counts include those beneath it, so both of cAdvisor's scopes are the same.
+    fn faults(&self) -> Option<Vec<Point>> {
+        let mut points = Vec::new();
+        for kind in ["pgfault", "pgmajfault"] {
+            let count = self.sample.as_ref()?.figures.field("memory.stat", kind)?;
+            points.extend(
+                ["container", "hierarchy"].map(|scope| (vec![kind.into(), scope.into()], count)),
+            );
+        }
+        Some(points)
+    }
+
+    fn block_io(&self) -> Option<Vec<Point>> {
+        let mut points = Vec::new();
+        for (key, operation) in [("rbytes", "Read"), ("wbytes", "Write")] {
+            for (id, bytes) in self.sample.as_ref()?.figures.io(key) {
+                let (major, minor) = id.split_once(':')?;
+                points.push((
+                    vec![device_name(&id), major.into(), minor.into(), operation.into()],
+                    bytes,
+                ));
+            }
+        }
+        Some(points)
+    }
+
+    fn descriptors(&self) -> Option<(u64, u64)> {
+        *self.descriptors.get_or_init(|| self.pid.and(self.sample.as_ref())?.descriptors())
+    }
+
+    fn ulimits(&self) -> Option<Vec<Point>> {
+        let limits = std::fs::read_to_string(format!("/proc/{}/limits", self.pid?)).ok()?;
+        let line = limits.lines().find_map(|line| line.strip_prefix("Max open files"))?;
+        Some(vec![(vec!["max_open_files".into()], line.split_whitespace().next()?.parse().ok()?)])
     }
 
     fn cpu_max(&self, word: usize) -> Option<u64> {

@@ -1,0 +1,166 @@
+//! The verbose statuses, which `crictl info` and `inspect` show.
+//!
+//! The CRI leaves their contents open, but Falco, Multus and people's jq recipes read containerd's
+//! keys. So those come first, spelt as Go spells them, and ours beside them.
+
+use std::collections::BTreeMap;
+
+use davit_image::Image;
+use serde_json::{Map, Value, json};
+
+use crate::config::{CgroupDriver, Config, HandlerSettings, OWN_HANDLER};
+use crate::node::{Container, Node, Pod};
+use crate::spec::cri_annotations;
+
+const SNAPSHOTTER: &str = "overlayfs";
+const RUNTIME_TYPE: &str = "davit";
+
+/// Each value is JSON.
+pub type Info = BTreeMap<String, String>;
+
+/// crictl unfolds the value called `info`.
+pub fn info(verbose: bool, value: impl FnOnce() -> Value) -> Info {
+    verbose.then(|| ("info".into(), value().to_string())).into_iter().collect()
+}
+
+pub fn node(config: &Config, network_problem: Option<&str>) -> Info {
+    let runtime = |handler: &HandlerSettings| {
+        let systemd = config.cgroup_driver == CgroupDriver::Systemd;
+        json!({
+            "runtimeType": RUNTIME_TYPE,
+            "options": {"BinaryName": program(handler), "SystemdCgroup": systemd},
+            "PodAnnotations": handler.pod_annotations,
+            "ContainerAnnotations": handler.container_annotations,
+            "privileged_without_host_devices": handler.privileged_without_host_devices,
+            "cgroupWritable": handler.cgroup_writable,
+        })
+    };
+    let mut runtimes = Map::from_iter([(OWN_HANDLER.into(), runtime(&HandlerSettings::default()))]);
+    runtimes.extend(config.handlers.iter().map(|(name, one)| (name.clone(), runtime(one))));
+    let mut all = json!(config);
+    all["containerd"] = json!({"defaultRuntimeName": config.default_handler, "runtimes": runtimes});
+    all["cni"] = json!({"binDirs": config.cni_bin_dirs, "confDir": config.cni_conf_dir});
+    all["cdiSpecDirs"] = json!(config.cdi_dirs);
+    let network = network_problem.unwrap_or("OK").into();
+    [("config".into(), all.to_string()), ("lastCNILoadStatus".into(), network)].into()
+}
+
+pub fn pod(node: &Node, pod: &Pod) -> Value {
+    let (details, request, config) = (pod.sandbox.details(), &pod.request, &pod.request.config);
+    let attachment = serde_json::from_slice::<Value>(&pod.link.added()).ok();
+    let result = attachment.as_ref().map(|attachment| cni_result(&attachment["result"]["fields"]));
+    let (network, ips, names) = (pod.link.namespace(), pod.link.ips(), &request.metadata);
+    let metadata = json!({
+        "ID": &*pod.id,
+        "Name": format!("{}_{}_{}_{}", names.name, names.namespace, names.uid, names.attempt),
+        "Config": config,
+        "NetNSPath": network.unwrap_or("".as_ref()),
+        "IP": ips.first().map_or("", |ip| ip),
+        "AdditionalIPs": ips.get(1..).filter(|others| !others.is_empty()),
+        "RuntimeHandler": request.asked_handler(),
+        "CNIResult": result,
+        "ProcessLabel": "",
+    });
+    let mut info = json!({
+        "pid": details.pid.filter(|_| pod.is_ready()).unwrap_or(0),
+        "processStatus": if pod.is_ready() { "running" } else { "deleted" },
+        "netNamespaceClosed": network.is_some_and(|pin| !pin.exists()),
+        "runtimeType": RUNTIME_TYPE,
+        "runtimeOptions": runtime_options(node, pod),
+        "config": config,
+        "runtimeSpec": sandbox_spec(node, pod),
+        "cniResult": result,
+        "sandboxMetadata": {"Version": "v1", "Metadata": metadata},
+        "netNamespace": network,
+        "cgroup": details.cgroup,
+        "directory": details.directory,
+        "cni": attachment,
+    });
+    let linux = config.linux.clone().unwrap_or_default();
+    for (key, figures) in [("overhead", linux.overhead), ("resources", linux.resources)] {
+        if let Some(figures) = figures {
+            info[key] = json!({"linux": figures});
+        }
+    }
+    info
+}
+
+/// What a pause container's configuration would say of the pod.
+fn sandbox_spec(node: &Node, pod: &Pod) -> Value {
+    let config = &pod.request.config;
+    let linux = config.linux.clone().unwrap_or_default();
+    let sizes = linux.resources.map(|size| {
+        [
+            ("sandbox-cpu-period", size.cpu_period.to_string()),
+            ("sandbox-cpu-quota", size.cpu_quota.to_string()),
+            ("sandbox-cpu-shares", size.cpu_shares.to_string()),
+            ("sandbox-memory", size.memory_limit_in_bytes.to_string()),
+        ]
+    });
+    let mut own =
+        vec![("container-type", "sandbox"), ("sandbox-log-directory", &config.log_directory)];
+    own.extend(sizes.iter().flatten().map(|(key, value)| (*key, value.as_str())));
+    let handler = node.sandboxes.settings(&pod.request).cloned().unwrap_or_default();
+    let mut annotations = handler.passed_on(&config.annotations, &BTreeMap::new());
+    annotations.extend(cri_annotations(&pod.id, &pod.request, &own));
+    let (namespaces, cgroup) = pod.sandbox.as_spec();
+    json!({
+        "hostname": config.hostname,
+        "annotations": annotations,
+        "linux": {"namespaces": namespaces, "cgroupsPath": cgroup, "sysctl": linux.sysctls},
+    })
+}
+
+/// ADD's result, arranged by interface as containerd's CNI library does.
+fn cni_result(result: &Value) -> Value {
+    let list = |key| result[key].as_array().cloned().unwrap_or_default();
+    let (links, mut interfaces) = (list("interfaces"), json!({"eth0": {}}));
+    let name = |link: &Value| link["name"].as_str().unwrap_or_default().to_owned();
+    for link in &links {
+        let field = |key| link[key].as_str().unwrap_or_default();
+        interfaces[name(link)] = json!({"Mac": field("mac"), "Sandbox": field("sandbox")});
+    }
+    for ip in list("ips") {
+        let link =
+            ip["interface"].as_u64().and_then(|index| links.get(usize::try_from(index).ok()?));
+        let address = ip["address"].as_str().and_then(|address| address.split('/').next());
+        let entry = json!({"IP": address, "Gateway": ip["gateway"].as_str().unwrap_or_default()});
+        match &mut interfaces[link.map_or("eth0".into(), name)]["IPConfigs"] {
+            Value::Array(entries) => entries.push(entry),
+            none => *none = json!([entry]),
+        }
+    }
+    json!({"Interfaces": interfaces, "DNS": [result["dns"]], "Routes": result["routes"]})
+}
+
+pub fn container(node: &Node, container: &Container, dropped: u64) -> Value {
+    let details = container.task.details(container.state().running());
+    json!({
+        "sandboxID": &*container.pod.id,
+        "pid": details.pid.unwrap_or(0),
+        "removing": false,
+        "snapshotKey": &*container.id,
+        "snapshotter": SNAPSHOTTER,
+        "runtimeType": RUNTIME_TYPE,
+        "runtimeOptions": runtime_options(node, &container.pod),
+        "config": container.config(),
+        "runtimeSpec": container.task.spec::<Value>().ok(),
+        "bundle": details.directory,
+        "droppedLogBytes": dropped,
+    })
+}
+
+fn runtime_options(node: &Node, pod: &Pod) -> Value {
+    json!({
+        "binary_name": node.sandboxes.settings(&pod.request).ok().map(program),
+        "systemd_cgroup": node.config().cgroup_driver == CgroupDriver::Systemd,
+    })
+}
+
+fn program(handler: &HandlerSettings) -> &std::path::Path {
+    handler.foreign_program().unwrap_or("davit-runtime".as_ref())
+}
+
+pub fn image(image: &Image) -> Value {
+    json!({"config": &*image.config})
+}
