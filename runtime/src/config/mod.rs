@@ -3,8 +3,6 @@
 //! Only the two outermost structures are our own. `oci-spec`'s would bring in those of other
 //! systems, and a regular expression engine as large as the rest of the runtime.
 
-mod lenient;
-
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -13,8 +11,8 @@ use oci_spec::runtime::{self as oci, LinuxResources};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use lenient::find;
-pub use lenient::{take, typed};
+use davit_lenient::find;
+pub use davit_lenient::{take, typed};
 
 /// What a process of `exec` takes from the container's first, unless it says otherwise.
 const INHERITED: [&str; 8] = [

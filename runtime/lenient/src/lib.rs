@@ -8,6 +8,7 @@ use std::fmt::{self, Display};
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 use serde_json::Value;
 
+/// Gives a document its types.
 pub fn typed<T: DeserializeOwned>(json: Value) -> Result<T, Error> {
     T::deserialize(Lenient(json))
 }
@@ -48,6 +49,7 @@ fn overlay(slot: &mut Value, value: Value) {
     }
 }
 
+/// What is wrong with a document, and where in it.
 #[derive(Debug)]
 pub struct Error {
     /// Such as `.mounts[2].options`.
@@ -56,6 +58,7 @@ pub struct Error {
 }
 
 impl Error {
+    /// Puts a step, such as `.process`, in front of the place.
     pub fn within(mut self, step: &str) -> Self {
         self.path.insert_str(0, step);
         self
