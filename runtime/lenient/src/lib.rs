@@ -1,16 +1,46 @@
-//! Giving JSON its types as leniently as Go does, since callers write these files for runc.
+//! Giving JSON its types as Go does, since the documents that we take were written for programs in
+//! Go, and checked by them.
 //!
 //! A field's name may be in any case, and an unknown one is passed over. One that is absent, null
-//! or an empty string has its zero value. Errors say where in the document they lie.
+//! or an empty string has its zero value. Of one that is given twice the later counts, and two
+//! objects add up. Errors say where in the document they lie, and quote no string.
 
-use std::fmt::{self, Display};
+mod error;
+mod node;
+mod reader;
+mod repair;
 
-use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
+
+pub use error::Error;
+use node::Node;
+use reader::{Dialect, Reader};
+
+/// Reads JSON text. Only here is it known in which order two spellings of a name came.
+pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
+    T::deserialize(Reader::new(Node::parse(&repair::repaired(json))?, Dialect::Json))
+}
 
 /// Gives a document its types.
 pub fn typed<T: DeserializeOwned>(json: Value) -> Result<T, Error> {
-    T::deserialize(Lenient(json))
+    T::deserialize(Reader::new(json.into(), Dialect::Json))
+}
+
+/// Gives a YAML document its types, as Kubernetes' strict reader does: an unknown field is an
+/// error, a number or a boolean may stand for a string, and `0660` is octal.
+pub fn typed_yaml<T: DeserializeOwned>(yaml: Value) -> Result<T, Error> {
+    T::deserialize(Reader::new(yaml.into(), Dialect::StrictYaml))
+}
+
+/// Whether `key` is a spelling of `name`. Unicode gives two ASCII letters a third case.
+pub fn spells(key: &str, name: &str) -> bool {
+    let fold = |letter: char| match letter {
+        '\u{17f}' => 's',
+        '\u{212a}' => 'k',
+        other => other.to_ascii_lowercase(),
+    };
+    key.chars().map(fold).eq(name.chars().map(fold))
 }
 
 /// Removes a field from an object. It is null if it was unset.
@@ -18,7 +48,7 @@ pub fn take(object: &mut Value, name: &str) -> Value {
     let mut found = Value::Null;
     if let Value::Object(fields) = object {
         fields.retain(|key, value| {
-            let wanted = key.eq_ignore_ascii_case(name);
+            let wanted = spells(key, name);
             if wanted {
                 overlay(&mut found, value.take());
             }
@@ -32,7 +62,7 @@ pub fn take(object: &mut Value, name: &str) -> Value {
 pub fn find<'a>(json: &'a mut Value, path: &[&str]) -> Option<&'a mut Value> {
     path.iter().try_fold(json, |json, name| {
         let mut fields = json.as_object_mut()?.iter_mut();
-        Some(fields.rfind(|(key, value)| key.eq_ignore_ascii_case(name) && is_set(value))?.1)
+        Some(fields.rfind(|(key, value)| spells(key, name) && is_set(value))?.1)
     })
 }
 
@@ -49,211 +79,76 @@ fn overlay(slot: &mut Value, value: Value) {
     }
 }
 
-/// What is wrong with a document, and where in it.
-#[derive(Debug)]
-pub struct Error {
-    /// Such as `.mounts[2].options`.
-    path: String,
-    message: String,
-}
-
-impl Error {
-    /// Puts a step, such as `.process`, in front of the place.
-    pub fn within(mut self, step: &str) -> Self {
-        self.path.insert_str(0, step);
-        self
-    }
-}
-
-impl Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.path.trim_start_matches('.') {
-            "" => f.write_str(&self.message),
-            path => write!(f, "{path}: {}", self.message),
-        }
-    }
-}
-
-impl std::error::Error for Error {}
-
-impl de::Error for Error {
-    fn custom<T: Display>(message: T) -> Self {
-        Self { path: String::new(), message: message.to_string() }
-    }
-}
-
-struct Lenient(Value);
-
-impl Lenient {
-    fn mismatch(&self, expected: &dyn de::Expected) -> Error {
-        // Strings and lists are not shown, as they may hold secrets.
-        let found = match &self.0 {
-            Value::Null => return de::Error::custom("it is missing"),
-            Value::String(_) => "a string".into(),
-            Value::Array(_) => "a list".into(),
-            Value::Object(_) => "an object".into(),
-            scalar => scalar.to_string(),
-        };
-        de::Error::custom(format_args!("expected {expected}, found {found}"))
-    }
-
-    fn integer<'de, V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        match (self.0.as_u64(), self.0.as_i64()) {
-            (Some(number), _) => visitor.visit_u64(number),
-            (_, Some(number)) => visitor.visit_i64(number),
-            _ if self.0.is_null() => visitor.visit_u64(0),
-            _ => Err(self.mismatch(&visitor)),
-        }
-    }
-
-    /// Each of a structure's fields with its value, in the order of their names.
-    fn fields(
-        self,
-        names: &'static [&'static str],
-        expected: &dyn de::Expected,
-    ) -> Result<Items, Error> {
-        let mut values = vec![Value::Null; names.len()];
-        match self.0 {
-            Value::Object(object) => {
-                for (key, value) in object {
-                    if let Some(index) =
-                        names.iter().position(|name| name.eq_ignore_ascii_case(&key))
-                    {
-                        overlay(&mut values[index], value);
-                    }
-                }
-            }
-            Value::Null => {}
-            _ => return Err(self.mismatch(expected)),
-        }
-        Ok(Items { values: values.into_iter().enumerate(), names })
-    }
-}
-
-macro_rules! forward {
-    ($target:ident: $($method:ident)*) => {$(
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-            self.$target(visitor)
-        }
-    )*};
-}
-
-impl<'de> de::Deserializer<'de> for Lenient {
-    type Error = Error;
-
-    /// No type of the specification asks for more than the methods below.
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        Err(self.mismatch(&visitor))
-    }
-
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self.0 {
-            Value::Null | Value::Bool(_) => visitor.visit_bool(self.0 == true),
-            _ => Err(self.mismatch(&visitor)),
-        }
-    }
-
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        match self.0 {
-            Value::String(text) => visitor.visit_string(text),
-            Value::Null => visitor.visit_string(String::new()),
-            _ => Err(self.mismatch(&visitor)),
-        }
-    }
-
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        if self.0.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
-    }
-
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let values = match self.0 {
-            Value::Array(values) => values,
-            Value::Null => Vec::new(),
-            _ => return Err(self.mismatch(&visitor)),
-        };
-        visitor.visit_seq(Items { values: values.into_iter().enumerate(), names: &[] })
-    }
-
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
-        let object = match self.0 {
-            Value::Object(object) => object,
-            Value::Null => serde_json::Map::new(),
-            _ => return Err(self.mismatch(&visitor)),
-        };
-        let entries = object.into_iter().map(|(key, value)| (Self(key.into()), Self(value)));
-        visitor.visit_map(de::value::MapDeserializer::new(entries))
-    }
-
-    /// A structure is handed over as a list, which takes far less code to read than a map.
-    fn deserialize_struct<V: Visitor<'de>>(
-        self,
-        _: &'static str,
-        names: &'static [&'static str],
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        let fields = self.fields(names, &"an object")?;
-        visitor.visit_seq(fields)
-    }
-
-    fn deserialize_enum<V: Visitor<'de>>(
-        self,
-        _: &'static str,
-        _: &'static [&'static str],
-        visitor: V,
-    ) -> Result<V::Value, Error> {
-        match &self.0 {
-            Value::String(name) => visitor.visit_enum(name.as_str().into_deserializer()),
-            _ => Err(self.mismatch(&"a name")),
-        }
-    }
-
-    forward!(deserialize_string: deserialize_str);
-    forward!(integer: deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64);
-    forward!(integer: deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64);
-    serde::forward_to_deserialize_any! {
-        f32 f64 char bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct identifier
-        ignored_any
-    }
-}
-
-impl IntoDeserializer<'_, Error> for Lenient {
-    type Deserializer = Self;
-
-    fn into_deserializer(self) -> Self {
-        self
-    }
-}
-
-/// The items of a list, or with names, the fields of a structure.
-struct Items {
-    values: std::iter::Enumerate<std::vec::IntoIter<Value>>,
-    names: &'static [&'static str],
-}
-
-impl Items {
-    fn locate(&self, index: usize, error: Error) -> Error {
-        error.within(&self.names.get(index).map_or(format!("[{index}]"), |name| format!(".{name}")))
-    }
-}
-
-impl<'de> de::SeqAccess<'de> for Items {
-    type Error = Error;
-
-    fn next_element_seed<T: DeserializeSeed<'de>>(
-        &mut self,
-        seed: T,
-    ) -> Result<Option<T::Value>, Error> {
-        let Some((index, value)) = self.values.next() else { return Ok(None) };
-        seed.deserialize(Lenient(value)).map(Some).map_err(|error| self.locate(index, error))
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use oci_spec::runtime::{Linux, LinuxResources, LinuxSyscall};
+    use serde::{Deserialize, Serialize};
     use serde_json::json;
 
     use super::*;
+
+    #[derive(Debug, Deserialize, Serialize)]
+    struct Sample {
+        user: String,
+        mode: u32,
+        list: Vec<Sample>,
+        map: BTreeMap<String, String>,
+        pointer: Option<Box<Sample>>,
+    }
+
+    #[test]
+    fn a_name_that_is_given_twice_means_what_it_does_to_go() {
+        for (text, place, expected) in [
+            (r#"{"user": "a", "USER": "b"}"#, "/user", json!("b")),
+            (r#"{"USER": "b", "user": "a"}"#, "/user", json!("a")),
+            (r#"{"user": "a", "uſer": "b"}"#, "/user", json!("b")),
+            (r#"{"user": "a", "user": null}"#, "/user", json!("a")),
+            (r#"{"user": "a", "user": ""}"#, "/user", json!("")),
+            (r#"{"list": [{}], "List": null}"#, "/list", json!([])),
+            (r#"{"list": [{"mode": 1}, {}], "list": [{}]}"#, "/list/0/mode", json!(1)),
+            (r#"{"list": [{"mode": 1}], "list": [], "list": [{}]}"#, "/list/0/mode", json!(0)),
+            (r#"{"map": {"a": "1"}, "Map": {"A": null}}"#, "/map", json!({"a": "1", "A": ""})),
+            (r#"{"map": {"a": "1"}, "map": null}"#, "/map", json!({})),
+            (r#"{"pointer": {"mode": 1}, "pointer": {}}"#, "/pointer/mode", json!(1)),
+            (r#"{"pointer": {"mode": 1}, "pointer": null}"#, "/pointer", Value::Null),
+        ] {
+            let sample = json!(parse::<Sample>(text.as_bytes()).unwrap());
+            assert_eq!(sample.pointer(place), Some(&expected), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_not_unicode_is_replaced() {
+        let text = b"\xef\xbb\xbf{\"user\": \"\xe9 \\udce9 \\ud83d \\ud83d\\ude00 \\\\ud83d\"}";
+        assert_eq!(parse::<Sample>(text).unwrap().user, "\u{fffd} \u{fffd} \u{fffd} 😀 \\ud83d");
+    }
+
+    #[test]
+    fn a_document_without_types_comes_through_whole() {
+        let json = json!({"a": [1, -2, 0.5, null, true, ""], "A": {"b": {}}});
+        assert_eq!(parse::<Value>(json.to_string().as_bytes()).unwrap(), json);
+    }
+
+    #[test]
+    fn the_number_of_values_is_bounded() {
+        let text = format!("[{}0]", "0,".repeat(500_000));
+        assert!(parse::<Value>(text.as_bytes()).unwrap_err().to_string().contains("500000 values"));
+    }
+
+    #[test]
+    fn yaml_has_loose_scalars_and_strict_names() {
+        for (given, user) in [(json!(0), "0"), (json!(true), "true"), (json!(1.0), "1")] {
+            assert_eq!(typed_yaml::<Sample>(json!({"User": given})).unwrap().user, user);
+        }
+        for (given, mode) in [("0660", 0o660), ("1_000", 1000), ("00", 0)] {
+            assert_eq!(typed_yaml::<Sample>(json!({"mode": given})).unwrap().mode, mode);
+        }
+        let misspelt = typed_yaml::<Sample>(json!({"list": [{"usr": "a"}]}));
+        assert_eq!(misspelt.unwrap_err().to_string(), "list[0]: the field \"usr\" is unknown");
+        assert!(typed::<Sample>(json!({"user": 0})).is_err());
+    }
 
     #[test]
     fn names_match_in_any_case_and_two_spellings_add_up() {
