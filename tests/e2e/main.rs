@@ -1,6 +1,7 @@
 //! End-to-end tests. Each runs as a node of its own, and fails if it leaves anything behind.
 //! Those under `vm` need what only the test VM is sure to have.
 
+mod cdi;
 mod chaos;
 mod containers;
 mod daemon;

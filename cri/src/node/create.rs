@@ -65,7 +65,8 @@ async fn assemble(
         Ok((container.trace.step_here("build the spec", build)?, root.image))
     });
     let (spec, image) = built.await?;
-    let spec = spec.apply(device_edits(node, container, devices).await?)?;
+    let user = (spec.process().user.uid, spec.process().user.gid);
+    let spec = spec.apply(device_edits(node, container, devices, user).await?)?;
     let stored = container.blocking(move |container| {
         container.trace.step_here("write the bundle", || container.task.write_spec(&spec))?;
         complete_record(container, &spec, &image);
@@ -121,12 +122,17 @@ fn pid_target(node: &Node, pod: &Pod, choice: &PidChoice) -> Result<Option<Arc<C
     Ok(Some(target))
 }
 
-async fn device_edits(node: &Node, container: &Container, names: cdi::Names) -> Result<Edits> {
+async fn device_edits(
+    node: &Node,
+    container: &Container,
+    names: cdi::Names,
+    user: (u32, u32),
+) -> Result<Edits> {
     if names.is_empty() {
         return Ok(Edits::default());
     }
     let config = node.config();
-    let read = move || cdi::edits(&config.cdi_dirs, &names);
+    let read = move || cdi::edits(&config.cdi_dirs, &names, user);
     container.trace.blocking_step("read the CDI devices", read).await
 }
 
