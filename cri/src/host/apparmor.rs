@@ -1,8 +1,10 @@
 //! Choosing a container's AppArmor profile, and loading the default one.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use davit_linux::spawn::find_program;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 
 use super::Host;
 use crate::fault::require;
@@ -15,8 +17,12 @@ pub const LOADED: &str = "/sys/kernel/security/apparmor/profiles";
 const DEFAULT_NAME: &str = "davit-default";
 const DEFAULT_PROFILE: &str = include_str!("davit-default.apparmor");
 
-/// Set once the default profile is in the kernel.
-static DEFAULT_LOADED: OnceCell<()> = OnceCell::const_new();
+/// Without it the parser assumes the kernel's newest rules, by which `network` no longer covers Unix
+/// sockets. Parsers before 3.0 have neither the file nor the keyword.
+const ABI: &str = "abi/3.0";
+
+/// Whether this daemon has put its own default profile into the kernel.
+static HAS_LOADED: Mutex<bool> = Mutex::const_new(false);
 
 /// The profile's name, or `None` to run unconfined. Asking for nothing gets the default.
 pub async fn profile(host: &Host, request: &ContainerRequest) -> Result<Option<String>> {
@@ -30,7 +36,7 @@ pub async fn profile(host: &Host, request: &ContainerRequest) -> Result<Option<S
                 FailedPrecondition,
                 "an AppArmor profile was asked for, but AppArmor is not enabled on this host"
             );
-            DEFAULT_LOADED.get_or_try_init(load_default).await?;
+            ensure_default().await?;
             Ok(Some(DEFAULT_NAME.into()))
         }
         Some(Profile::Local(name)) => {
@@ -39,14 +45,28 @@ pub async fn profile(host: &Host, request: &ContainerRequest) -> Result<Option<S
                 FailedPrecondition,
                 "the AppArmor profile {name:?} was asked for, but AppArmor is not enabled on this host"
             );
-            let loaded =
-                std::fs::read_to_string(LOADED).with_context(|| format!("read {LOADED}"))?;
-            let mut profiles = loaded.lines().filter_map(|line| line.rsplit_once(" ("));
-            let known = profiles.any(|(profile, _mode)| profile == name);
+            let known = is_loaded(name).await?;
             require!(known, FailedPrecondition, "the AppArmor profile {name:?} is not loaded");
             Ok(Some(name.clone()))
         }
     }
+}
+
+async fn is_loaded(name: &str) -> Result<bool> {
+    let read = || std::fs::read_to_string(LOADED).with_context(|| format!("read {LOADED}"));
+    let loaded = task::blocking(read).await?;
+    let mut profiles = loaded.lines().filter_map(|line| line.rsplit_once(" ("));
+    Ok(profiles.any(|(profile, _mode)| profile == name))
+}
+
+/// The kernel is asked each time, since `aa-remove-unknown` unloads every profile that has no file.
+async fn ensure_default() -> Result<()> {
+    let mut has_loaded = HAS_LOADED.lock().await;
+    if !*has_loaded || !is_loaded(DEFAULT_NAME).await? {
+        load_default().await?;
+        *has_loaded = true;
+    }
+    Ok(())
 }
 
 /// Replaces any earlier release's profile, also for the containers that run under it.
@@ -54,7 +74,9 @@ async fn load_default() -> Result<()> {
     let parser = find_program("apparmor_parser")
         .context("AppArmor is enabled, but apparmor_parser is not installed")?;
     let args = ["apparmor_parser", "--replace", "--skip-cache", "--quiet"].map(Into::into);
-    task::run_program(&parser, &args, DEFAULT_PROFILE.as_bytes())
+    let has_abi = Path::new("/etc/apparmor.d").join(ABI).exists();
+    let preamble = if has_abi { format!("abi <{ABI}>,\n") } else { String::new() };
+    task::run_program(&parser, &args, (preamble + DEFAULT_PROFILE).as_bytes())
         .await
         .map(drop)
         .context("load the default AppArmor profile")

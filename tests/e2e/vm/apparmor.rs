@@ -41,3 +41,41 @@ fn containers_get_the_default_profile_a_named_one_or_none() {
         );
     });
 }
+
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn the_default_profile_comes_back_after_it_is_unloaded() {
+    story(async |node| {
+        let pod = node.run_pod(host_pod("web")).await;
+        for name in ["before", "after"] {
+            let label = node.output(&pod, container(name, "cat /proc/self/attr/current")).await;
+            assert_eq!(label, "davit-default (enforce)\n");
+            shell("printf davit-default >/sys/kernel/security/apparmor/.remove");
+        }
+    });
+}
+
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn the_default_profile_reaches_stacked_labels_but_not_the_host() {
+    story(async |node| {
+        node.output(&node.run_pod(host_pod("web")).await, container("a", "true")).await;
+        shell(
+            "echo 'profile a-runtime flags=(attach_disconnected) { capability, file, signal, ptrace, }' | apparmor_parser -r",
+        );
+        for (label, expected) in [
+            ("davit-default//&unconfined", "yy"),
+            ("a-runtime//&davit-default", "yy"),
+            ("a-runtime", "nn"),
+            ("unconfined", "nn"),
+        ] {
+            let probe = "kill -CONT $0 && printf y || printf n; cat /proc/$0/environ >/dev/null && printf y || printf n";
+            let script = format!(
+                "aa-exec -p '{label}' -- sh -c 'echo $$; exec sleep 1000' | {{
+                     read pid; aa-exec -p davit-default -- sh -c '{probe}' $pid 2>/dev/null; kill $pid
+                 }}"
+            );
+            assert_eq!(shell(&script), expected, "{label}");
+        }
+    });
+}
