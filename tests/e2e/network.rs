@@ -114,6 +114,63 @@ fn a_pod_stays_listed_until_del_succeeds_with_the_configuration_it_was_added_by(
 }
 
 #[test]
+fn pods_stop_and_free_their_addresses_after_a_chained_plugin_has_gone_or_forgotten_them() {
+    story(async |node| {
+        let forgetful =
+            r#"[ $CNI_COMMAND = ADD ] || { echo '{"code":4,"msg":"pod not found"}'; exit 1; }"#;
+        let forgetful = script_plugin("forgetful", forgetful);
+        set_network(&json!([bridge(), forgetful, script_plugin("mesh", "")]));
+        let id = node.run_pod(pod("web")).await;
+        let leases = format!("grep -rl {id} {} || true", bridge()["ipam"]["dataDir"]);
+        assert_ne!(shell(&leases), "");
+
+        set_network(&json!([bridge(), forgetful]));
+        std::fs::remove_file(scratch().join("plugins/mesh")).unwrap();
+        node.delete_pod(&id).await;
+        assert_eq!(shell(&leases), "");
+    });
+}
+
+#[test]
+fn an_agent_that_mounts_only_var_run_netns_can_open_what_plugins_are_told() {
+    story(async |node| {
+        set_network(&json!([bridge(), script_plugin("mesh", "printf %s $CNI_NETNS >calls")]));
+        std::fs::create_dir("/var/run/netns").unwrap();
+        let mount = cri::Mount {
+            container_path: "/var/run/netns".into(),
+            host_path: "/var/run/netns".into(),
+            propagation: cri::MountPropagation::PropagationHostToContainer.into(),
+            ..Default::default()
+        };
+        let agent = sleeper("agent").with(|config| config.mounts = vec![mount]);
+        let agent = node.launch(&node.run_pod(host_pod("agent")).await, agent).await;
+
+        let web = node.run_pod(pod("web")).await;
+        assert!(calls().starts_with("/var/run/netns/"), "{}", calls());
+        assert_eq!(
+            node.sh(&agent, &format!("stat -Lc %i /dev/stdin <{}", calls())).await,
+            node.output(&web, container("a", "stat -Lc %i /proc/self/ns/net")).await
+        );
+    });
+}
+
+#[test]
+fn cnis_cache_holds_a_pods_result_for_as_long_as_it_is_attached() {
+    story(async |node| {
+        let id = node.run_pod(pod("web")).await;
+        let path = format!("/var/lib/cni/results/test-{id}-eth0");
+        let entry: serde_json::Value = std::fs::read_to_string(&path).unwrap().parse().unwrap();
+        assert_eq!((&entry["kind"], &entry["containerId"]), (&json!("cniCacheV1"), &json!(id)));
+        assert_eq!(entry["result"]["ips"][0]["address"], "10.88.0.2/16");
+        assert!(entry["cniArgs"].as_array().unwrap().contains(&json!(["K8S_POD_NAME", "web"])));
+        assert!(Path::new(entry["netns"].as_str().unwrap()).exists());
+        node.restart().await;
+        node.delete_pod(&id).await;
+        assert!(!Path::new(&path).exists());
+    });
+}
+
+#[test]
 fn a_retry_joins_a_slow_start_which_delays_nothing_else() {
     story(async |node| {
         set_network(&json!([script_plugin(
@@ -173,7 +230,7 @@ fn a_cni_1_1_plugin_is_asked_for_status_given_its_capabilities_and_told_what_to_
             config.annotations = [("kubernetes.io/ingress-bandwidth".into(), "2M".into())].into()
         });
         let id = node.run_pod(limited).await;
-        assert_eq!(input("ADD").unwrap()["runtimeConfig"]["bandwidth"]["ingressRate"], 2_000_000);
+        assert_eq!(input("ADD").unwrap()["runtimeConfig"]["bandwidth"]["IngressRate"], 2_000_000);
         node.restart().await;
         assert_eq!(
             eventually("GC", async || input("GC")).await["cni.dev/valid-attachments"][0]["containerID"],

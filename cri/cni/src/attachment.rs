@@ -16,10 +16,10 @@ use crate::{Error, INTERFACE, Network, Pod};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attachment {
     pub(crate) network: Network,
-    id: String,
-    netns: PathBuf,
-    args: String,
-    capability_args: Map<String, Value>,
+    pub(crate) id: String,
+    pub(crate) netns: PathBuf,
+    pub(crate) args: String,
+    pub(crate) capability_args: Map<String, Value>,
     /// The reply of the last plugin that succeeded.
     pub(crate) result: Option<AddResult>,
     pub(crate) complete: bool,

@@ -7,15 +7,17 @@ use serde_json::{Map, Value};
 /// The arguments of the `bandwidth` capability, if the pod has a limit.
 pub(crate) fn limits(annotations: &BTreeMap<String, String>) -> Result<Option<Value>, String> {
     let mut limits = Map::new();
-    for direction in ["ingress", "egress"] {
-        let key = format!("kubernetes.io/{direction}-bandwidth");
-        let Some(text) = annotations.get(&key) else { continue };
-        let rate = rate(text).map_err(|why| format!("annotation {key} is {text:?}: {why}"))?;
-        limits.insert(format!("{direction}Rate"), rate.into());
+    for direction in ["Ingress", "Egress"] {
+        let key = format!("kubernetes.io/{}-bandwidth", direction.to_lowercase());
+        let read = |text: &String| {
+            rate(text).map_err(|why| format!("annotation {key} is {text:?}: {why}"))
+        };
+        let rate = annotations.get(&key).map(read).transpose()?;
+        limits.insert(format!("{direction}Rate"), rate.unwrap_or(0).into());
         // Kubernetes has no setting for the burst, and the plugin demands one.
-        limits.insert(format!("{direction}Burst"), u32::MAX.into());
+        limits.insert(format!("{direction}Burst"), rate.map_or(0, |_| u32::MAX).into());
     }
-    Ok((!limits.is_empty()).then(|| limits.into()))
+    Ok(limits.values().any(|limit| limit != 0).then(|| limits.into()))
 }
 
 /// Bits per second, rounded up, within the bounds that Kubernetes sets.

@@ -11,6 +11,8 @@ use crate::Error;
 use crate::plugin::Plugin;
 use crate::version::Version;
 
+const MAX_BYTES: u64 = 1 << 20;
+
 /// A named chain of plugins.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Network {
@@ -34,7 +36,8 @@ impl Network {
             .iter()
             .filter_map(Plugin::ipam)
             .find(|ipam| ipam.name() == "host-local")?;
-        Some(Path::new(ipam.text("dataDir").unwrap_or("/var/lib/cni/networks")).join(&self.name))
+        let dir = ipam.text("dataDir").unwrap_or_else(|| "/var/lib/cni/networks".into());
+        Some(Path::new(&dir).join(&self.name))
     }
 
     /// Reads the first file by name. A broken one is never skipped: pods would silently join
@@ -83,20 +86,20 @@ pub(crate) fn check_name(what: &str, name: &str) -> Result<(), String> {
     }
 }
 
-/// Reads one field, or its type's default if it is absent or null.
-pub(crate) fn field<T>(fields: &Map<String, Value>, key: &str) -> Result<T, String>
-where
-    T: DeserializeOwned + Default,
-{
-    match fields.get(key) {
-        None | Some(Value::Null) => Ok(T::default()),
-        Some(value) => T::deserialize(value).map_err(|error| format!("{key:?}: {error}")),
-    }
+/// Reads one field as Go would: its name may be in any case, and null is the type's zero.
+pub(crate) fn field<T: DeserializeOwned>(
+    fields: &Map<String, Value>,
+    key: &str,
+) -> Result<T, String> {
+    let spellings = fields.iter().filter(|(name, _)| davit_lenient::spells(name, key));
+    let mut spellings = spellings.map(|(name, value)| (name.clone(), value.clone())).collect();
+    davit_lenient::typed(davit_lenient::take(&mut spellings, key))
+        .map_err(|error| format!("{key:?}: {error}"))
 }
 
 /// Reads a boolean, which older versions of the specification wrote as a string.
 fn flag(fields: &Map<String, Value>, key: &str) -> Result<bool, String> {
-    let word = fields.get(key).and_then(Value::as_str).and_then(|s| s.to_lowercase().parse().ok());
+    let word = field::<String>(fields, key).ok().and_then(|word| word.to_lowercase().parse().ok());
     word.map_or_else(|| field(fields, key), Ok)
 }
 
@@ -132,11 +135,15 @@ fn has_extension(path: &Path, extensions: &[&str]) -> bool {
 
 fn read_object(path: &Path) -> Result<Map<String, Value>, Error> {
     // Opening a FIFO would block for good.
-    if !fs::metadata(path).map_err(blame(path))?.is_file() {
+    let metadata = fs::metadata(path).map_err(blame(path))?;
+    if !metadata.is_file() {
         return Err(blame(path)("it is not a regular file"));
     }
+    if metadata.len() > MAX_BYTES {
+        return Err(blame(path)(format!("it is over the limit of {MAX_BYTES} bytes")));
+    }
     let text = davit_linux::file::read_text(path).map_err(blame(path))?;
-    serde_json::from_slice(&text).map_err(blame(path))
+    davit_lenient::parse(&text).map_err(blame(path))
 }
 
 fn blame<Cause: ToString>(path: &Path) -> impl Fn(Cause) -> Error {

@@ -5,7 +5,9 @@
 
 mod attachment;
 mod bandwidth;
+mod cache;
 mod config;
+mod del;
 mod error;
 mod plugin;
 mod pod;
@@ -14,7 +16,7 @@ mod version;
 
 use std::path::PathBuf;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub use attachment::Attachment;
 pub use config::Network;
@@ -76,8 +78,9 @@ impl Cni {
         {
             let call = Call::new(Verb::Version, network, &plugin);
             let reply = call.run(&self.bin_dirs).await?;
-            let reply: serde_json::Value = serde_json::from_slice(&reply).unwrap_or_default();
-            let (wanted, spoken) = (json!(network.version), &reply["supportedVersions"]);
+            let reply = davit_lenient::parse(&reply).unwrap_or_default();
+            let spoken = config::field(&reply, "supportedVersions").unwrap_or(Value::Null);
+            let wanted = json!(network.version);
             if spoken.as_array().is_some_and(|spoken| !spoken.contains(&wanted)) {
                 return Err(
                     call.error(format!("\"cniVersion\" is {wanted}, but it speaks {spoken}"))
@@ -114,32 +117,6 @@ impl Cni {
         }
         attachment.complete = true;
         Ok(())
-    }
-
-    /// Disconnects the pod, with the configuration that connected it. It may be repeated.
-    ///
-    /// For a complete attachment it stops at the first failure, so that an address is not freed
-    /// while rules still lead to it. After a failed ADD the plugin at fault will likely fail
-    /// again, so every plugin runs, and the error lists those that failed.
-    pub async fn del(&self, attachment: &Attachment) -> Result<(), Error> {
-        self.del_observed(attachment, None).await
-    }
-
-    /// As [`Cni::del`].
-    pub async fn del_observed(
-        &self,
-        attachment: &Attachment,
-        observer: Option<&dyn Observer>,
-    ) -> Result<(), Error> {
-        let mut failures = Vec::new();
-        for plugin in attachment.network.plugins.iter().rev() {
-            match attachment.call(Verb::Del, plugin).run_observed(&self.bin_dirs, observer).await {
-                Ok(_) => {}
-                Err(error) if attachment.complete => return Err(error),
-                Err(error) => failures.push(error),
-            }
-        }
-        Error::gather(failures)
     }
 
     /// Lets the plugins free what they hold for any pod but those in `valid_ids`. It does nothing

@@ -19,7 +19,7 @@ use crate::{Error, Network, Observer};
 const MAX_QUOTE: usize = 2000;
 
 /// How often a plugin that is being written is tried again, and the pause in between.
-const BUSY_TRIES: u32 = 20;
+const BUSY_TRIES: u32 = 50;
 const BUSY_PAUSE: Duration = Duration::from_millis(100);
 
 /// A plugin's configuration. It is stored as it was written, with the fields we do not know.
@@ -57,13 +57,13 @@ impl Plugin {
         &self.program
     }
 
-    pub fn text(&self, key: &str) -> Option<&str> {
-        self.fields.get(key)?.as_str()
+    pub fn text(&self, key: &str) -> Option<String> {
+        field(&self.fields, key).ok()?
     }
 
     /// The plugin that this one runs to get an address.
     pub fn ipam(&self) -> Option<Self> {
-        self.fields.get("ipam")?.as_object()?.clone().try_into().ok()
+        field::<Map<_, _>>(&self.fields, "ipam").ok()?.try_into().ok()
     }
 
     /// Whether the plugin asks for this capability's arguments.
@@ -219,8 +219,8 @@ impl<'a> Call<'a> {
 
 /// Why a plugin failed: the error it reported or, if it crashed, whatever it printed.
 fn complaint(output: &Output) -> String {
-    let reply: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
-    let text = |key: &str| reply[key].as_str().filter(|text| !text.is_empty());
+    let reply: Map<String, Value> = davit_lenient::parse(&output.stdout).unwrap_or_default();
+    let text = |key: &str| field::<Option<String>>(&reply, key).ok().flatten();
     let Some(message) = text("msg") else {
         let printed = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
         return match printed.join(" ").trim() {
@@ -229,6 +229,7 @@ fn complaint(output: &Output) -> String {
         };
     };
     let details = text("details").map(|details| format!(": {details}")).unwrap_or_default();
-    let code = reply["code"].as_u64().map(|code| format!(" (code {code})")).unwrap_or_default();
+    let code = field::<Option<u64>>(&reply, "code").ok().flatten();
+    let code = code.map(|code| format!(" (code {code})")).unwrap_or_default();
     format!("{message}{details}{code}")
 }

@@ -75,19 +75,30 @@ impl Pod {
         Ok(args)
     }
 
-    /// The arguments of each capability for which the pod has any.
+    /// The arguments of each capability for which the pod has any. They are spelt as by containerd,
+    /// not as in CNI's conventions. Only a plugin that is not in Go can tell, and it will have been
+    /// made to work there.
     pub(crate) fn capability_args(&self) -> Result<Map<String, Value>, String> {
         let ports = self.port_mappings.iter().filter(|port| port.host_port != 0);
         let ports = ports.map(PortMapping::to_json).collect::<Result<Vec<_>, _>>()?;
         let cgroup = &self.cgroup_path;
+        let annotations = Some(&self.annotations).filter(|all| !all.is_empty());
         let args = [
             ("portMappings", (!ports.is_empty()).then(|| json!(ports))),
             ("bandwidth", bandwidth::limits(&self.annotations)?),
-            ("dns", self.dns.as_ref().map(|dns| json!(dns))),
+            ("dns", self.dns.as_ref().map(Dns::to_json)),
             ("cgroupPath", (!cgroup.is_empty()).then(|| json!(cgroup))),
-            ("io.kubernetes.cri.pod-annotations", Some(json!(self.annotations))),
+            ("io.kubernetes.cri.pod-annotations", Some(json!(annotations))),
         ];
         Ok(args.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
+    }
+}
+
+impl Dns {
+    fn to_json(&self) -> Value {
+        let [servers, searches, options] = [&self.servers, &self.searches, &self.options]
+            .map(|list| (!list.is_empty()).then_some(list));
+        json!({ "Servers": servers, "Searches": searches, "Options": options })
     }
 }
 
@@ -107,10 +118,10 @@ impl PortMapping {
             return refuse(format!("{host_ip:?} is not an IP address"));
         }
         Ok(json!({
-            "hostPort": host_port,
-            "containerPort": container_port,
-            "protocol": protocol,
-            "hostIP": host_ip,
+            "HostPort": host_port,
+            "ContainerPort": container_port,
+            "Protocol": protocol,
+            "HostIP": host_ip,
         }))
     }
 }

@@ -13,20 +13,20 @@ use crate::version::Version;
 pub(crate) struct AddResult {
     /// The reply, with the fields we do not know, for the next plugin and for DEL.
     pub fields: Map<String, Value>,
-    /// The addresses of the pod's interface, IPv4 first.
+    /// The addresses of the pod's interface, with the first IPv4 one in front.
     pub ips: Vec<IpAddr>,
 }
 
 #[derive(Deserialize)]
 struct Interface {
-    #[serde(default)]
     name: String,
 }
 
 #[derive(Deserialize)]
 struct Address {
-    #[serde(alias = "ip")]
-    address: String,
+    address: Option<String>,
+    /// Its name before 0.3.
+    ip: String,
     /// An index into the interfaces. Absent or negative, it means the pod's.
     interface: Option<i64>,
 }
@@ -37,12 +37,30 @@ impl AddResult {
         let unreadable = |why: String| {
             format!("unreadable result ({why}): {:?}", String::from_utf8_lossy(reply).trim())
         };
-        let fields: Option<Map<_, _>> =
-            serde_json::from_slice(reply).map_err(|error| unreadable(error.to_string()))?;
-        let mut fields = fields.unwrap_or_default();
+        let mut fields =
+            davit_lenient::parse(reply).map_err(|error| unreadable(error.to_string()))?;
+        respell(&mut fields);
         let ips = pod_addresses(&fields).map_err(unreadable)?;
         restate(&mut fields, version);
         Ok(Self { fields, ips })
+    }
+}
+
+/// Gives the specification's fields their proper case, so that the next plugin finds them.
+fn respell(fields: &mut Map<String, Value>) {
+    const NAMES: &str = "cniVersion interfaces ips routes dns ip4 ip6 name mac mtu sandbox \
+        address ip gateway interface version dst gw nameservers domain search options";
+    for (key, mut value) in std::mem::take(fields) {
+        let Some(name) = NAMES.split(' ').find(|name| davit_lenient::spells(&key, name)) else {
+            fields.insert(key, value);
+            continue;
+        };
+        let parts = match &mut value {
+            Value::Array(items) => &mut items[..],
+            one => std::slice::from_mut(one),
+        };
+        parts.iter_mut().filter_map(Value::as_object_mut).for_each(respell);
+        fields.insert(name.into(), value);
     }
 }
 
@@ -53,7 +71,8 @@ fn pod_addresses(fields: &Map<String, Value>) -> Result<Vec<IpAddr>, String> {
         addresses.extend(field::<Option<Address>>(fields, before_0_3)?);
     }
     let mut ips = Vec::new();
-    for Address { address, interface } in addresses {
+    for Address { address, ip, interface } in addresses {
+        let address = address.unwrap_or(ip);
         let name = match interface.and_then(|index| usize::try_from(index).ok()) {
             Some(i) => &interfaces.get(i).ok_or(format!("it lists no interface {i}"))?.name,
             None => INTERFACE,
@@ -64,7 +83,9 @@ fn pod_addresses(fields: &Map<String, Value>) -> Result<Vec<IpAddr>, String> {
             ips.push(ip);
         }
     }
-    ips.sort_by_key(IpAddr::is_ipv6);
+    if let Some(first) = ips.iter().position(IpAddr::is_ipv4) {
+        ips[..=first].rotate_right(1);
+    }
     Ok(ips)
 }
 

@@ -39,59 +39,40 @@ pub(crate) struct ImageConfig {
 
 #[derive(Deserialize)]
 struct Fields {
-    os: Option<String>,
-    #[serde(alias = "Config")]
-    config: Option<RunFields>,
-    rootfs: Option<RootFs>,
+    os: String,
+    config: RunFields,
+    rootfs: RootFs,
 }
 
 #[derive(Deserialize)]
 struct RootFs {
-    diff_ids: Option<Vec<Digest>>,
+    diff_ids: Vec<Digest>,
 }
 
-/// Go matches keys in any case, so configurations written by scripts get away with lowercase.
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct RunFields {
-    #[serde(alias = "user")]
-    user: Option<String>,
-    #[serde(alias = "env")]
-    env: Option<Vec<String>>,
-    #[serde(alias = "entrypoint", alias = "EntryPoint")]
-    entrypoint: Option<Vec<String>>,
-    #[serde(alias = "cmd")]
-    cmd: Option<Vec<String>>,
-    #[serde(alias = "workingDir")]
-    working_dir: Option<String>,
-    #[serde(alias = "volumes")]
-    volumes: Option<BTreeMap<String, IgnoredAny>>,
-    #[serde(alias = "stopSignal")]
-    stop_signal: Option<String>,
-    #[serde(alias = "labels")]
-    labels: Option<BTreeMap<String, Option<String>>>,
+    user: String,
+    env: Vec<String>,
+    entrypoint: Vec<String>,
+    cmd: Vec<String>,
+    working_dir: String,
+    volumes: BTreeMap<String, IgnoredAny>,
+    stop_signal: String,
+    labels: BTreeMap<String, String>,
 }
 
 impl ImageConfig {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let fields: Fields = from_json(bytes, "image configuration")?;
-        if fields.os.as_deref() == Some("windows") {
+        let Fields { os, config, rootfs } = from_json(bytes, "image configuration")?;
+        if os.eq_ignore_ascii_case("windows") {
             return Err(Error::new(ErrorKind::NotFound, "the image is for Windows, not Linux"));
         }
-        let run = fields.config.unwrap_or_default();
-        let labels = run.labels.into_iter().flatten();
-        Ok(Self {
-            diff_ids: fields.rootfs.and_then(|rootfs| rootfs.diff_ids).unwrap_or_default(),
-            run: RunConfig {
-                user: run.user.unwrap_or_default(),
-                env: run.env.unwrap_or_default(),
-                entrypoint: run.entrypoint.unwrap_or_default(),
-                cmd: run.cmd.unwrap_or_default(),
-                working_dir: run.working_dir.unwrap_or_default(),
-                volumes: run.volumes.unwrap_or_default().into_keys().collect(),
-                stop_signal: run.stop_signal.unwrap_or_default(),
-                labels: labels.map(|(key, value)| (key, value.unwrap_or_default())).collect(),
-            },
-        })
+        let RunFields { user, env, entrypoint, cmd, working_dir, volumes, stop_signal, labels } =
+            config;
+        let volumes = volumes.into_keys().collect();
+        let run =
+            RunConfig { user, env, entrypoint, cmd, working_dir, volumes, stop_signal, labels };
+        Ok(Self { run, diff_ids: rootfs.diff_ids })
     }
 }

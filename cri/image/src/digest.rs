@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use ring::digest::{Algorithm, Context, SHA256, SHA384, SHA512};
+use aws_lc_rs::digest::{Algorithm, Context, SHA256, SHA384, SHA512};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result, excerpt};
@@ -23,7 +23,7 @@ pub struct Digest {
 impl Digest {
     /// The SHA-256 digest of `content`.
     pub fn of(content: &[u8]) -> Self {
-        Self::from_hash(0, ring::digest::digest(&SHA256, content))
+        Self::from_hash(0, aws_lc_rs::digest::digest(&SHA256, content))
     }
 
     /// The part after the colon.
@@ -31,7 +31,7 @@ impl Digest {
         &self.hex
     }
 
-    fn from_hash(algorithm: usize, hash: ring::digest::Digest) -> Self {
+    fn from_hash(algorithm: usize, hash: aws_lc_rs::digest::Digest) -> Self {
         Self { algorithm, hex: hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect() }
     }
 

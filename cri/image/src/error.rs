@@ -41,6 +41,8 @@ pub enum Trouble {
 pub struct Error {
     kind: ErrorKind,
     trouble: Option<Trouble>,
+    /// The status with which a registry refused.
+    status: Option<u16>,
     message: String,
 }
 
@@ -59,9 +61,18 @@ impl Error {
         Self { trouble, ..self }
     }
 
+    pub(crate) fn status(&self) -> Option<u16> {
+        self.status
+    }
+
+    pub(crate) fn with_status(self, status: u16) -> Self {
+        Self { status: Some(status), ..self }
+    }
+
     /// Messages quote registries and archives, which must not get to write to a terminal.
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, trouble: None, message: message.to_string().replace(char::is_control, " ") }
+        let message = message.to_string().replace(char::is_control, " ");
+        Self { kind, trouble: None, status: None, message }
     }
 
     pub(crate) fn corrupt(message: impl Display) -> Self {
@@ -78,7 +89,8 @@ impl Error {
 
     /// Puts what was being done in front of the cause.
     pub(crate) fn during(self, what: impl Display) -> Self {
-        Self::new(self.kind, format!("{what}: {}", self.message)).because(self.trouble)
+        let Self { message, .. } = Self::new(self.kind, format!("{what}: {}", self.message));
+        Self { message, ..self }
     }
 }
 

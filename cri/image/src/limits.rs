@@ -17,6 +17,8 @@ const MIB: u64 = 1 << 20;
 pub(crate) const MANIFEST: Limit = Limit::new(4 * MIB, "bytes in a manifest or index");
 pub(crate) const CONFIG: Limit = Limit::new(8 * MIB, "bytes in an image configuration");
 pub(crate) const TOKEN: Limit = Limit::new(MIB, "bytes in a token service's answer");
+pub(crate) const LOGIN_FILE: Limit = Limit::new(MIB, "bytes in a file of logins");
+pub(crate) const PADDING: Limit = Limit::new(16 * MIB, "bytes after a gzip stream");
 pub(crate) const INDEX_DEPTH: Limit = Limit::new(8, "nested indexes");
 /// Overlayfs stacks no more.
 pub(crate) const LAYERS: Limit = Limit::new(500, "layers in an image");

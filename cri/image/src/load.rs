@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::import::{Source, descend, import};
 use crate::layer::{CancelOnDrop, Draft, Job};
 use crate::limits::{self, Limit};
-use crate::manifest::{self, Descriptor, Document, Manifest, from_json, nullable};
+use crate::manifest::{self, Descriptor, Document, Manifest, from_json};
 use crate::{Digest, Image, Progress, Reference, Store};
 
 impl Store {
@@ -73,7 +73,6 @@ struct Contents {
 
 #[derive(Deserialize)]
 struct LayoutIndex {
-    #[serde(default, deserialize_with = "nullable")]
     manifests: Vec<Descriptor>,
 }
 
@@ -81,9 +80,7 @@ struct LayoutIndex {
 #[serde(rename_all = "PascalCase")]
 struct SavedImage {
     config: PathBuf,
-    #[serde(default, deserialize_with = "nullable")]
     repo_tags: Vec<String>,
-    #[serde(default, deserialize_with = "nullable")]
     layers: Vec<PathBuf>,
 }
 

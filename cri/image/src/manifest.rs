@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use serde::{Deserialize, Deserializer};
 
 use crate::Digest;
 use crate::error::{Error, ErrorKind, Result, excerpt};
@@ -22,19 +23,25 @@ pub(crate) const MANIFEST_TYPES: [&str; 2] = [
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Descriptor {
-    #[serde(default, deserialize_with = "nullable")]
     pub media_type: String,
     pub digest: Digest,
     pub size: u64,
     pub platform: Option<Platform>,
-    #[serde(default, deserialize_with = "nullable")]
     pub annotations: BTreeMap<String, String>,
+    /// The content itself, in base64.
+    pub data: String,
 }
 
 impl Descriptor {
     pub fn new(digest: Digest, size: u64) -> Self {
-        let (media_type, platform, annotations) = Default::default();
-        Self { media_type, digest, size, platform, annotations }
+        let (media_type, platform, annotations, data) = Default::default();
+        Self { media_type, digest, size, platform, annotations, data }
+    }
+
+    /// The content, if the descriptor carries it. A registry need not have it as well.
+    pub fn embedded(&self) -> Option<Vec<u8>> {
+        let content = BASE64_STANDARD.decode(&self.data).ok()?;
+        self.digest.verify(&content).ok().map(|()| content)
     }
 
     fn is_layer(&self) -> bool {
@@ -57,7 +64,6 @@ pub(crate) enum Document {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Fields {
-    #[serde(default, deserialize_with = "nullable")]
     media_type: String,
     manifests: Option<Vec<Descriptor>>,
     config: Option<Descriptor>,
@@ -126,15 +132,6 @@ pub(crate) fn choose(entries: &[Descriptor]) -> Result<&Descriptor> {
 }
 
 pub(crate) fn from_json<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+    davit_lenient::parse(bytes)
         .map_err(|error| Error::corrupt(format!("malformed {what}: {}", excerpt(error))))
-}
-
-/// Go writes an empty list or map as `null`.
-pub(crate) fn nullable<'de, D, T>(deserializer: D) -> Result<T, D::Error>
-where
-    D: Deserializer<'de>,
-    T: Default + Deserialize<'de>,
-{
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }

@@ -1,5 +1,6 @@
 //! What the owner of a store may choose.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,10 +12,15 @@ pub struct Options {
     /// Directories in containerd's `HOST/hosts.toml` layout, read at every pull. The first that
     /// has an entry for the registry, or a `_default`, is used.
     pub registry_config_dirs: Vec<PathBuf>,
+    /// A Docker `config.json` with logins for the whole node, read at every pull. An endpoint gets
+    /// its entry unless the pull brings a login for it.
+    pub auth_file: Option<PathBuf>,
     /// Images that report themselves as pinned, which keeps the kubelet from collecting them.
     pub pinned: Vec<Reference>,
     /// How many layers of one image are fetched and unpacked at a time.
     pub parallel_layers: usize,
+    /// How many blobs all pulls together may be downloading.
+    pub max_downloads: Option<NonZeroUsize>,
     /// How long a registry may take over an answer, or over 64 KiB of a download.
     pub stall_timeout: Duration,
     /// The pause before the first retry. Each further one doubles it.
@@ -27,8 +33,10 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             registry_config_dirs: Vec::new(),
+            auth_file: None,
             pinned: Vec::new(),
             parallel_layers: 4,
+            max_downloads: None,
             stall_timeout: Duration::from_secs(60),
             retry_delay: Duration::from_millis(250),
             limits: Limits::default(),

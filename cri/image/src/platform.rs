@@ -5,11 +5,13 @@ use std::fmt;
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
 pub(crate) struct Platform {
     os: String,
     architecture: String,
     variant: Option<String>,
+    /// What the image needs of its host, such as `erofs` for its layers. We have none of them.
+    #[serde(rename = "os.features")]
+    features: Vec<String>,
 }
 
 /// An architecture under its OCI name, and a level of it: `v3` is `(3, 0)`, `v8.2` is `(8, 2)`.
@@ -23,7 +25,7 @@ impl Platform {
             other => other,
         };
         let mut host =
-            Self { os: "linux".into(), architecture: architecture.into(), variant: None };
+            Self { os: "linux".into(), architecture: architecture.into(), ..Self::default() };
         host.architecture = host.level().map_or(architecture, |(name, _)| name).to_owned();
         host.variant = cpu_variant().map(str::to_owned);
         host
@@ -34,9 +36,11 @@ impl Platform {
     /// The baseline comes first, as under containerd, so that nodes of one architecture run the
     /// same image. A 32-bit sibling is the last resort, at its highest level.
     pub fn rank(&self, image: &Self) -> Option<(u32, u32, u32)> {
-        if !image.os.is_empty() && !image.os.eq_ignore_ascii_case(&self.os) {
+        let is_foreign = !image.os.is_empty() && !image.os.eq_ignore_ascii_case(&self.os);
+        if is_foreign || !image.features.is_empty() {
             return None;
         }
+        let image = Self { architecture: image.architecture.to_lowercase(), ..image.clone() };
         let (own, most) = self.level()?;
         let (architecture, (major, minor)) = image.level()?;
         match (own, architecture) {
@@ -86,7 +90,8 @@ fn cpu_variant() -> Option<&'static str> {
 impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.os, self.architecture)?;
-        self.variant.iter().filter(|v| !v.is_empty()).try_for_each(|v| write!(f, "/{v}"))
+        self.variant.iter().filter(|v| !v.is_empty()).try_for_each(|v| write!(f, "/{v}"))?;
+        self.features.iter().try_for_each(|feature| write!(f, "+{feature}"))
     }
 }
 
@@ -97,7 +102,7 @@ mod tests {
     fn platform(text: &str) -> Platform {
         let mut parts = text.split('/').map(str::to_owned);
         let (os, architecture) = (parts.next().unwrap(), parts.next().unwrap());
-        Platform { os, architecture, variant: parts.next() }
+        Platform { os, architecture, variant: parts.next(), features: Vec::new() }
     }
 
     #[test]
@@ -111,6 +116,7 @@ mod tests {
             ("linux/amd64/v3", "linux/amd64/v4 linux/386 linux/amd64/v3", Some("linux/amd64/v3")),
             ("linux/amd64/v2", "linux/amd64/v3 linux/386", Some("linux/386")),
             ("linux/amd64", "windows/amd64 unknown/unknown linux/amd64/v2", None),
+            ("linux/amd64", "linux/386 Linux/AMD64", Some("Linux/AMD64")),
             ("linux/riscv64", "linux/amd64 linux/riscv64", Some("linux/riscv64")),
         ] {
             let rank = |entry| Some((platform(host).rank(&platform(entry))?, entry));

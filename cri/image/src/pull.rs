@@ -27,21 +27,20 @@ impl Store {
         login: &Login,
         progress: &Progress,
     ) -> Result<Image> {
-        let registry = Registry::new(reference, login, &self.options()).await?;
+        let registry = Registry::new(self, reference, login).await?;
+        let resolved = registry.resolve().await?;
+        let by_digest = reference.at(resolved.digest().clone());
 
-        if let Some((_, layers)) = self.lease(&reference.to_string()) {
+        let known = self.lease(&by_digest.to_string());
+        if let Some((_, layers)) = known.or_else(|| self.lease(&reference.to_string())) {
             self.notice_missing(layers).await?;
-            // Docker Hub's rate limit counts a GET of a manifest, but not a HEAD.
-            if let Some(digest) = registry.peek().await?
-                && let Some(image) = self.confirm(&reference.at(digest), reference).await?
-            {
+            if let Some(image) = self.confirm(&by_digest, reference).await? {
                 return Ok(image);
             }
         }
 
-        let (digest, document) = registry.resolve().await?;
-        let manifest = descend(&registry, document).await?;
-        let names = BTreeSet::from([reference.to_string(), reference.at(digest).to_string()]);
+        let manifest = descend(&registry, registry.open(resolved).await?).await?;
+        let names = BTreeSet::from([reference.to_string(), by_digest.to_string()]);
         import(self, &registry, manifest, names, progress).await
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use davit_cni::Attachment;
 use davit_linux::error::describe;
 
-use super::{Network, NetworkRecord, namespace, orphans};
+use super::{Network, NetworkRecord, cache, namespace, orphans};
 use crate::fault::{Code, Diagnosis, Fault, Reason, WithCode, fault, report};
 use crate::id::PodId;
 use crate::request::PodRequest;
@@ -68,7 +68,9 @@ impl Link {
 
     /// `None` on the host's network. It changes nothing.
     pub fn plan(&self, pod: &PodRequest) -> Result<Option<Plan>> {
-        let Some(netns) = self.pin.clone() else { return Ok(None) };
+        let Some(netns) = self.namespace().map(namespace::as_plugins_know_it) else {
+            return Ok(None);
+        };
         let network = self.network.cni().network().map_err(|error| {
             let message = format!("the pod network is not ready: {}", describe(&error.into()));
             let diagnosis = Diagnosis { reason: Reason::NetworkNotReady, words: message.clone() };
@@ -133,6 +135,9 @@ impl Link {
 
     /// Declares that no DEL is owed.
     pub fn withdraw(&self) -> Result<()> {
+        if let Ok(Some(attachment)) = self.owed() {
+            report(&self.id, "take the pod out of CNI's cache", cache::remove(&attachment));
+        }
         layout::remove_file(&self.record())
     }
 
@@ -149,6 +154,8 @@ impl Link {
         *lock(&self.added) = serde_json::to_vec(&attachment)?;
         added.context("set up the pod's network")?;
         *lock(&self.ips) = attachment.ips().iter().map(ToString::to_string).collect();
+        let cached = task::blocking(move || cache::write(&attachment)).await;
+        report(&self.id, "add the pod to CNI's cache", cached);
         Ok(())
     }
 
@@ -168,11 +175,16 @@ impl Link {
         Ok(!std::mem::take(&mut *lock(&self.ips)).is_empty())
     }
 
+    /// The attachment for which a DEL is owed, with ADD's result if that is known.
+    fn owed(&self) -> Result<Option<Attachment>> {
+        let Some(before) = record::load::<NetworkRecord>(&self.record())? else { return Ok(None) };
+        let added = self.added();
+        Ok(serde_json::from_slice(if added.is_empty() { &before.attachment } else { &added })?)
+    }
+
     async fn delete(&self, forgive: bool) -> Result<()> {
-        let (path, added) = (self.record(), self.added());
-        let Some(before) = record::load::<NetworkRecord>(&path)? else { return Ok(()) };
-        let latest = if added.is_empty() { &before.attachment } else { &added };
-        let attachment: Attachment = serde_json::from_slice(latest)?;
+        let Some(attachment) = self.owed()? else { return Ok(()) };
+        let (id, path, added) = (self.id.clone(), self.record(), self.added());
         let _no_gc = self.network.calls.read().await;
         let deleted = self.network.cni().del_observed(&attachment, Some(&self.trace)).await;
         match deleted.context("tear down the pod's network") {
@@ -183,6 +195,7 @@ impl Link {
         }
         task::blocking(move || {
             davit_linux::failure::point("before 'forget the network'")?;
+            report(&id, "take the pod out of CNI's cache", cache::remove(&attachment));
             layout::remove_file(&path)
         })
         .await

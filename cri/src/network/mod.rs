@@ -1,5 +1,6 @@
 //! Pods' networks: their namespaces, and joining and leaving what CNI provides.
 
+mod cache;
 mod link;
 mod namespace;
 mod orphans;

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -23,6 +23,16 @@ pub fn create(pin: &Path) -> Result<()> {
 pub fn remove(pin: &Path) -> Result<()> {
     davit_linux::mount::detach(pin)?;
     layout::remove_file(pin)
+}
+
+/// Plugins pass the path on to agents in containers, which mount the host's `/var/run/netns` there,
+/// and in whose images `/run/netns` is another place.
+pub fn as_plugins_know_it(pin: &Path) -> PathBuf {
+    let is_link = std::fs::canonicalize("/var/run").is_ok_and(|target| target == Path::new("/run"));
+    match pin.strip_prefix("/run") {
+        Ok(rest) if is_link => Path::new("/var/run").join(rest),
+        _ => pin.into(),
+    }
 }
 
 /// Makes the directory of network namespaces a shared mount, as `ip netns` does on first use.

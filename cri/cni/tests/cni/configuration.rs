@@ -38,7 +38,7 @@ fn a_broken_first_file_is_named_with_its_fault() {
     for (file, text, cause) in [
         ("1.conf", "", "EOF while parsing"),
         ("1.conf", "{\n\"name\": oops}", "line 2"),
-        ("1.conf", "[]", "expected a map"),
+        ("1.conf", "[]", "expected an object"),
         ("1.conf", r#"{"type": "x"}"#, r#""name" is missing"#),
         ("1.conf", r#"{"name": "../a", "type": "x"}"#, r#""name" is "../a""#),
         ("1.conf", r#"{"name": "a"}"#, r#""type" is missing"#),

@@ -58,9 +58,10 @@ async fn capability_arguments_go_only_to_plugins_that_declare_them() {
     let given: Vec<_> = node.calls().iter().map(|c| c["input"]["runtimeConfig"].clone()).collect();
     let everything = json!({
         "portMappings":
-            [{ "hostPort": 53, "containerPort": 5353, "protocol": "udp", "hostIP": "127.0.0.1" }],
-        "bandwidth": { "egressRate": 2_000_000, "egressBurst": u32::MAX },
-        "dns": { "servers": ["10.0.0.10"], "searches": [], "options": [] },
+            [{ "HostPort": 53, "ContainerPort": 5353, "Protocol": "udp", "HostIP": "127.0.0.1" }],
+        "bandwidth":
+            { "IngressRate": 0, "IngressBurst": 0, "EgressRate": 2_000_000, "EgressBurst": u32::MAX },
+        "dns": { "Servers": ["10.0.0.10"], "Searches": null, "Options": null },
         "cgroupPath": "/pods/web",
         "io.kubernetes.cri.pod-annotations": { "kubernetes.io/egress-bandwidth": "2M" },
     });
@@ -100,7 +101,7 @@ async fn the_addresses_are_those_of_eth0_with_ipv4_first() {
         ],
     });
     let node = Node::with_chain("1.0.0", &[("first", &format!("echo '{reply}'"))]);
-    assert_eq!(ips(&node.add(pod()).await), ["10.2.0.2", "10.1.0.2", "fd00::2"]);
+    assert_eq!(ips(&node.add(pod()).await), ["10.2.0.2", "fd00::2", "10.1.0.2"]);
 }
 
 #[tokio::test]
@@ -165,6 +166,76 @@ async fn a_working_pod_keeps_its_address_until_the_later_plugins_let_go() {
     node.install("b", "");
     node.cni.del(&attachment).await.unwrap();
     assert_eq!(node.order()[2..], ["DEL b", "DEL b", "DEL a"]);
+}
+
+#[tokio::test]
+async fn del_goes_on_past_a_plugin_that_finds_nothing_to_delete() {
+    for (message, netns, passes) in [
+        ("endpoint not found", "/proc/self/ns/net", true),
+        ("open x: no such file or directory", "/gone", true),
+        ("open x: no such file or directory", "/proc/self/ns/net", false),
+    ] {
+        let node = Node::with_chain("1.0.0", &[("a", GIVES_ADDRESS), ("b", GIVES_ADDRESS)]);
+        let attachment = node.add(Pod { netns: netns.into(), ..pod() }).await;
+        node.install("b", &format!(r#"echo '{{"msg": "{message}"}}'; exit 1"#));
+        assert_eq!(node.cni.del(&attachment).await.is_ok(), passes, "{message} in {netns}");
+        assert_eq!(node.order().contains(&"DEL a".into()), passes);
+    }
+}
+
+#[tokio::test]
+async fn del_passes_over_a_plugin_only_once_the_configuration_has_let_it_go() {
+    let (removed, broken) = (None, Some(FAILS));
+    for (plugin, script, network, listed, passes) in [
+        ("b", removed, "pods", "a", true),
+        ("b", broken, "pods", "a", true),
+        ("a", removed, "other", "c", true),
+        ("b", removed, "pods", "a b", false),
+        ("b", removed, "pods", "", false),
+        ("b", broken, "other", "c", false),
+        ("a", broken, "pods", "c", false),
+    ] {
+        let node = Node::with_chain("1.0.0", &[("a", GIVES_ADDRESS), ("b", GIVES_ADDRESS)]);
+        let attachment = node.add(pod()).await;
+        std::fs::remove_file(node.path("bin").join(plugin)).unwrap();
+        script.inspect(|script| node.install(plugin, script));
+        let plugins: Vec<_> = listed.split_whitespace().map(|it| json!({ "type": it })).collect();
+        node.write("net.d/10-pods.conflist", json!({ "name": network, "plugins": plugins }));
+        let outcome = node.cni.del(&attachment).await;
+        assert_eq!(outcome.is_ok(), passes, "{plugin}, {script:?}, {network}: {listed}");
+        assert_eq!(node.order().contains(&"DEL a".into()), passes == (plugin == "b"));
+    }
+}
+
+#[tokio::test]
+async fn a_del_that_fails_is_tried_with_the_plugins_present_settings() {
+    let node = Node::with_chain("1.0.0", &[("a", GIVES_ADDRESS)]);
+    let attachment = node.add(pod()).await;
+    node.install("a", "tail -n 1 calls | grep -q renewed");
+    node.configure("1.0.0", json!([{ "type": "a", "token": "renewed" }]));
+    node.cni.del(&attachment).await.unwrap();
+    assert_eq!(node.order(), ["ADD a", "DEL a", "DEL a"]);
+}
+
+#[tokio::test]
+async fn names_match_in_any_case_in_configurations_results_and_errors() {
+    let node = Node::new();
+    let reply = json!({
+        "Interfaces": [{ "Name": "eth0" }], "IPs": [{ "Address": "10.1.0.2/24", "Interface": 0 }],
+    });
+    node.install("a", &format!("echo '{reply}'"));
+    let capabilities = json!({ "cgroupPath": true, "dns": null });
+    let file =
+        json!({ "CNIVersion": "1.0.0", "Name": "pods", "Type": "a", "Capabilities": capabilities });
+    node.write("net.d/1.conf", file);
+    let attachment = node.add(Pod { cgroup_path: "/pods".into(), ..pod() }).await;
+    assert_eq!(ips(&attachment), ["10.1.0.2"]);
+
+    node.install("a", r#"echo '{"Code": 7, "Msg": "no", "Details": "never"}'; exit 1"#);
+    assert_mentions(node.cni.del(&attachment).await.unwrap_err(), ": no: never (code 7)");
+    let input = &node.calls()[1]["input"];
+    assert_eq!(input["runtimeConfig"], json!({ "cgroupPath": "/pods" }));
+    assert_eq!(input["prevResult"]["ips"], json!([{ "address": "10.1.0.2/24", "interface": 0 }]));
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@
 //! from those beneath it is only marked then, and [`Draft::finish`] fills it in afterwards.
 
 mod cursor;
+mod gzip;
 mod lean;
 mod node;
 mod overlay;

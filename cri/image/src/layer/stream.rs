@@ -39,7 +39,7 @@ pub(crate) fn decompress<'a>(mut source: impl Read + 'a) -> Result<Box<dyn Read 
     let source = BufReader::with_capacity(CHUNK, Read::chain(Cursor::new(head), source));
     Ok(match compression {
         Compression::None => Box::new(source),
-        Compression::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(source)),
+        Compression::Gzip => Box::new(super::gzip::Members::new(source)),
         Compression::Zstd => Box::new(zstd::Decoder::with_buffer(source)?),
     })
 }

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 use super::retry::{Backoff, Fault};
 use super::session::Session;
 use super::transport::{Body, STRIDE};
+use super::wanted::Wanted;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layer::stream::Chunks;
 use crate::layer::{Draft, Job};
@@ -114,8 +115,8 @@ impl Download<'_> {
     }
 
     async fn connect(&mut self) -> Result<Body, Fault> {
-        let path = format!("blobs/{}", self.blob.digest);
-        let response = match self.session.request(Method::GET, &path, self.offset).await {
+        let wanted = Wanted::blob(self.blob);
+        let response = match self.session.request(Method::GET, &wanted, self.offset).await {
             // A registry that was there a moment ago may be restarting.
             Err(Fault::Final(error))
                 if self.offset > 0 && error.kind() == ErrorKind::Unavailable =>

@@ -9,6 +9,8 @@ use std::{fs, io};
 use reqwest::Url;
 use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::tls::Tls;
 use crate::error::{Error, Result};
@@ -17,12 +19,14 @@ use crate::reference::DOCKER_HUB;
 pub(super) struct Endpoint {
     /// The root of the API, such as `https://example.com/v2`.
     pub url: Url,
-    /// Whether to change to HTTPS if the server turns out not to speak HTTP.
+    /// Whether to change to HTTPS if the server turns out to speak it.
     pub may_upgrade: bool,
     pub resolves: bool,
     pub pulls: bool,
     /// Whether it gets the credentials that are meant for the registry.
     pub stands_in: bool,
+    /// Whether it is a `[host]`, or the server of `_default`.
+    pub is_mirror: bool,
     pub headers: HeaderMap,
     pub tls: Tls,
     pub dial_timeout: Option<Duration>,
@@ -36,6 +40,17 @@ struct File {
     #[serde(default)]
     host: toml::Table,
 }
+
+const SETTINGS: [&str; 8] = [
+    "capabilities",
+    "ca",
+    "client",
+    "skip_verify",
+    "header",
+    "override_path",
+    "dial_timeout",
+    "forward_credentials",
+];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -100,22 +115,43 @@ fn parse(text: &str, dir: &Path, registry: &str) -> Result<Vec<Endpoint>, String
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
         format!("line {}: {}", before.matches('\n').count() + 1, error.message())
     };
-    let file: File = toml::from_str(text).map_err(locate)?;
-    let mut own: Settings = toml::from_str(text).map_err(locate)?;
+    let mut table = DeTable::parse(text).map_err(locate)?;
+    respell(table.get_mut(), &["server", "host"], dir);
+    let file = File::deserialize(Deserializer::from(table.clone())).map_err(locate)?;
+    let mut own = Settings::deserialize(Deserializer::from(table)).map_err(locate)?;
 
     let mut endpoints = Vec::new();
     for (number, (address, settings)) in (1..).zip(file.host) {
         let settings = settings.try_into().map_err(|error: toml::de::Error| error.to_string());
         let mirror = settings.and_then(|settings| endpoint(&address, settings, dir));
-        endpoints.push(mirror.map_err(|why| format!("host {number}: {why}"))?);
+        let mirror = mirror.map_err(|why| format!("host {number}: {why}"))?;
+        endpoints.push(Endpoint { is_mirror: true, ..mirror });
     }
-    own.forward_credentials |= !dir.ends_with("_default");
+    let is_mirror = dir.ends_with("_default");
+    own.forward_credentials |= !is_mirror;
     endpoints.push(match file.server.filter(|server| !server.is_empty()) {
-        Some(server) => endpoint(&server, own, dir)?,
+        Some(server) => Endpoint { is_mirror, ..endpoint(&server, own, dir)? },
         None => upstream(registry, own, dir)?,
     });
     endpoints.iter_mut().for_each(|endpoint| endpoint.source = Some(dir.join("hosts.toml")));
     Ok(endpoints)
+}
+
+/// containerd takes a setting's name in any case, and passes over one that it does not know.
+fn respell(table: &mut DeTable<'_>, also_known: &[&str], dir: &Path) {
+    for (key, mut value) in std::mem::take(table) {
+        let name = key.get_ref().to_lowercase();
+        if !SETTINGS.iter().chain(also_known).any(|known| *known == name) {
+            tracing::warn!(?dir, name, "passing over an unknown setting in hosts.toml");
+        } else if let ("host", DeValue::Table(mirrors)) = (name.as_str(), value.get_mut()) {
+            for (_, mirror) in mirrors.iter_mut() {
+                if let DeValue::Table(settings) = mirror.get_mut() {
+                    respell(settings, &[], dir);
+                }
+            }
+        }
+        table.insert(Spanned::new(key.span(), name.into()), value);
+    }
 }
 
 /// The registry at the address that its name gives.
@@ -154,6 +190,7 @@ fn endpoint(address: &str, settings: Settings, dir: &Path) -> Result<Endpoint, S
         resolves: can("resolve"),
         pulls: can("pull"),
         stands_in: settings.forward_credentials,
+        is_mirror: false,
         headers: headers(settings.header)?,
         tls: Tls {
             authorities: settings
@@ -178,7 +215,8 @@ fn api_root(address: &str, override_path: bool) -> Result<Url, String> {
     if !matches!(given.scheme(), "http" | "https") {
         return Err("an address must start with https:// or http://".into());
     }
-    let path = given.path().trim_end_matches('/');
+    let steps = given.path().split('/').filter(|step| !step.is_empty());
+    let path: String = steps.flat_map(|step| ["/", step]).collect();
     let suffix = if override_path || path.ends_with("/v2") { "" } else { "/v2" };
     let root = format!("{}{path}{suffix}", given.origin().ascii_serialization());
     Url::parse(&root).map_err(|error| error.to_string())
@@ -227,7 +265,8 @@ fn certificate_files(dir: &Path) -> Result<Settings, String> {
     let (mut authorities, mut clients) = (Vec::new(), Vec::new());
     for entry in fs::read_dir(dir).map_err(complain)? {
         let name = entry.map_err(complain)?.file_name().to_string_lossy().into_owned();
-        if let Some(stem) = name.strip_suffix(".cert") {
+        if dir.join(&name).is_dir() {
+        } else if let Some(stem) = name.strip_suffix(".cert") {
             let key = Some(format!("{stem}.key")).filter(|key| dir.join(key).exists());
             clients.push(Many::List([name].into_iter().chain(key).collect()));
         } else if name.ends_with(".crt") {

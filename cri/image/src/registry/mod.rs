@@ -6,26 +6,31 @@
 mod challenge;
 mod download;
 mod hosts;
+mod logins;
+mod proxy;
+mod resolve;
 mod retry;
 mod session;
 mod survey;
 mod tls;
 mod token;
 mod transport;
+mod wanted;
 
-use reqwest::Method;
 use tokio::task::spawn_blocking;
 
 use self::session::Session;
 pub use self::survey::Answer;
+use self::wanted::Wanted;
 use crate::error::{Error, ErrorKind, Result};
 use crate::import::Source;
 use crate::layer::{Draft, Job};
 use crate::limits::{self, Limit};
-use crate::manifest::{Descriptor, Document};
-use crate::{Digest, Login, Options, Reference};
+use crate::manifest::Descriptor;
+use crate::{Login, Reference, Store};
 
 pub(crate) struct Registry {
+    store: Store,
     reference: Reference,
     sessions: Vec<Session>,
 }
@@ -40,59 +45,32 @@ enum Need {
 }
 
 impl Registry {
-    pub async fn new(reference: &Reference, login: &Login, options: &Options) -> Result<Self> {
-        let (dirs, name) = (options.registry_config_dirs.clone(), reference.registry().to_owned());
-        let endpoints = spawn_blocking(move || hosts::endpoints(&dirs, &name)).await??;
-        let sessions = endpoints.into_iter().map(|to| Session::new(to, reference, login, options));
-        Ok(Self { reference: reference.clone(), sessions: sessions.collect() })
-    }
-
-    /// The digest that the reference stands for, if the registry tells without sending the
-    /// manifest.
-    pub async fn peek(&self) -> Result<Option<Digest>> {
-        let path = &format!("manifests/{}", self.reference.version());
-        let peek = self.ask(self.need(), |session, is_last| async move {
-            let head = || session.request(Method::HEAD, path, 0);
-            let response = session.backoff(is_last).run(head).await?;
-            let stated = response.headers().get("docker-content-digest");
-            let stated = stated.and_then(|value| value.to_str().ok()?.parse().ok());
-            Ok(self.reference.digest().cloned().or(stated))
-        });
-        match peek.await {
-            // A refusal comes with its reasons only in answer to a GET, and some allow nothing
-            // else.
-            Err(error) if error.kind() != ErrorKind::Unavailable => Ok(None),
-            Err(_) if self.sessions.iter().any(Session::lacks_head) => Ok(None),
-            result => result,
-        }
-    }
-
-    /// The manifest or index that the reference stands for.
-    pub async fn resolve(&self) -> Result<(Digest, Document)> {
-        let path = &format!("manifests/{}", self.reference.version());
-        self.ask(self.need(), |session, is_last| async move {
-            let bytes = session.document(path, limits::MANIFEST, is_last).await?;
-            Ok((self.digest_of(&bytes)?, Document::parse(&bytes)?))
+    pub async fn new(store: &Store, reference: &Reference, login: &Login) -> Result<Self> {
+        let (store, reference, login) = (store.clone(), reference.clone(), login.clone());
+        spawn_blocking(move || {
+            let options = store.options();
+            let mut logins = logins::Logins::new(&reference, &login, options.auth_file.as_deref());
+            let mut sessions = Vec::new();
+            for endpoint in hosts::endpoints(&options.registry_config_dirs, reference.registry())? {
+                let visitor = logins.visitor_of(&endpoint)?;
+                sessions.push(Session::new(endpoint, &reference, visitor, &options));
+            }
+            Ok(Self { store, reference, sessions })
         })
-        .await
-    }
-
-    fn digest_of(&self, manifest: &[u8]) -> Result<Digest> {
-        match self.reference.digest() {
-            Some(digest) => digest.verify(manifest).map(|()| digest.clone()),
-            None => Ok(Digest::of(manifest)),
-        }
+        .await?
     }
 
     fn need(&self) -> Need {
         if self.reference.digest().is_some() { Need::Pull } else { Need::Resolve }
     }
 
-    async fn document(&self, kind: &str, digest: &Digest, limit: Limit) -> Result<Vec<u8>> {
-        let path = &format!("{kind}/{digest}");
+    async fn document(&self, of: &Descriptor, wanted: &Wanted, limit: Limit) -> Result<Vec<u8>> {
+        if let Some(content) = of.embedded() {
+            return Ok(content);
+        }
         self.ask(Need::Pull, |session, is_last| async move {
-            let bytes = session.document(path, limit, is_last).await?;
-            digest.verify(&bytes).map(|()| bytes)
+            let bytes = session.document(wanted, limit, is_last).await?;
+            of.digest.verify(&bytes).map(|()| bytes)
         })
         .await
     }
@@ -142,14 +120,16 @@ impl Source for Registry {
     }
 
     async fn manifest(&self, descriptor: &Descriptor) -> Result<Vec<u8>> {
-        self.document("manifests", &descriptor.digest, limits::MANIFEST).await
+        self.document(descriptor, &Wanted::manifest(descriptor), limits::MANIFEST).await
     }
 
     async fn config(&self, descriptor: &Descriptor) -> Result<Vec<u8>> {
-        self.document("blobs", &descriptor.digest, limits::CONFIG).await
+        let _place = self.store.admit_download().await;
+        self.document(descriptor, &Wanted::blob(descriptor), limits::CONFIG).await
     }
 
     async fn layer(&self, descriptor: &Descriptor, job: Job) -> Result<Draft> {
+        let _place = self.store.admit_download().await;
         self.ask(Need::Pull, |session, is_last| {
             download::unpack(session, descriptor, job.clone(), session.backoff(is_last))
         })

@@ -13,14 +13,15 @@ use tokio::sync::{Mutex, OnceCell};
 use super::Need;
 use super::challenge::Challenge;
 use super::hosts::Endpoint;
+use super::logins::Visitor;
 use super::retry::{Backoff, Fault};
 use super::token::TokenRequest;
 use super::transport::{Transport, origin, redirect};
+use super::wanted::Wanted;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::Limit;
 use crate::login::same_host;
-use crate::manifest::{INDEX_TYPES, MANIFEST_TYPES};
-use crate::{Credentials, Login, Options, Reference};
+use crate::{Credentials, Options, Reference};
 
 const MAX_REDIRECTS: usize = 10;
 /// A token may expire between being issued and being shown, but not again and again.
@@ -34,9 +35,7 @@ enum Hop {
 pub(super) struct Session {
     endpoint: Endpoint,
     reference: Reference,
-    /// Anonymous, unless the pull's login is meant for this endpoint.
-    credentials: Credentials,
-    has_withheld_login: bool,
+    visitor: Visitor,
     pub transport: Transport,
     retry_delay: Duration,
     /// The `Authorization` header for each origin that has asked for one.
@@ -44,27 +43,18 @@ pub(super) struct Session {
     /// Whether an endpoint that is given as HTTP has turned out to speak HTTPS.
     is_upgraded: OnceCell<bool>,
     was_down: AtomicBool,
-    lacks_head: AtomicBool,
 }
 
 impl Session {
     pub fn new(
         endpoint: Endpoint,
         reference: &Reference,
-        login: &Login,
+        visitor: Visitor,
         options: &Options,
     ) -> Self {
-        let registry = reference.registry();
-        let gets_login = login.is_for(endpoint.url.as_str(), registry)
-            || (endpoint.stands_in && login.is_for(registry, registry));
         Self {
             reference: reference.clone(),
-            credentials: if gets_login {
-                login.credentials.clone()
-            } else {
-                Credentials::Anonymous
-            },
-            has_withheld_login: !gets_login && login.credentials != Credentials::Anonymous,
+            visitor,
             transport: Transport::new(
                 endpoint.tls.clone(),
                 endpoint.dial_timeout,
@@ -74,7 +64,6 @@ impl Session {
             authorizations: Mutex::default(),
             is_upgraded: OnceCell::new(),
             was_down: false.into(),
-            lacks_head: false.into(),
             endpoint,
         }
     }
@@ -89,7 +78,7 @@ impl Session {
     }
 
     pub fn has_login(&self) -> bool {
-        self.credentials != Credentials::Anonymous
+        self.visitor.credentials != Credentials::Anonymous
     }
 
     pub fn was_down(&self) -> bool {
@@ -100,33 +89,27 @@ impl Session {
         self.was_down.store(true, Relaxed);
     }
 
-    /// Whether the endpoint has turned down the HEAD method as such.
-    pub fn lacks_head(&self) -> bool {
-        self.lacks_head.load(Relaxed)
-    }
-
     pub fn backoff(&self, is_last_endpoint: bool) -> Backoff {
         Backoff::new(self.retry_delay, is_last_endpoint)
     }
 
     /// Fetches something small enough to hold in memory.
-    pub async fn document(&self, path: &str, limit: Limit, is_last: bool) -> Result<Vec<u8>> {
+    pub async fn document(&self, wanted: &Wanted, limit: Limit, is_last: bool) -> Result<Vec<u8>> {
         let get = || async {
-            self.transport.body(self.request(Method::GET, path, 0).await?).read(limit).await
+            self.transport.body(self.request(Method::GET, wanted, 0).await?).read(limit).await
         };
         self.backoff(is_last).run(get).await
     }
 
-    /// Asks for `path` in the repository, from byte `offset` on. Any status but success is a fault.
+    /// Asks for something in the repository, from byte `offset` on. Any status but success is a fault.
     pub async fn request(
         &self,
         method: Method,
-        path: &str,
+        wanted: &Wanted,
         offset: u64,
     ) -> Result<Response, Fault> {
         let mut headers = HeaderMap::new();
-        let accept = [&INDEX_TYPES[..], &MANIFEST_TYPES, &["*/*"]].concat().join(", ");
-        headers.insert(ACCEPT, header(accept)?);
+        headers.insert(ACCEPT, wanted.accept.clone());
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         if offset > 0 {
             headers.insert(RANGE, header(format!("bytes={offset}-"))?);
@@ -135,7 +118,7 @@ impl Session {
             self.is_upgraded.get_or_try_init(|| self.probe()).await?;
         }
 
-        let home = self.url(path)?;
+        let home = self.url(&wanted.path)?;
         let mut url = home.clone();
         for _ in 0..=MAX_REDIRECTS {
             let is_home = url.origin() == home.origin();
@@ -144,7 +127,7 @@ impl Session {
                 match redirect(&response)? {
                     Some(next) => Ok(Hop::Redirect(next)),
                     None if response.status().is_success() => Ok(Hop::Arrival(response)),
-                    None => Err(self.refusal(response, &method, is_home).await),
+                    None => Err(self.refusal(response, is_home).await),
                 }
             };
             match hop.await {
@@ -157,21 +140,10 @@ impl Session {
         Err(Error::unavailable("too many redirects").into())
     }
 
-    /// Finds out, telling no secret, whether an endpoint that may speak either speaks HTTPS. Such a
-    /// server hangs up on plain HTTP or answers 400, and one that is down fails both ways.
-    async fn probe(&self) -> Result<bool, Fault> {
-        let ping = async |is_secure| {
-            let url =
-                Url::parse(&format!("{}/", self.root(is_secure))).map_err(Error::unavailable)?;
-            self.transport.send(self.transport.request(Method::GET, &url).await?).await
-        };
-        match ping(false).await {
-            Ok(response) => Ok(response.status() == StatusCode::BAD_REQUEST),
-            Err(fault) => ping(true).await.map(|_| true).map_err(|secure| match fault {
-                Fault::Passing(error, _) => secure.during(format!("{error}; with TLS")),
-                refused => refused,
-            }),
-        }
+    /// Finds out, telling no secret, whether an endpoint that may speak either speaks HTTPS.
+    async fn probe(&self) -> Result<bool> {
+        let url = Url::parse(&format!("{}/", self.root(true))).map_err(Error::unavailable)?;
+        self.transport.speaks_tls(&url).await
     }
 
     fn root(&self, is_upgraded: bool) -> String {
@@ -191,8 +163,8 @@ impl Session {
         Ok(url)
     }
 
-    /// One hop, with any challenges on the way. Only the endpoint itself, and no host that it
-    /// redirects to, gets the credentials and the configured headers.
+    /// One hop, with any challenges on the way. Only the endpoint itself and its token service, and
+    /// no host that it redirects to, get the credentials and the configured headers.
     async fn exchange(
         &self,
         method: &Method,
@@ -200,7 +172,6 @@ impl Session {
         headers: &HeaderMap,
         is_home: bool,
     ) -> Result<Response, Fault> {
-        let credentials = if is_home { &self.credentials } else { &Credentials::Anonymous };
         let mut authorization = self.authorizations.lock().await.get(&origin(url)).cloned();
         let mut challenges = 0;
         loop {
@@ -218,7 +189,7 @@ impl Session {
                 return Ok(response);
             }
             let challenge = Challenge::of(response.headers());
-            match self.authorize(url, challenge, credentials, authorization.as_ref()).await? {
+            match self.authorize(url, challenge, is_home, authorization.as_ref()).await? {
                 renewed @ Some(_) if renewed != authorization => authorization = renewed,
                 _ => return Ok(response),
             }
@@ -231,9 +202,13 @@ impl Session {
         &self,
         url: &Url,
         challenge: Option<Challenge>,
-        credentials: &Credentials,
+        is_home: bool,
         refused: Option<&String>,
     ) -> Result<Option<String>, Fault> {
+        let (credentials, headers) = match is_home {
+            true => (&self.visitor.credentials, self.endpoint.headers.clone()),
+            false => (&Credentials::Anonymous, HeaderMap::new()),
+        };
         let mut authorizations = self.authorizations.lock().await;
         if let Some(newer) = authorizations.get(&origin(url)).filter(|one| Some(*one) != refused) {
             return Ok(Some(newer.clone()));
@@ -247,6 +222,7 @@ impl Session {
                     challenger: url,
                     repository: self.reference.repository(),
                     credentials,
+                    headers,
                     secrets: &self.secrets(&authorizations),
                 };
                 format!("Bearer {}", request.send().await?)
@@ -260,21 +236,16 @@ impl Session {
         Ok(Some(authorization))
     }
 
-    async fn refusal(&self, response: Response, method: &Method, is_home: bool) -> Fault {
-        if method == Method::HEAD && matches!(response.status().as_u16(), 400 | 405 | 501) {
-            self.lacks_head.store(true, Relaxed);
-        }
+    async fn refusal(&self, response: Response, is_home: bool) -> Fault {
+        let status = response.status().as_u16();
         let secrets = self.secrets(&*self.authorizations.lock().await);
         match self.transport.refusal(response, &secrets).await {
             Fault::Final(error) if error.kind() == ErrorKind::Denied && is_home => {
-                let who = match (&self.credentials, self.has_withheld_login) {
-                    (_, true) => "without credentials, as those given are for another host",
-                    (Credentials::Anonymous, _) => "without credentials",
-                    _ => "with the credentials given",
-                };
-                Error::new(ErrorKind::Denied, format!("{error} {who}")).into()
+                let message = format!("{error} {}", self.visitor.words);
+                Error::new(ErrorKind::Denied, message).with_status(status).into()
             }
-            fault => fault,
+            Fault::Final(error) => error.with_status(status).into(),
+            passing => passing,
         }
     }
 
@@ -284,7 +255,7 @@ impl Session {
         let headers = authorizations.values().map(String::as_str).chain(configured);
         let mut secrets: Vec<_> =
             headers.filter_map(|value| value.rsplit(' ').next()).map(str::to_owned).collect();
-        secrets.extend(match &self.credentials {
+        secrets.extend(match &self.visitor.credentials {
             Credentials::Anonymous => vec![],
             Credentials::Password { username, password } => {
                 vec![password.clone(), basic(username, password)]

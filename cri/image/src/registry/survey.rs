@@ -5,8 +5,7 @@ use futures_util::future::join_all;
 use super::Registry;
 use super::session::Session;
 use crate::error::{Error, Result};
-use crate::manifest::Document;
-use crate::{Digest, Login, Reference, Store, limits};
+use crate::{Digest, Login, Reference, Store};
 
 /// One endpoint, and what it says of an image.
 #[derive(Debug)]
@@ -25,19 +24,14 @@ impl Store {
     /// Asks each endpoint for the manifest, also those that a pull would not get to. They are
     /// listed in the order in which it tries them. Nothing is stored.
     pub async fn survey(&self, reference: &Reference, login: &Login) -> Result<Vec<Answer>> {
-        let registry = Registry::new(reference, login, &self.options()).await?;
+        let registry = Registry::new(self, reference, login).await?;
         Ok(join_all(registry.sessions.iter().map(|session| registry.answer_of(session))).await)
     }
 }
 
 impl Registry {
     async fn answer_of(&self, session: &Session) -> Answer {
-        let ask = async {
-            let path = format!("manifests/{}", self.reference.version());
-            let bytes = session.document(&path, limits::MANIFEST, false).await?;
-            Document::parse(&bytes)?;
-            self.digest_of(&bytes)
-        };
+        let ask = async { Ok(self.get(session, false).await?.0) };
         let outcome = if session.serves(self.need()) { Some(ask.await) } else { None };
         Answer {
             endpoint: session.to_string(),

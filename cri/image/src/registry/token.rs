@@ -1,6 +1,9 @@
 //! Gets a bearer token from the service that a registry's challenge names.
 
-use reqwest::{Method, Response, Url};
+use std::collections::BTreeSet;
+
+use reqwest::header::{AUTHORIZATION, HOST, HeaderMap};
+use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::Deserialize;
 
 use super::challenge::TokenService;
@@ -19,18 +22,20 @@ pub(super) struct TokenRequest<'a> {
     pub challenger: &'a Url,
     pub repository: &'a str,
     pub credentials: &'a Credentials,
+    /// Those that hosts.toml gives the registry.
+    pub headers: HeaderMap,
     pub secrets: &'a [String],
 }
 
 /// Expiry is not read: a token is used until it is refused.
 #[derive(Deserialize)]
 struct Answer {
-    token: Option<String>,
-    access_token: Option<String>,
+    token: String,
+    access_token: String,
 }
 
 impl TokenRequest<'_> {
-    pub async fn send(&self) -> Result<String, Fault> {
+    pub async fn send(mut self) -> Result<String, Fault> {
         let realm = self.challenger.join(&self.service.realm).ok();
         let realm =
             realm.filter(|url| url.scheme().starts_with("http") && !self.service.realm.is_empty());
@@ -40,11 +45,16 @@ impl TokenRequest<'_> {
         token.map_err(|fault| fault.during(format!("token service {}", origin(&realm))))
     }
 
-    async fn fetch(&self, realm: &Url) -> Result<String, Fault> {
-        let is_downgrade = self.challenger.scheme() == "https" && realm.scheme() == "http";
-        if is_downgrade && !is_loopback(realm) && *self.credentials != Credentials::Anonymous {
-            let message = "refusing to send an HTTPS registry's credentials over plain HTTP";
-            return Err(Error::new(ErrorKind::Denied, message).into());
+    async fn fetch(&mut self, realm: &Url) -> Result<String, Fault> {
+        if self.challenger.scheme() == "https" && realm.scheme() == "http" && !is_loopback(realm) {
+            if *self.credentials != Credentials::Anonymous {
+                let message = "refusing to send an HTTPS registry's credentials over plain HTTP";
+                return Err(Error::new(ErrorKind::Denied, message).into());
+            }
+            self.headers.clear();
+        }
+        if realm.origin() != self.challenger.origin() {
+            self.headers.remove(HOST);
         }
         let response = self.exchange(realm).await?;
         if !response.status().is_success() {
@@ -57,39 +67,75 @@ impl TokenRequest<'_> {
             });
         }
         let body = self.transport.body(response).read(limits::TOKEN).await?;
-        let answer = serde_json::from_slice::<Answer>(&body).into_iter();
-        let mut tokens = answer.flat_map(|answer| [answer.access_token, answer.token]).flatten();
-        let token = tokens.find(|token| !token.is_empty());
+        let answer = davit_lenient::parse::<Answer>(&body)
+            .map_err(|error| Error::unavailable(format!("its answer holds no token: {error}")))?;
+        let token = [answer.access_token, answer.token].into_iter().find(|one| !one.is_empty());
         token.ok_or_else(|| Error::unavailable("its answer holds no token").into())
     }
 
-    /// A password goes in a GET, which every service knows. An identity token needs OAuth's POST.
+    /// A secret goes in OAuth's POST first, as under containerd. Services that lack it fail in all
+    /// manner of ways, and know the older GET.
     async fn exchange(&self, realm: &Url) -> Result<Response, Fault> {
-        let own_scope = format!("repository:{}:pull", self.repository);
-        let others = self.service.scope.split_whitespace().filter(|scope| *scope != own_scope);
-        let scopes: Vec<_> = others.chain([own_scope.as_str()]).collect();
-        let service = self.service.service.as_deref().map(|service| ("service", service));
-
-        let mut url = realm.clone();
-        if !matches!(self.credentials, Credentials::IdentityToken(_)) {
-            let scopes = scopes.iter().map(|scope| ("scope", *scope));
-            url.query_pairs_mut().extend_pairs(service).extend_pairs(scopes);
+        let (mut form, username, secret) = match self.credentials {
+            Credentials::Password { username, password } => {
+                let form =
+                    [("grant_type", "password"), ("password", password), ("username", username)];
+                (form.to_vec(), username.as_str(), password)
+            }
+            Credentials::IdentityToken(token) => {
+                (vec![("grant_type", "refresh_token"), ("refresh_token", token)], "", token)
+            }
+            _ => return self.follow(Method::GET, &self.query(realm), |request| request).await,
+        };
+        let scope = Vec::from_iter(self.scopes()).join(" ");
+        let service = self.service.service.as_deref().unwrap_or_default();
+        form.extend([("client_id", "davit"), ("scope", &scope), ("service", service)]);
+        form.sort_unstable();
+        let posted = self.follow(Method::POST, realm, |request| request.form(&form)).await;
+        let posted = match posted {
+            Ok(response) if response.status().is_success() => return Ok(response),
+            refused => refused,
+        };
+        let log_in = |request: RequestBuilder| request.basic_auth(username, Some(secret));
+        match self.follow(Method::GET, &self.query(realm), log_in).await {
+            // For an identity token it is the POST's answer that says what is wrong.
+            Ok(response) if username.is_empty() && !response.status().is_success() => posted,
+            got => got,
         }
+    }
+
+    fn scopes(&self) -> BTreeSet<String> {
+        let asked = self.service.scope.split_whitespace().map(str::to_owned);
+        asked.chain([format!("repository:{}:pull", self.repository)]).collect()
+    }
+
+    fn query(&self, realm: &Url) -> Url {
+        let mut url = realm.clone();
+        let scopes = self.scopes().into_iter().map(|scope| ("scope", scope));
+        let service = self.service.service.as_deref().map(|service| ("service", service));
+        url.query_pairs_mut().extend_pairs(scopes).extend_pairs(service);
+        url
+    }
+
+    /// Sends a request and follows its redirects. Another origin gets a bare GET.
+    async fn follow(
+        &self,
+        method: Method,
+        start: &Url,
+        add_secret: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response, Fault> {
+        let mut headers = self.headers.clone();
+        if method == Method::GET && *self.credentials != Credentials::Anonymous {
+            headers.remove(AUTHORIZATION);
+        }
+        let mut url = start.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let is_home = url.origin() == realm.origin();
-            let request = match self.credentials {
-                Credentials::IdentityToken(token) if is_home => {
-                    let scope = scopes.join(" ");
-                    let mut form = vec![("grant_type", "refresh_token"), ("client_id", "davit")];
-                    form.extend([("refresh_token", token.as_str()), ("scope", &scope)]);
-                    form.extend(service);
-                    self.transport.request(Method::POST, &url).await?.form(&form)
-                }
-                Credentials::Password { username, password } if is_home => {
-                    let request = self.transport.request(Method::GET, &url).await?;
-                    request.basic_auth(username, Some(password))
-                }
-                _ => self.transport.request(Method::GET, &url).await?,
+            let request = if url.origin() == start.origin() {
+                add_secret(
+                    self.transport.request(method.clone(), &url).await?.headers(headers.clone()),
+                )
+            } else {
+                self.transport.request(Method::GET, &url).await?
             };
             let response = self.transport.send(request).await?;
             match redirect(&response)? {

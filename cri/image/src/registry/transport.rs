@@ -1,22 +1,26 @@
 //! Single HTTP exchanges: no redirect is followed, and no wait on the network is unbounded.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use bytes::Bytes;
 use reqwest::header::LOCATION;
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 
 use super::hosts::is_loopback;
+use super::proxy::Proxy;
 use super::retry::{Fault, retry_after};
 use super::tls::{self, Tls};
 use crate::error::{Error, ErrorKind, Result, Trouble, excerpt};
 use crate::limits::Limit;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
+/// A server that speaks only HTTP may take a TLS handshake for the start of a request, and wait.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A body that yields less than this in one stall timeout has stalled.
 pub(super) const STRIDE: u64 = 64 << 10;
 const REFUSAL: Limit = Limit::new(64 << 10, "bytes in a refusal");
@@ -25,8 +29,15 @@ pub(super) struct Transport {
     tls: Tls,
     dial_timeout: Duration,
     stall_timeout: Duration,
-    /// For loopback, which no proxy can reach: one without TLS and one with. Then one for the rest.
-    clients: [OnceCell<Client>; 3],
+    clients: Mutex<HashMap<Route, Client>>,
+}
+
+/// What decides how a connection is made.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Route {
+    proxy: Option<Proxy>,
+    has_tls: bool,
+    is_loopback: bool,
 }
 
 impl Transport {
@@ -36,36 +47,66 @@ impl Transport {
     }
 
     pub async fn request(&self, method: Method, url: &Url) -> Result<RequestBuilder> {
-        let index = if is_loopback(url) { usize::from(url.scheme() == "https") } else { 2 };
-        let client = self.clients[index].get_or_try_init(|| async {
-            let tls = self.tls.clone();
-            let tls = if index == 0 {
-                tls::unused()
-            } else {
-                spawn_blocking(move || tls.load(index == 1)).await?
-            };
-            let builder = Client::builder()
-                .tls_backend_preconfigured(tls?)
-                .user_agent(concat!("davit/", env!("CARGO_PKG_VERSION")))
-                .redirect(reqwest::redirect::Policy::none())
-                .connect_timeout(self.dial_timeout);
-            let builder = if is_loopback(url) { builder.no_proxy() } else { builder };
-            builder.build().map_err(|error| Error::unavailable(root_cause(error)))
-        });
-        Ok(client.await?.request(method, url.clone()))
+        let proxy = Proxy::between(url)?;
+        let has_tls = proxy.iter().map(|to| &to.url).chain([url]).any(|to| to.scheme() == "https");
+        let route = Route { proxy, has_tls, is_loopback: is_loopback(url) };
+        let mut clients = self.clients.lock().await;
+        let client = match clients.get(&route) {
+            Some(client) => client.clone(),
+            None => self.client(&route).await?,
+        };
+        Ok(clients.entry(route).or_insert(client).request(method, url.clone()))
+    }
+
+    async fn client(&self, route: &Route) -> Result<Client> {
+        let (tls, is_loopback) = (self.tls.clone(), route.is_loopback);
+        let tls = match route.has_tls {
+            true => spawn_blocking(move || tls.load(is_loopback)).await??,
+            false => tls::unused()?,
+        };
+        let builder = Client::builder()
+            .tls_backend_preconfigured(tls)
+            .user_agent(concat!("davit/", env!("CARGO_PKG_VERSION")))
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(self.dial_timeout);
+        let builder = match &route.proxy {
+            Some(proxy) => reqwest::Proxy::all(proxy.url.clone()).map(|proxy| builder.proxy(proxy)),
+            None => Ok(builder.no_proxy()),
+        };
+        builder.and_then(|builder| builder.build()).map_err(|e| Error::unavailable(root_cause(e)))
     }
 
     pub async fn send(&self, request: RequestBuilder) -> Result<Response, Fault> {
-        match timeout(self.stall_timeout, request.send()).await {
-            Ok(Ok(response)) => Ok(response),
-            Ok(Err(error)) if error.is_connect() => {
-                let trouble = is_about_certificate(&error).then_some(Trouble::Certificate);
-                let message = format!("cannot connect: {}", root_cause(error));
-                Err(Error::unavailable(message).because(trouble).into())
+        let (client, request) = request.build_split();
+        let request = request.map_err(|error| Error::unavailable(root_cause(error)))?;
+        let through = through(request.url());
+        let error = match timeout(self.stall_timeout, client.execute(request)).await {
+            Ok(Ok(response)) => return Ok(response),
+            Ok(Err(error)) => error,
+            Err(_) => {
+                return Err(Fault::passing(format!(
+                    "no answer in {:?}{through}",
+                    self.stall_timeout
+                )));
             }
-            Ok(Err(error)) => Err(Fault::passing(root_cause(error))),
-            Err(_) => Err(Fault::passing(format!("no answer in {:?}", self.stall_timeout))),
+        };
+        // TLS 1.3 tells of a refused client certificate only once the connection is made.
+        let of_tls = tls::cause(&error);
+        if error.is_connect() || matches!(of_tls, Some(rustls::Error::AlertReceived(_))) {
+            let is_untrusted = matches!(of_tls, Some(rustls::Error::InvalidCertificate(_)));
+            let error =
+                Error::unavailable(format!("cannot connect{through}: {}", root_cause(error)));
+            return Err(error.because(is_untrusted.then_some(Trouble::Certificate)).into());
         }
+        Err(Fault::passing(root_cause(error) + &through))
+    }
+
+    /// Whether there is a TLS server at an HTTPS URL, be it one that we cannot use.
+    pub async fn speaks_tls(&self, url: &Url) -> Result<bool> {
+        let ping = self.request(Method::GET, url).await?.timeout(PROBE_TIMEOUT).send().await;
+        Ok(ping.err().is_none_or(|error| {
+            !matches!(tls::cause(&error), None | Some(rustls::Error::InvalidMessage(_)))
+        }))
     }
 
     pub fn body(&self, response: Response) -> Body {
@@ -75,13 +116,16 @@ impl Transport {
     /// Puts a failure status into words, with the server's reason unless that repeats a secret.
     pub async fn refusal(&self, response: Response, secrets: &[String]) -> Fault {
         let (status, wait) = (response.status(), retry_after(response.headers()));
+        // What comes over HTTPS is the server's own word, but a proxy may answer in plain HTTP.
+        let url = response.url();
+        let through = if url.scheme() == "http" { through(url) } else { String::new() };
         let body = self.body(response).read(REFUSAL).await.unwrap_or_default();
-        let reason = serde_json::from_slice(&body).ok().and_then(Reasons::first);
+        let reason = davit_lenient::parse(&body).ok().and_then(Reasons::first);
         let is_safe =
             |text: &String| secrets.iter().all(|one| one.is_empty() || !text.contains(one));
         let message = match reason.filter(is_safe) {
-            Some(reason) => format!("{status} ({})", excerpt(reason)),
-            None => status.to_string(),
+            Some(reason) => format!("{status} ({}){through}", excerpt(reason)),
+            None => format!("{status}{through}"),
         };
         match status.as_u16() {
             401 | 403 => Error::new(ErrorKind::Denied, message).into(),
@@ -98,15 +142,16 @@ impl Transport {
 /// The error formats of registries and of token services.
 #[derive(Deserialize)]
 struct Reasons {
-    #[serde(default)]
     errors: Vec<Reasons>,
-    #[serde(alias = "details", alias = "error_description")]
     message: Option<String>,
+    details: Option<String>,
+    error_description: Option<String>,
 }
 
 impl Reasons {
     fn first(self) -> Option<String> {
-        self.message.or_else(|| self.errors.into_iter().find_map(Self::first))
+        let own = self.message.or(self.details).or(self.error_description);
+        own.or_else(|| self.errors.into_iter().find_map(Self::first))
     }
 }
 
@@ -126,14 +171,16 @@ pub(super) fn origin(url: &Url) -> String {
     url.origin().ascii_serialization()
 }
 
-fn is_about_certificate(error: &(dyn std::error::Error + 'static)) -> bool {
-    // An I/O error's `source` passes over the error that it wraps.
-    let wrapped = error.downcast_ref().and_then(std::io::Error::get_ref).map(|inner| inner as _);
-    matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_)))
-        || wrapped.or(error.source()).is_some_and(is_about_certificate)
+/// For a message: the proxy on the way to `url`, or nothing.
+fn through(url: &Url) -> String {
+    let proxy = Proxy::between(url).ok().flatten();
+    proxy.map(|proxy| format!(" through {proxy}")).unwrap_or_default()
 }
 
 fn root_cause(error: reqwest::Error) -> String {
+    if let Some(failure) = tls::cause(&error) {
+        return tls::describe(failure);
+    }
     let error = error.without_url();
     let mut cause: &dyn std::error::Error = &error;
     while let Some(deeper) = cause.source() {

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod disk;
+mod downloads;
 mod janitor;
 mod lease;
 mod shares;
@@ -17,6 +18,7 @@ use tokio::task::spawn_blocking;
 use self::catalog::Catalog;
 use self::disk::{Disk, LayerRecord};
 pub(crate) use self::disk::{Identity, ImageRecord};
+use self::downloads::Downloads;
 pub(crate) use self::janitor::{Janitor, Scratch};
 pub use self::lease::Lease;
 pub use self::shares::Shares;
@@ -62,6 +64,7 @@ struct Shared {
     options: Mutex<Arc<Options>>,
     janitor: Janitor,
     turns: Turns,
+    downloads: Downloads,
     /// Never held across a disk operation.
     catalog: Mutex<Catalog>,
     /// Held while image records change, so that disk and catalog see changes in one order.
@@ -88,6 +91,7 @@ impl Store {
             leftovers: Mutex::new(disk.leftovers()?),
             janitor: Janitor::start(disk.clone())?,
             turns: Turns::default(),
+            downloads: Downloads::default(),
             writing: Mutex::default(),
             disk,
             options: Mutex::new(options.into()),
@@ -164,6 +168,11 @@ impl Store {
 
     pub(crate) fn options(&self) -> Arc<Options> {
         lock(&self.0.options).clone()
+    }
+
+    /// Waits until one more blob may be downloaded, which holds until the result is dropped.
+    pub(crate) async fn admit_download(&self) -> impl Send + use<> {
+        self.0.downloads.enter(self.options().max_downloads).await
     }
 
     pub(crate) fn janitor(&self) -> &Janitor {

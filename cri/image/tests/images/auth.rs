@@ -33,17 +33,19 @@ pub fn basic(request: &Request, reply: Reply) -> Reply {
 
 #[tokio::test]
 async fn each_kind_of_credentials_gets_its_token_in_its_own_way() {
-    let query = "/token?service=svc&scope=repository%3Ateam%2Fapp%3Apull";
-    let form = "grant_type=refresh_token&client_id=davit&refresh_token=r%26\
-                &scope=repository%3Ateam%2Fapp%3Apull&service=svc";
+    let query = "/token?scope=repository%3Ateam%2Fapp%3Apull&service=svc";
+    let scope = "scope=repository%3Ateam%2Fapp%3Apull&service=svc";
+    let login =
+        &format!("client_id=davit&grant_type=password&password=secret&{scope}&username=alice");
+    let refresh = &format!("client_id=davit&grant_type=refresh_token&refresh_token=r%26&{scope}");
     for (credentials, expected) in [
         (Credentials::Anonymous, vec![["GET", query, "", ""]]),
-        (password("alice", "secret").credentials, vec![["GET", query, ALICE, ""]]),
-        (Credentials::IdentityToken("r&".into()), vec![["POST", "/token", "", form]]),
+        (password("alice", "secret").credentials, vec![["POST", "/token", "", login]]),
+        (Credentials::IdentityToken("r&".into()), vec![["POST", "/token", "", refresh]]),
         (Credentials::RegistryToken("good".into()), vec![]),
     ] {
         let registry = bearer(&Fixture::hello("x"), |request| match request.method.as_str() {
-            "GET" => Reply::new(200, r#"{"token": "good", "access_token": ""}"#),
+            "GET" => Reply::new(200, r#"{"Token": "good", "access_token": null}"#),
             _ => Reply::new(200, r#"{"access_token": "good", "expires_in": "soon"}"#),
         });
         Node::new().pull_as(&registry.name(), &Login { credentials, server: None }).await.unwrap();
@@ -53,6 +55,44 @@ async fn each_kind_of_credentials_gets_its_token_in_its_own_way() {
             asked.iter().map(|it| [&it.method, &it.target, it.header("authorization"), &it.body]);
         assert_eq!(asked.collect::<Vec<_>>(), expected);
     }
+}
+
+#[tokio::test]
+async fn a_password_goes_in_a_get_to_a_service_that_lacks_oauth() {
+    let registry = bearer(&Fixture::hello("x"), |request| match request.method.as_str() {
+        "GET" => basic(request, Reply::new(200, r#"{"token": "good"}"#)),
+        _ => Reply::new(404, ""),
+    });
+    Node::new().pull_as(&registry.name(), &password("alice", "secret")).await.unwrap();
+    let methods: Vec<_> = registry.requests("/token").into_iter().map(|it| it.method).collect();
+    assert_eq!(methods, ["POST", "GET"]);
+}
+
+#[tokio::test]
+async fn the_headers_of_hosts_toml_reach_the_token_service_but_not_where_it_redirects() {
+    let fixture = Fixture::hello("x");
+    let issuer = Scripted::serving(&fixture).script(|_, _| Reply::new(200, r#"{"token": "good"}"#));
+    let location = issuer.url();
+    let service = Scripted::serving(&fixture)
+        .script(move |request, _| basic(request, Reply::new(302, "").with("Location", &location)));
+    let challenge = format!(r#"Bearer realm="{}/token""#, service.url());
+    let registry = Scripted::serving(&fixture).script(move |request, reply| {
+        match request.header("authorization") {
+            "Bearer good" => reply,
+            _ => Reply::new(401, "").with("WWW-Authenticate", &challenge),
+        }
+    });
+    let node = Node::new();
+    node.configure(
+        &registry.host,
+        &format!("[header]\nAuthorization = '{ALICE}'\nx-team = 'blue'"),
+    );
+
+    assert_eq!(node.pull(&registry.name()).await.unwrap().id, fixture.id);
+
+    assert_eq!(service.requests("/token")[0].header("x-team"), "blue");
+    let beyond = &issuer.requests("")[0];
+    assert_eq!((beyond.header("authorization"), beyond.header("x-team")), ("", ""));
 }
 
 #[tokio::test]

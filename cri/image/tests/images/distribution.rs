@@ -37,8 +37,13 @@ struct Registry {
 
 impl Registry {
     fn start(settings: &[&str]) -> Self {
+        Self::start_after("", settings)
+    }
+
+    /// The script may replace the usual certificates.
+    fn start_after(script: &str, settings: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        run(SECRETS, dir.path());
+        run(&format!("{SECRETS}\n{script}"), dir.path());
         let storage = format!("storage: {{filesystem: {{rootdirectory: {:?}}}}}", dir.path());
         let config =
             format!("version: 0.1\n{storage}\nhttp:\n  addr: 127.0.0.1:0\n{}", settings.join("\n"));
@@ -184,6 +189,51 @@ async fn a_self_signed_server_is_trusted_by_its_own_certificate_and_name_only() 
 }
 
 #[tokio::test]
+async fn certificates_are_judged_as_by_go_and_a_refusal_is_told_in_words() {
+    let authority = |flags| format!("$new -subj /CN=ca -keyout ca.key -out ca.crt {flags}");
+    let server = |flags| {
+        format!(
+            "$new -subj /CN=s -keyout server.key -out server.crt -CA ca.crt -CAkey ca.key {flags}"
+        )
+    };
+    let (p521, as_ca) = ("-pkeyopt ec_paramgen_curve:P-521", "-addext basicConstraints=CA:TRUE");
+    let critical = "-addext basicConstraints=critical,CA:TRUE,pathlen:1";
+    let only_elsewhere = "-addext 'nameConstraints=permitted;IP:10.0.0.0/255.0.0.0'";
+    let expired = "openssl x509 -x509toreq -in server.crt -key server.key -copy_extensions copy |
+        openssl x509 -req -CA ca.crt -CAkey ca.key -copy_extensions copy -days -1 -out old.crt
+        mv old.crt server.crt";
+    for (script, refusal) in [
+        (vec![authority(p521), server("-sha512 -addext basicConstraints=CA:FALSE")], ""),
+        (vec![authority(p521), server(p521)], ""),
+        (vec![server("-sha512")], ""),
+        (vec![server(as_ca)], ""),
+        (vec![server(critical)], ""),
+        (vec![server(as_ca), authority("")], "was not signed by the key of the trusted authority"),
+        (vec![server(as_ca), "cp other.crt ca.crt".into()], "this node does not trust"),
+        (vec![authority(only_elsewhere), server(as_ca)], "is not acceptable"),
+        (vec![server("-addext extendedKeyUsage=clientAuth")], "is not meant for a server"),
+        (vec![server(as_ca), expired.into()], "its certificate is not valid at this time"),
+        (vec![server("-sha1")], "such as with SHA-1"),
+        (
+            vec!["new=${new%.1}.2".into(), server("")],
+            "not for 127.0.0.1: its alternative names are [127.0.0.2]",
+        ),
+    ] {
+        let (node, registry) = (Node::new(), Registry::start_after(&script.join("\n"), &[TLS]));
+        let trusting = format!("server = '{}'\nca = {}", registry.host, registry.file("ca.crt"));
+        node.configure(&registry.host, &trusting);
+        let outcome = node.pull(&format!("{}/app", registry.host)).await;
+        match refusal {
+            "" => assert_fails(outcome, ErrorKind::NotFound, "manifest unknown"),
+            words => assert_fails(outcome, ErrorKind::Unavailable, words),
+        };
+    }
+    let (node, plain) = (Node::new(), Registry::start(&[]));
+    node.configure("_default", &format!("server = '{}'", plain.host));
+    assert_fails(node.pull("app").await, ErrorKind::Unavailable, "it does not speak TLS");
+}
+
+#[tokio::test]
 async fn the_systems_roots_are_trusted() {
     if let Some(name) = rerun_argument() {
         let node = Node::new();
@@ -220,6 +270,9 @@ async fn client_certificates_come_from_hosts_toml_or_from_dockers_layout() {
     assert_eq!(node.pull(&name).await.unwrap().id, fixture.id);
 
     let dir = node.path("certs.d").join(&registry.host);
-    run(&format!("rm hosts.toml; cp {}/* .", registry.file("pusher")), Path::new(&dir));
+    run(
+        &format!("rm hosts.toml; cp {}/* .; mkdir old.crt", registry.file("pusher")),
+        Path::new(&dir),
+    );
     assert_eq!(node.pull(&name).await.unwrap().id, fixture.id);
 }

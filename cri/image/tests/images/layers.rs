@@ -225,6 +225,7 @@ async fn compression_is_told_by_content_and_read_to_its_end() {
         (tar.clone(), &tar),
         ([gzip(front), gzip(back), gzip(b"")].concat(), &tar),
         ([skippable.clone(), zstd(front), zstd(back), skippable].concat(), &tar),
+        ([gzip(front), gzip(back), vec![0; 512]].concat(), &tar),
         (gzip(&unpadded), &unpadded),
     ] {
         let node = Node::new();

@@ -42,11 +42,77 @@ async fn an_unchanged_image_costs_one_head_request_where_the_registry_allows_it(
     let image = node.pull(&registry.name()).await.unwrap();
     assert_eq!(node.pull(&registry.name()).await.unwrap(), image);
     let methods: Vec<_> = registry.requests("/team/").into_iter().map(|it| it.method).collect();
-    assert_eq!(methods, ["GET", "GET", "GET", "HEAD"]);
+    assert_eq!(methods, ["HEAD", "GET", "GET", "GET", "HEAD"]);
 
     let registry =
         registry.script(|it, reply| if it.method == "HEAD" { Reply::new(405, "") } else { reply });
     assert_eq!(node.pull(&registry.name()).await.unwrap(), image);
+}
+
+#[tokio::test]
+async fn a_registry_need_not_answer_a_head_request_or_state_a_digest() {
+    let fixture = Fixture::hello("x");
+    for status in [200, 400, 403, 404, 405, 501] {
+        let registry = Scripted::serving(&fixture).script(move |it, reply| {
+            if it.method == "HEAD" { Reply::new(status, "") } else { reply }
+        });
+        let image = Node::new().pull(&registry.name()).await.unwrap();
+        assert_eq!(image.digests, [format!("{}/team/app@{}", registry.host, fixture.digest())]);
+    }
+}
+
+#[tokio::test]
+async fn an_entry_that_needs_a_feature_of_the_host_is_passed_over() {
+    let (plain, special) = (Fixture::hello("plain"), Fixture::hello("special"));
+    let needy = |it: &mut Value| it["manifests"][0]["platform"]["os.features"] = json!(["erofs"]);
+    let index = Fixture::index(&[(ARCHITECTURE, &special), (ARCHITECTURE, &plain)]).edit(needy);
+    assert_eq!(Node::new().pull_fixture(&index).await.unwrap().id, plain.id);
+    let only = Fixture::index(&[(ARCHITECTURE, &special)]).edit(needy);
+    assert_fails(Node::new().pull_fixture(&only).await, ErrorKind::NotFound, "+erofs]");
+}
+
+#[tokio::test]
+async fn content_that_a_descriptor_carries_is_used_if_it_has_the_digest() {
+    for (data, is_fetched) in [("e30=", false), ("e30K", true)] {
+        let fixture = Fixture::configured(b"{}").edit(|it| it["config"]["data"] = data.into());
+        let registry = Scripted::serving(&fixture);
+        assert_eq!(Node::new().pull(&registry.name()).await.unwrap().id, fixture.id);
+        assert_eq!(registry.requests("/blobs/").len(), usize::from(is_fetched));
+    }
+}
+
+#[tokio::test]
+async fn names_match_in_any_case_in_an_index_and_a_manifest() {
+    let shout = |it: &mut Value| {
+        let mut text = it.to_string();
+        for key in ["manifests", "platform", "architecture", "layers", "config", "digest", "size"] {
+            text = text.replace(&format!("\"{key}\":"), &format!("\"{}\":", key.to_uppercase()));
+        }
+        *it = text.parse().unwrap();
+    };
+    let (node, own) = (Node::new(), Fixture::hello("own").edit(shout));
+    let index = Fixture::index(&[("s390x", &Fixture::hello("other")), (ARCHITECTURE, &own)]);
+    let image = node.pull_fixture(&index.edit(shout)).await.unwrap();
+    assert_eq!(node.mount(&image).read("hello"), "own");
+}
+
+/// What admitted the image read it in Go, and the user that it saw must be the one that runs.
+#[tokio::test]
+async fn a_configuration_means_what_it_does_to_go() {
+    let node = Node::new();
+    for config in [
+        &br#"{"CONFIG": {"uSeR": "7"}, "rootfS": {"Diff_IDs": null}}"#[..],
+        br#"{"config": {"user": "0", "User": "7"}}"#,
+        br#"{"config": {"User": "0", "User": "7", "user": null}}"#,
+        br#"{"config": {"User": "7"}, "Config": {"Env": [null]}, "os": null}"#,
+        b"{\"config\": {\"User\": \"7\", \"Labels\": {\"by\": \"Ren\xe9 \\udce9\"}}}",
+    ] {
+        let image = node.pull_fixture(&Fixture::configured(config)).await.unwrap();
+        assert_eq!(image.config.user, "7", "{}", config.escape_ascii());
+    }
+    let layered = json!({"rootfS": {"diff_ids": [Digest::of(b"")]}}).to_string();
+    let outcome = node.pull_fixture(&Fixture::configured(layered.as_bytes())).await;
+    assert_fails(outcome, ErrorKind::Corrupt, "the configuration 1");
 }
 
 #[tokio::test]
@@ -75,7 +141,9 @@ async fn every_digest_is_checked() {
 #[tokio::test]
 async fn a_document_that_is_no_image_is_refused_saying_what_it_is() {
     type Change = fn(&mut Value);
-    let cases: [(Change, _); 8] = [
+    let cases: [(Change, _); 10] = [
+        (|it| it["Manifests"] = json!([]), "both an index and a manifest"),
+        (|it| it["layers"][0]["size"] = "1".into(), "layers[0].size: expected u64, found a string"),
         (|it| it["manifests"] = json!([]), "both an index and a manifest"),
         (|it| it["mediaType"] = INDEX.into(), "both an index and a manifest"),
         (|it| *it = json!({"schemaVersion": 1, "fsLayers": []}), "schema 1"),

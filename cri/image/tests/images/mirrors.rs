@@ -3,7 +3,8 @@
 use davit_image::{ErrorKind, Login};
 
 use crate::auth::basic;
-use crate::harness::{Fixture, Node, Reply, Scripted, assert_fails, password};
+use crate::harness::image::{ARCHITECTURE, INDEX, MANIFEST};
+use crate::harness::{Fixture, Node, Reply, Request, Scripted, assert_fails, password};
 
 /// An address on loopback where nothing listens.
 const DEAD: &str = "http://127.0.0.1:1";
@@ -17,7 +18,12 @@ async fn a_short_name_means_docker_hub_and_default_covers_every_registry() {
     node.pull("registry.invalid:5000/a/b:1").await.unwrap();
 
     assert_eq!(image.tags, ["docker.io/library/busybox:latest"]);
-    let asked: Vec<_> = mirror.requests("/manifests/").into_iter().map(|it| it.target).collect();
+    let asked: Vec<_> = mirror
+        .requests("")
+        .into_iter()
+        .filter(|it| it.method == "HEAD")
+        .map(|it| it.target)
+        .collect();
     let expected = [
         "/v2/library/busybox/manifests/latest?ns=docker.io",
         "/v2/a/b/manifests/1?ns=registry.invalid%3A5000",
@@ -77,9 +83,9 @@ async fn capabilities_paths_and_headers_are_honoured_and_reread() {
     let fixture = Fixture::hello("x");
     let (node, mirror, upstream) =
         (Node::new(), Scripted::serving(&fixture), Scripted::serving(&fixture));
-    let host = format!("host.\"{}/v2/cache\"", mirror.url());
+    let host = format!("host.\"{}/v2//cache/\"", mirror.url());
     let file = format!(
-        "\u{feff}# From Windows\r\n[{host}]\r\ncapabilities = ['Pull']\r\noverride_path = true\r\n\
+        "\u{feff}# From Windows\r\n[{host}]\r\nCapabilities = ['Pull']\r\nOVERRIDE_PATH = true\r\n\
          dial_timeout = '1m1.5s'\r\n[{host}.header]\r\nx-team = ['blue']\r\n"
     );
     node.configure(&format!("{}_", upstream.host.replace(':', "_")), &file);
@@ -92,7 +98,7 @@ async fn capabilities_paths_and_headers_are_honoured_and_reread() {
     );
     assert_eq!(
         (mirror.requests("/v2/cache/team/app/blobs/").len(), mirror.requests("").len()),
-        (2, 2)
+        (2, 3)
     );
     assert!(mirror.requests("").iter().all(|request| request.header("x-team") == "blue"));
 
@@ -102,6 +108,53 @@ async fn capabilities_paths_and_headers_are_honoured_and_reread() {
         ErrorKind::Unavailable,
         "capability \"resolve\"",
     );
+}
+
+#[tokio::test]
+async fn a_pull_only_mirror_leaves_the_registry_one_head_request() {
+    let image = Fixture::hello("x");
+    let index = Fixture::index(&[(ARCHITECTURE, &image)]);
+    let (node, mirror) = (Node::new(), Scripted::serving(&index));
+    let upstream = Scripted::serving(&index).script(|request, reply| {
+        if request.method == "HEAD" { reply } else { Reply::new(429, "") }
+    });
+    let file = format!(
+        "Server = '{}'\n[host.'{}']\ncapabilities = ['pull']",
+        upstream.url(),
+        mirror.url()
+    );
+    node.configure("docker.io", &file);
+
+    assert_eq!(node.pull("app:1").await.unwrap().id, image.id);
+
+    let asked = |server: &Scripted| {
+        let line = |it: Request| format!("{} {} {}", it.method, it.target, it.header("accept"));
+        server.requests("").into_iter().map(line).collect::<Vec<_>>()
+    };
+    let (docker, oci) =
+        ("application/vnd.docker.distribution.manifest", "application/vnd.oci.image");
+    let any = format!("{docker}.v2+json, {docker}.list.v2+json, {MANIFEST}, {INDEX}, */*");
+    assert_eq!(asked(&upstream), [format!("HEAD /v2/library/app/manifests/1?ns=docker.io {any}")]);
+    let get = |kind, digest: &str, accept: &str| {
+        format!("GET /v2/library/app/{kind}/{digest}?ns=docker.io {accept}, */*")
+    };
+    let expected = [
+        get("manifests", index.digest(), INDEX),
+        get("manifests", image.digest(), MANIFEST),
+        get("blobs", &image.id.to_string(), &format!("{oci}.config.v1+json")),
+        get("blobs", &image.layers[0], &format!("{oci}.layer.v1.tar+gzip")),
+    ];
+    assert_eq!(asked(&mirror), expected);
+}
+
+#[tokio::test]
+async fn a_mirror_that_lacks_a_tag_is_asked_for_it_once() {
+    let fixture = Fixture::hello("x");
+    let mirror = Scripted::serving(&fixture).script(|_, _| Reply::new(404, ""));
+    let (node, upstream) = (Node::new(), Scripted::serving(&fixture));
+    node.configure(&upstream.host, &format!("[host.'{}']", mirror.url()));
+    assert_eq!(node.pull(&upstream.name()).await.unwrap().id, fixture.id);
+    assert_eq!(mirror.requests("/manifests/v1").len(), 1);
 }
 
 #[tokio::test]

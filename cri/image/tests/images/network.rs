@@ -1,12 +1,14 @@
-//! Registries that are busy, slow, cut off or behind a proxy.
+//! Registries that are busy, slow or cut off.
 
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use davit_image::ErrorKind;
 
-use crate::harness::scripted::Trouble;
-use crate::harness::{Fixture, Node, Reply, Request, Scripted};
-use crate::harness::{assert_fails, assert_passes, noise, rerun, rerun_argument};
+use crate::harness::scripted::{Gate, Trouble};
+use crate::harness::{Fixture, Node, Reply, Request, Scripted, assert_fails, noise};
 
 /// A registry whose one layer of a megabyte is answered by `script`, which also gets the whole
 /// blob.
@@ -24,14 +26,13 @@ fn troubled(script: fn(&Request, Reply, &[u8]) -> Reply) -> (Scripted, String) {
 async fn a_busy_registry_is_asked_again() {
     let registry =
         Scripted::serving(&Fixture::hello("x")).script(|request, reply| match request.repeat {
-            _ if request.target == "/v2/" => reply,
             0 => Reply::new(429, "").with("Retry-After", 0),
             1 => Reply::new(503, "").with("Retry-After", "Thu, 01 Jan 2015 00:00:00 GMT"),
             2 => Reply::new(500, ""),
             _ => reply,
         });
     Node::new().pull(&registry.name()).await.unwrap();
-    assert_eq!(registry.requests("/team/app/").len(), 3 * 4);
+    assert_eq!(registry.requests("/team/app/").len(), 4 * 4);
 }
 
 #[tokio::test]
@@ -101,33 +102,33 @@ async fn a_silent_or_trickling_download_is_given_up_for_a_new_connection() {
     assert!(registry.requests(&layer).len() >= 3);
 }
 
-/// The names resolve to loopback, by an /etc/hosts that only the child sees.
 #[tokio::test]
-async fn the_proxy_variables_are_obeyed_except_for_loopback() {
-    if let Some(port) = rerun_argument() {
-        let node = Node::new();
-        for host in ["proxied.test", "exempt.test", "127.0.0.1"] {
-            node.configure("_default", &format!("server = 'http://{host}:{port}'"));
-            node.pull(&format!("{host}/app")).await.unwrap();
-        }
-        node.configure("_default", "server = 'https://proxied.test'");
-        assert_fails(node.pull("secure").await, ErrorKind::Unavailable, "cannot connect");
-        return;
-    }
-    let (node, fixture) = (Node::new(), Fixture::hello("x"));
-    let (proxy, registry) = (Scripted::serving(&fixture), Scripted::serving(&fixture));
-    std::fs::write(node.path("hosts"), "127.0.0.1 proxied.test exempt.test\n").unwrap();
-    let setup = format!("mount --bind {:?} /etc/hosts", node.path("hosts"));
-    let mut child = rerun(&setup, registry.host.split_once(':').unwrap().1);
-    child.envs([("HTTP_PROXY", proxy.url()), ("HTTPS_PROXY", proxy.url())]);
-    assert_passes(child.env("NO_PROXY", "other.test, exempt.test"));
-
-    let manifests = |server: &Scripted| {
-        let hosts =
-            server.requests("/manifests/").into_iter().map(|it| it.header("host").to_owned());
-        hosts.map(|host| host.split_once(':').unwrap().0.to_owned()).collect::<Vec<_>>()
+async fn the_limit_on_downloads_holds_across_pulls() {
+    let node = Node::with(|options| options.max_downloads = NonZeroUsize::new(1));
+    let (gate, is_open) = (Gate::default(), Arc::new(AtomicBool::new(false)));
+    let (slow, quick) = (Fixture::hello("slow"), Fixture::hello("quick"));
+    let (layer, held, may_ask) = (slow.layers[0].clone(), gate.clone(), is_open.clone());
+    let first = Scripted::serving(&slow).script(move |request, reply| {
+        if request.is_for(&layer) { reply.after(1, Trouble::Wait(held.clone())) } else { reply }
+    });
+    let second = Scripted::serving(&quick).script(move |request, reply| {
+        let is_early = request.is_for("/blobs/") && !may_ask.load(SeqCst);
+        if is_early { Reply::new(403, "") } else { reply }
+    });
+    let queue = async {
+        first.has_seen(1, &slow.layers[0]).await;
+        let name = second.name();
+        let release = async {
+            // Whole questions to a registry, in which a pull that did not wait would have asked.
+            for _ in 0..10 {
+                node.store.survey(&name.parse().unwrap(), &Default::default()).await.unwrap();
+            }
+            is_open.store(true, SeqCst);
+            gate.open();
+        };
+        tokio::join!(node.pull(&name), release).0
     };
-    assert_eq!(manifests(&proxy), ["proxied.test"]);
-    assert_eq!(manifests(&registry), ["exempt.test", "127.0.0.1"]);
-    assert_eq!(proxy.requests("proxied.test:443")[0].method, "CONNECT");
+    let name = first.name();
+    let (one, other) = tokio::join!(node.pull(&name), queue);
+    assert_eq!((one.unwrap().id, other.unwrap().id), (slow.id, quick.id));
 }

@@ -2,11 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use davit_image::Reference;
+use anyhow::{Result, bail};
+use davit_image::{Credentials, LoginFile, Reference};
 use davit_proto::admin::{Answer, PullRequest, Reason};
-use serde_json::Value;
 
 use super::{Finding, Report, failure, warning};
 use crate::cli::args::Doctor;
@@ -20,7 +18,7 @@ pub fn logins(options: &Doctor) -> Result<Vec<PullRequest>> {
     let Some(image) = &options.image else { return Ok(Vec::new()) };
     let reference: Reference = image.parse()?;
     let mut logins = match &options.auth_file {
-        Some(path) => from_file(path, &reference).with_context(|| format!("read {path:?}"))?,
+        Some(path) => from_file(path, &reference)?,
         None => Vec::new(),
     };
     if options.username.is_some() || logins.is_empty() {
@@ -31,25 +29,15 @@ pub fn logins(options: &Doctor) -> Result<Vec<PullRequest>> {
 
 /// In a kubelet's order, which is the reverse of the keys'.
 fn from_file(path: &Path, reference: &Reference) -> Result<Vec<PullRequest>> {
-    let file: Value = serde_json::from_slice(&davit_linux::file::read_text(path)?)?;
-    let entries = file.get("auths").unwrap_or(&file).as_object().context("it is no JSON object")?;
-    let matching = entries.iter().rev().filter(|(key, _)| covers(key, reference));
-    let login = |(key, entry): (&String, &Value)| {
-        let (username, password) =
-            password_of(entry).with_context(|| format!("{key:?} has no user and password"))?;
+    let file = LoginFile::read(path)?;
+    let matching = file.entries().rev().filter(|(key, _)| covers(key, reference));
+    let login = |(key, credentials): (&str, Result<_, davit_image::Error>)| {
+        let Credentials::Password { username, password } = credentials? else {
+            bail!("in {path:?}, {key:?} has no user and password");
+        };
         Ok(PullRequest { image: reference.to_string(), username, password, ..Default::default() })
     };
     matching.map(login).collect()
-}
-
-fn password_of(entry: &Value) -> Option<(String, String)> {
-    match entry["auth"].as_str().filter(|encoded| !encoded.is_empty()) {
-        Some(encoded) => {
-            let both = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
-            both.split_once(':').map(|(username, password)| (username.into(), password.into()))
-        }
-        None => Some((entry["username"].as_str()?.into(), entry["password"].as_str()?.into())),
-    }
 }
 
 /// A key is a host, in which `*` stands for one label, and perhaps the start of a repository.

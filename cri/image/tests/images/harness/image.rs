@@ -71,6 +71,13 @@ impl Fixture {
         descriptor
     }
 
+    /// An image without layers, whose configuration is this text.
+    pub fn configured(config: &[u8]) -> Self {
+        let mut this = Self { id: Digest::of(config), ..Self::of(&[]) };
+        let config = this.add("application/vnd.oci.image.config.v1+json", config.into());
+        this.edit(|manifest| manifest["config"] = config)
+    }
+
     fn topped(mut self, document: Value) -> Self {
         let media_type = document["mediaType"].as_str().unwrap_or(MANIFEST);
         self.top = self.add(media_type, document.to_string().into_bytes());

@@ -196,6 +196,9 @@ impl State {
         let Some(blob) = fixture.blobs.get(digest) else { return Reply::new(404, "") };
         let range = request.header("range").strip_prefix("bytes=");
         match range.map(|range| range.trim_end_matches('-').parse::<usize>().unwrap()) {
+            None if digest == fixture.digest() => Reply::new(200, &blob[..])
+                .with("Docker-Content-Digest", digest)
+                .with("Content-Type", fixture.top["mediaType"].as_str().unwrap()),
             None => Reply::new(200, &blob[..]).with("Docker-Content-Digest", digest),
             Some(start) => Reply::new(206, &blob[start..])
                 .with("Content-Range", format!("bytes {start}-{}/{}", blob.len() - 1, blob.len())),

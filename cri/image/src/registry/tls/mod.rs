@@ -1,12 +1,13 @@
 //! Whom an endpoint's certificate must come from, and which certificate we show it.
 
+mod authority;
+mod words;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{
-    ResolvesClientCert, verify_server_cert_signed_by_trust_anchor, verify_server_name,
-};
+use rustls::client::{ResolvesClientCert, verify_server_name};
 use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
@@ -16,6 +17,7 @@ use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
 
+pub(super) use self::words::{cause, describe};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Default)]
@@ -73,9 +75,8 @@ fn config(
         .with_client_cert_resolver(Arc::new(Identities(identities))))
 }
 
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, which no registry requires")]
 fn provider() -> CryptoProvider {
-    crypto::ring::default_provider()
+    crypto::aws_lc_rs::default_provider()
 }
 
 fn unusable(path: &Path, why: impl std::fmt::Display) -> Error {
@@ -121,17 +122,9 @@ impl ServerCertVerifier for Verifier {
             return Ok(ServerCertVerified::assertion());
         }
         let parsed = ParsedCertificate::try_from(leaf)?;
-        let (roots, algorithms) = (&self.roots, self.algorithms.all);
-        match verify_server_cert_signed_by_trust_anchor(
-            &parsed,
-            roots,
-            intermediates,
-            now,
-            algorithms,
-        ) {
-            // `openssl req -x509` makes a certificate that is its own authority. Go accepts it from
-            // a server if that very certificate is trusted. Its dates are checked before this
-            // error.
+        match authority::verify_chain(leaf, intermediates, &self.roots, now, self.algorithms.all) {
+            // Go accepts a certificate that is itself trusted, whoever signed it. Its dates are
+            // checked before these errors.
             Err(rustls::Error::InvalidCertificate(
                 CertificateError::Other(_) | CertificateError::UnknownIssuer,
             )) if self.trusted.contains(leaf) => {}

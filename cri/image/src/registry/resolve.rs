@@ -1,0 +1,81 @@
+//! Finding the manifest that a name stands for.
+//!
+//! Docker Hub's rate limit counts a GET of a manifest, but not a HEAD. So a tag is resolved by a
+//! HEAD, and the manifest is then fetched by its digest, which any mirror may serve.
+
+use reqwest::Method;
+use reqwest::header::CONTENT_TYPE;
+
+use super::session::Session;
+use super::{Registry, Wanted};
+use crate::error::Result;
+use crate::import::Source;
+use crate::manifest::{Descriptor, Document};
+use crate::{Digest, limits};
+
+pub(crate) struct Resolved {
+    /// Its size is not known.
+    descriptor: Descriptor,
+    /// It is there already if the endpoint would not name it without sending it.
+    document: Option<Document>,
+}
+
+impl Resolved {
+    pub fn digest(&self) -> &Digest {
+        &self.descriptor.digest
+    }
+}
+
+impl Registry {
+    /// What the reference stands for, according to the first endpoint that may say and does.
+    pub async fn resolve(&self) -> Result<Resolved> {
+        self.ask(self.need(), |session, is_last| async move {
+            match self.head(session, is_last).await {
+                Ok(Some(descriptor)) => return Ok(Resolved { descriptor, document: None }),
+                Ok(None) => {}
+                // A refusal comes with its reasons only in answer to a GET, and some registries
+                // allow nothing else. A mirror that merely lacks the image is not asked twice.
+                Err(error) => match error.status() {
+                    Some(400 | 403 | 405 | 501) => {}
+                    Some(401 | 404) if is_last => {}
+                    _ => return Err(error),
+                },
+            }
+            let (digest, document) = self.get(session, is_last).await?;
+            Ok(Resolved { descriptor: Descriptor::new(digest, 0), document: Some(document) })
+        })
+        .await
+    }
+
+    /// The manifest or index itself.
+    pub async fn open(&self, resolved: Resolved) -> Result<Document> {
+        match resolved.document {
+            Some(document) => Ok(document),
+            None => Document::parse(&self.manifest(&resolved.descriptor).await?),
+        }
+    }
+
+    async fn head(&self, session: &Session, is_last: bool) -> Result<Option<Descriptor>> {
+        let wanted = Wanted::named(&self.reference);
+        let head = || session.request(Method::HEAD, &wanted, 0);
+        let response = session.backoff(is_last).run(head).await?;
+        let header = |name: &str| response.headers().get(name)?.to_str().ok();
+        let stated = header("docker-content-digest").and_then(|digest| digest.parse().ok());
+        let media_type = header(CONTENT_TYPE.as_str()).and_then(|value| value.split(';').next());
+        Ok(self.reference.digest().cloned().or(stated).map(|digest| Descriptor {
+            media_type: media_type.unwrap_or_default().into(),
+            ..Descriptor::new(digest, 0)
+        }))
+    }
+
+    /// Fetches the manifest by the reference's own tag or digest.
+    pub(super) async fn get(&self, session: &Session, is_last: bool) -> Result<(Digest, Document)> {
+        let wanted = Wanted::named(&self.reference);
+        let bytes = session.document(&wanted, limits::MANIFEST, is_last).await?;
+        let digest = match self.reference.digest() {
+            Some(digest) => digest.verify(&bytes).map(|()| digest.clone())?,
+            None => Digest::of(&bytes),
+        };
+        Ok((digest, Document::parse(&bytes)?))
+    }
+}
