@@ -142,7 +142,7 @@ mod tests {
         for (given, user) in [(json!(0), "0"), (json!(true), "true"), (json!(1.0), "1")] {
             assert_eq!(typed_yaml::<Sample>(json!({"User": given})).unwrap().user, user);
         }
-        for (given, mode) in [("0660", 0o660), ("1_000", 1000), ("00", 0)] {
+        for (given, mode) in [(json!("0660"), 0o660), (json!("1_000"), 1000), (json!(100.0), 100)] {
             assert_eq!(typed_yaml::<Sample>(json!({"mode": given})).unwrap().mode, mode);
         }
         let misspelt = typed_yaml::<Sample>(json!({"list": [{"usr": "a"}]}));

@@ -42,6 +42,10 @@ impl Reader {
         let node = self.scalar();
         let (unsigned, signed) = match &node {
             Node::Null => (Some(0), None),
+            Node::Number(number) if dialect == Dialect::StrictYaml => {
+                let text = yaml_text(number);
+                (text.parse().ok(), text.parse().ok())
+            }
             Node::Number(number) => (number.as_u64(), number.as_i64()),
             Node::String(text) if dialect == Dialect::StrictYaml => (yaml_1_1_integer(text), None),
             _ => (None, None),
@@ -94,6 +98,11 @@ fn entries(objects: Vec<Node>) -> Result<Vec<(String, Node)>, Error> {
         }
     }
     Ok(entries)
+}
+
+/// Go writes a whole number without its point, however it was given.
+fn yaml_text(number: &serde_json::Number) -> String {
+    number.to_string().trim_end_matches(".0").into()
 }
 
 /// The forms that YAML 1.2, and so our parser, takes for strings.
@@ -152,7 +161,7 @@ impl<'de> de::Deserializer<'de> for Reader {
             Node::String(text) => text,
             Node::Null => String::new(),
             Node::Bool(value) if is_yaml => value.to_string(),
-            Node::Number(value) if is_yaml => value.to_string().trim_end_matches(".0").into(),
+            Node::Number(value) if is_yaml => yaml_text(&value),
             other => return Err(mismatch(&other, &visitor)),
         };
         visitor.visit_string(text)

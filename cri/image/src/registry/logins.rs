@@ -9,6 +9,8 @@ use crate::{Credentials, Login, LoginFile, Reference};
 /// Who a pull is to one endpoint.
 pub(super) struct Visitor {
     pub credentials: Credentials,
+    /// Whether the pull has a login that this endpoint is not given.
+    pub is_withheld: bool,
     /// How a refusal says so.
     pub words: String,
 }
@@ -34,7 +36,7 @@ impl<'a> Logins<'a> {
             || (endpoint.stands_in && own.is_for(registry, registry));
         if has_own && is_meant {
             let words = "with the credentials given".into();
-            return Ok(Visitor { credentials: own.credentials.clone(), words });
+            return Ok(Visitor { credentials: own.credentials.clone(), is_withheld: false, words });
         }
         let credentials = self.of_node(endpoint)?;
         let words = match self.path.filter(|_| credentials != Credentials::Anonymous) {
@@ -42,7 +44,7 @@ impl<'a> Logins<'a> {
             None if has_own => "without credentials, as those given are for another host".into(),
             None => "without credentials".into(),
         };
-        Ok(Visitor { credentials, words })
+        Ok(Visitor { credentials, is_withheld: has_own, words })
     }
 
     /// A mirror gets only the entry under its own name. A registry's `server` may have either.

@@ -78,7 +78,7 @@ impl Session {
     }
 
     pub fn has_login(&self) -> bool {
-        self.visitor.credentials != Credentials::Anonymous
+        self.visitor.credentials != Credentials::Anonymous && !self.visitor.is_withheld
     }
 
     pub fn was_down(&self) -> bool {

@@ -14,7 +14,7 @@ pub struct Answer {
     pub endpoint: String,
     /// The `hosts.toml` that names it, if one does.
     pub source: Option<std::path::PathBuf>,
-    /// Whether it is given the credentials.
+    /// Whether it is given the credentials, or if none were given, the node's.
     pub gets_login: bool,
     /// The digest of its manifest. `None` if its capabilities keep a pull from asking it.
     pub outcome: Option<Result<Digest, Error>>,

@@ -1,6 +1,6 @@
 //! The node's own logins, from a Docker config.json.
 
-use davit_image::{Error, ErrorKind, Image};
+use davit_image::{Error, ErrorKind, Image, Login};
 use serde_json::{Value, json};
 
 use crate::auth::{ALICE, basic};
@@ -52,6 +52,15 @@ async fn a_pulls_own_login_comes_first() {
     pull_with(&node, &json!({&registry.host: {"auth": AUTH}}), &registry.name()).await.unwrap();
     let outcome = node.pull_as(&registry.name(), &password("bob", "x")).await;
     assert_fails(outcome, ErrorKind::Denied, "with the credentials given");
+
+    let (name, bob) = (registry.name().parse().unwrap(), password("bob", "x"));
+    for (login, is_said_to_be_used) in
+        [(Login::default(), true), (Login { server: Some("other.test".into()), ..bob }, false)]
+    {
+        let answer = node.store.survey(&name, &login).await.unwrap().remove(0);
+        assert!(answer.outcome.unwrap().is_ok());
+        assert_eq!(answer.gets_login, is_said_to_be_used);
+    }
 }
 
 #[tokio::test]

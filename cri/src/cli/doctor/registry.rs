@@ -81,6 +81,7 @@ fn judge(answer: &Answer, user: &str, chosen: Option<&Answer>) -> Finding {
     let Answer { endpoint, source, gets_login, digest, error, .. } = answer;
     let is_withheld = !user.is_empty() && !gets_login;
     let who = match gets_login {
+        true if user.is_empty() => "with the node's login".into(),
         true => format!("as {user}"),
         false if is_withheld => format!("without {user}'s login"),
         false => "without a login".into(),
