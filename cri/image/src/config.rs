@@ -31,6 +31,23 @@ pub struct RunConfig {
     pub labels: BTreeMap<String, String>,
 }
 
+/// All that an image says of itself, for showing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Configuration {
+    /// The OCI image configuration, with its names spelt as they came.
+    pub document: serde_json::Value,
+    /// The chain id of its top layer, if it has layers.
+    pub chain_id: Option<Digest>,
+}
+
+impl Configuration {
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
+        let diff_ids = ImageConfig::parse(bytes)?.diff_ids.into_iter();
+        let chain_id = diff_ids.reduce(|below, diff_id| below.chained(&diff_id));
+        Ok(Self { document: from_json(bytes, "image configuration")?, chain_id })
+    }
+}
+
 pub(crate) struct ImageConfig {
     pub run: RunConfig,
     /// Bottom first.

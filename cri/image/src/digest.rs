@@ -31,6 +31,11 @@ impl Digest {
         &self.hex
     }
 
+    /// The chain id of a layer that lies on the chain with this id.
+    pub(crate) fn chained(&self, diff_id: &Self) -> Self {
+        Self::of(format!("{self} {diff_id}").as_bytes())
+    }
+
     fn from_hash(algorithm: usize, hash: aws_lc_rs::digest::Digest) -> Self {
         Self { algorithm, hex: hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect() }
     }

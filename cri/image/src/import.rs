@@ -70,8 +70,10 @@ pub(crate) async fn import(
 
     let stored = import.layers.into_iter().filter_map(|layer| layer.stored.into_inner());
     let (layers, leases) = stored.unzip();
+    let document = Some(String::from_utf8_lossy(&config).into_owned());
     let (id, config) = (manifest.config.digest, Arc::new(run));
-    store.commit(ImageRecord { id, names, serial: 0, size: 0, layers, config }, leases).await
+    let record = ImageRecord { id, names, serial: 0, size: 0, layers, config, document };
+    store.commit(record, leases).await
 }
 
 struct Import<'a, S> {
@@ -101,7 +103,7 @@ fn plan(blobs: Vec<Descriptor>, diff_ids: Vec<Digest>, progress: &Progress) -> R
     let mut layers: Vec<Layer> = Vec::new();
     for (blob, diff_id) in blobs.into_iter().zip(diff_ids) {
         let chain_id = match layers.last() {
-            Some(below) => Digest::of(format!("{} {diff_id}", below.chain_id).as_bytes()),
+            Some(below) => below.chain_id.chained(&diff_id),
             None => diff_id.clone(),
         };
         let progress = progress.of_layer(&blob.digest, blob.size);

@@ -26,7 +26,7 @@ mod store;
 #[doc(hidden)] // Public for the fuzzer.
 pub mod tarball;
 
-pub use config::RunConfig;
+pub use config::{Configuration, RunConfig};
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, Trouble};
 pub use limits::Limits;

@@ -83,6 +83,9 @@ pub(crate) struct ImageRecord {
     /// Bottom first.
     pub layers: Vec<Identity>,
     pub config: Arc<RunConfig>,
+    /// The whole configuration. It stays on disk, so the catalog's records have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub document: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -190,7 +193,14 @@ impl Disk {
     pub fn images(&self) -> Result<Vec<ImageRecord>> {
         let mut paths = self.list(IMAGES)?;
         paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
-        paths.iter().filter_map(|path| read_record(path).transpose()).collect()
+        let records = paths.iter().filter_map(|path| read_record(path).transpose());
+        records.map(|record| Ok(ImageRecord { document: None, ..record? })).collect()
+    }
+
+    /// The whole configuration in an image's record, if it has one and can be read.
+    pub fn document(&self, id: &Digest) -> Option<String> {
+        let bytes = fs::read(self.image_record(id)).ok()?;
+        serde_json::from_slice::<Versioned<ImageRecord>>(&bytes).ok()?.record.document
     }
 
     fn list(&self, name: &str) -> Result<Vec<PathBuf>> {
@@ -221,7 +231,9 @@ impl Disk {
     }
 
     pub fn write_image(&self, record: &ImageRecord) -> Result<()> {
-        self.write_record("record the image", &self.image_record(&record.id), record)
+        let mut record = record.clone();
+        record.document = record.document.or_else(|| self.document(&record.id));
+        self.write_record("record the image", &self.image_record(&record.id), &record)
     }
 
     pub fn remove_image(&self, id: &Digest) -> Result<()> {

@@ -26,7 +26,7 @@ use self::turns::Turns;
 pub use self::verify::Damage;
 use crate::error::{Error, ErrorKind, Result, excerpt};
 use crate::layer::Draft;
-use crate::{Digest, Options, Reference, RunConfig};
+use crate::{Configuration, Digest, Options, Reference, RunConfig};
 
 /// An image, with the names it had when it was looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,6 +101,12 @@ impl Store {
     /// Looks an image up by tag, repo digest, id or unique prefix of an id.
     pub fn find(&self, name: &str) -> Option<Image> {
         self.catalog().find(name).map(|record| self.describe(record))
+    }
+
+    /// The whole configuration of an image, which is read from disk. A record from an earlier
+    /// release may have none. Blocks.
+    pub fn configuration(&self, id: &Digest) -> Option<Configuration> {
+        Configuration::parse(self.0.disk.document(id)?.as_bytes()).ok()
     }
 
     /// Every image, in the order of their ids.
@@ -207,7 +213,8 @@ impl Store {
             let _layers = layers;
             let names = std::mem::take(&mut record.names);
             let known = store.catalog().images.get(&record.id).cloned();
-            store.put(known.unwrap_or(record), names)
+            let document = record.document.take();
+            store.put(ImageRecord { document, ..known.unwrap_or(record) }, names)
         })
         .await
     }
@@ -247,6 +254,7 @@ impl Store {
         record.names.extend(names);
         self.catalog().stamp(&mut record);
         self.0.disk.write_image(&record)?;
+        record.document = None;
         let image = self.describe(&record);
         for loser in self.change(|catalog| catalog.insert_image(record)) {
             // Not fatal: when two records claim a name, the later one gets it.

@@ -116,6 +116,21 @@ async fn a_configuration_means_what_it_does_to_go() {
 }
 
 #[tokio::test]
+async fn the_whole_configuration_outlasts_restarts_and_changes_of_name() {
+    let layers = [Tar::new().file("a", ""), Tar::new().file("b", "")];
+    let (mut node, fixture) = (Node::new(), Fixture::of(&layers));
+    let id = node.pull_fixture(&fixture).await.unwrap().id;
+    node.restart().await;
+    node.store.tag(&id.to_string(), &"other".parse().unwrap()).await.unwrap();
+
+    let found = node.store.configuration(&id).unwrap();
+
+    assert_eq!(found.document.to_string().as_bytes(), fixture.blobs[&id.to_string()]);
+    let chain = layers.map(|layer| Digest::of(&layer.finish()).to_string()).join(" ");
+    assert_eq!(found.chain_id, Some(Digest::of(chain.as_bytes())));
+}
+
+#[tokio::test]
 async fn every_digest_is_checked() {
     let (node, fixture) = (Node::new(), Fixture::hello("x"));
     let index = Fixture::index(&[(ARCHITECTURE, &fixture)]);
