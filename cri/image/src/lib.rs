@@ -14,6 +14,7 @@ mod layer;
 mod limits;
 mod load;
 mod login;
+mod login_file;
 mod manifest;
 mod options;
 mod platform;
@@ -25,11 +26,12 @@ mod store;
 #[doc(hidden)] // Public for the fuzzer.
 pub mod tarball;
 
-pub use config::RunConfig;
+pub use config::{Configuration, RunConfig};
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, Trouble};
 pub use limits::Limits;
 pub use login::{Credentials, Login};
+pub use login_file::LoginFile;
 pub use options::Options;
 pub use progress::{LayerEvent, Phase, Progress};
 pub use reference::Reference;

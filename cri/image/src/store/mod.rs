@@ -2,6 +2,7 @@
 
 mod catalog;
 mod disk;
+mod downloads;
 mod janitor;
 mod lease;
 mod shares;
@@ -17,6 +18,7 @@ use tokio::task::spawn_blocking;
 use self::catalog::Catalog;
 use self::disk::{Disk, LayerRecord};
 pub(crate) use self::disk::{Identity, ImageRecord};
+use self::downloads::Downloads;
 pub(crate) use self::janitor::{Janitor, Scratch};
 pub use self::lease::Lease;
 pub use self::shares::Shares;
@@ -24,7 +26,7 @@ use self::turns::Turns;
 pub use self::verify::Damage;
 use crate::error::{Error, ErrorKind, Result, excerpt};
 use crate::layer::Draft;
-use crate::{Digest, Options, Reference, RunConfig};
+use crate::{Configuration, Digest, Options, Reference, RunConfig};
 
 /// An image, with the names it had when it was looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,6 +64,7 @@ struct Shared {
     options: Mutex<Arc<Options>>,
     janitor: Janitor,
     turns: Turns,
+    downloads: Downloads,
     /// Never held across a disk operation.
     catalog: Mutex<Catalog>,
     /// Held while image records change, so that disk and catalog see changes in one order.
@@ -88,6 +91,7 @@ impl Store {
             leftovers: Mutex::new(disk.leftovers()?),
             janitor: Janitor::start(disk.clone())?,
             turns: Turns::default(),
+            downloads: Downloads::default(),
             writing: Mutex::default(),
             disk,
             options: Mutex::new(options.into()),
@@ -97,6 +101,12 @@ impl Store {
     /// Looks an image up by tag, repo digest, id or unique prefix of an id.
     pub fn find(&self, name: &str) -> Option<Image> {
         self.catalog().find(name).map(|record| self.describe(record))
+    }
+
+    /// The whole configuration of an image, which is read from disk. A record from an earlier
+    /// release may have none. Blocks.
+    pub fn configuration(&self, id: &Digest) -> Option<Configuration> {
+        Configuration::parse(self.0.disk.document(id)?.as_bytes()).ok()
     }
 
     /// Every image, in the order of their ids.
@@ -166,6 +176,11 @@ impl Store {
         lock(&self.0.options).clone()
     }
 
+    /// Waits until one more blob may be downloaded, which holds until the result is dropped.
+    pub(crate) async fn admit_download(&self) -> impl Send + use<> {
+        self.0.downloads.enter(self.options().max_downloads).await
+    }
+
     pub(crate) fn janitor(&self) -> &Janitor {
         &self.0.janitor
     }
@@ -198,7 +213,8 @@ impl Store {
             let _layers = layers;
             let names = std::mem::take(&mut record.names);
             let known = store.catalog().images.get(&record.id).cloned();
-            store.put(known.unwrap_or(record), names)
+            let document = record.document.take();
+            store.put(ImageRecord { document, ..known.unwrap_or(record) }, names)
         })
         .await
     }
@@ -238,6 +254,7 @@ impl Store {
         record.names.extend(names);
         self.catalog().stamp(&mut record);
         self.0.disk.write_image(&record)?;
+        record.document = None;
         let image = self.describe(&record);
         for loser in self.change(|catalog| catalog.insert_image(record)) {
             // Not fatal: when two records claim a name, the later one gets it.
