@@ -13,6 +13,8 @@ use rustix::io::Errno;
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::{self, OptionalActions, OutputModes, Termios};
 
+use crate::service::Readiness;
+
 pub struct Foreground {
     signals: SignalFd,
     terminal: Option<Terminal>,
@@ -63,15 +65,21 @@ impl Foreground {
     }
 
     /// Returns the process's exit code.
-    pub fn attend(mut self, process: &Process) -> Result<u8> {
+    pub fn attend(mut self, process: &Process, mut readiness: Option<Readiness>) -> Result<u8> {
+        let own_pid = std::process::id().cast_signed();
         while !process.has_exited() {
             let mut watched = vec![
                 PollFd::new(process, PollFlags::IN),
                 PollFd::new(&self.signals, PollFlags::IN),
             ];
             watched.extend(self.terminal.iter().flat_map(Terminal::watched));
+            watched.extend(readiness.iter().map(|socket| PollFd::new(socket, PollFlags::IN)));
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None))?;
             self.forward_signals(process)?;
+            if let Some(Err(error)) = readiness.as_ref().map(|socket| socket.relay(own_pid)) {
+                crate::log::warn(davit_linux::error::describe(&error));
+                readiness = None;
+            }
             if let Some(terminal) = &mut self.terminal {
                 terminal.copy_input();
                 terminal.copy_output();

@@ -16,6 +16,7 @@ use crate::fork::Child;
 use crate::plan::process::Process;
 use crate::procfs::Proc;
 use crate::seccomp::Filter;
+use crate::service::Readiness;
 use crate::state::{Container, OCI_VERSION, Status};
 use crate::{log, sys};
 
@@ -155,7 +156,7 @@ impl<'a> Launch<'a> {
     }
 
     /// Publishes the pid. In the foreground, also stays with the process and returns its exit code.
-    pub fn finish(self, child: Child) -> Result<u8> {
+    pub fn finish(self, child: Child, readiness: Option<Readiness>) -> Result<u8> {
         if let Some(path) = &self.options.pidfd_socket {
             send_to(path, b"pidfd", child.pidfd()?).context("send the pidfd to its socket")?;
         }
@@ -164,7 +165,11 @@ impl<'a> Launch<'a> {
             written.with_context(|| format!("write the pid file {}", path.display()))?;
         }
         let process = child.release()?;
-        self.foreground.map_or(Ok(0), |foreground| foreground.attend(&process))
+        match (self.foreground, readiness) {
+            (Some(foreground), readiness) => foreground.attend(&process, readiness),
+            (None, Some(readiness)) => readiness.wait_for(&process).map(|()| 0),
+            (None, None) => Ok(0),
+        }
     }
 
     fn finish_from_outside(&self, pid: i32) -> Result<()> {

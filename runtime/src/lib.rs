@@ -23,6 +23,7 @@ mod procfs;
 mod rootless;
 mod scope;
 mod seccomp;
+mod service;
 mod state;
 mod sys;
 

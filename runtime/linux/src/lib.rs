@@ -15,4 +15,5 @@ pub mod process;
 pub mod signal;
 pub mod socket;
 pub mod spawn;
+pub mod sysctl;
 pub mod systemd;

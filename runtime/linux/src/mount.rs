@@ -72,6 +72,17 @@ pub fn clone_tree(source: impl AsFd, recursive: bool) -> io::Result<OwnedFd> {
 
 /// A detached mount of a new file system. Options are `key` or `key=value`.
 pub fn new_filesystem(kind: &str, source: &str, options: &[impl AsRef<str>]) -> Result<OwnedFd> {
+    new_filesystem_with(kind, source, options, 0)
+}
+
+/// As [`new_filesystem`], with these `MOUNT_ATTR_*` flags.
+pub fn new_filesystem_with(
+    kind: &str,
+    source: &str,
+    options: &[impl AsRef<str>],
+    flags: u64,
+) -> Result<OwnedFd> {
+    let flags = MountAttrFlags::from_bits_retain(flags.try_into()?);
     let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_set_string(&context, "source", source)?;
     for option in options.iter().map(AsRef::as_ref) {
@@ -84,7 +95,7 @@ pub fn new_filesystem(kind: &str, source: &str, options: &[impl AsRef<str>]) -> 
         .with_context(|| format!("option {option:?}"))?;
     }
     mount::fsconfig_create(&context)?;
-    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
+    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
 }
 
 /// Puts a detached mount on top of `target`.

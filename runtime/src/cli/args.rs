@@ -1,20 +1,24 @@
 //! Reading flags as Go's flag package does, which is what runc's callers rely on.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use lexopt::Arg::{Long, Short, Value};
 
 use crate::commands::inspect::Format;
 use crate::state::Id;
 
 /// The arguments that are still to be read.
 pub struct Args {
-    parser: lexopt::Parser,
-    /// The flag that was read last, as it was written.
+    unread: std::vec::IntoIter<OsString>,
+    /// The flag that was read last.
     flag: String,
+    /// What followed its `=`.
+    attached: Option<OsString>,
+    /// Whether `--` has ended the flags.
+    only_words: bool,
     pub words: Vec<OsString>,
     /// Everything after this many words is a word too, even if it looks like a flag.
     pub verbatim_after: usize,
@@ -23,30 +27,45 @@ pub struct Args {
 impl Args {
     pub fn from_env() -> Self {
         Self {
-            parser: lexopt::Parser::from_env(),
+            unread: std::env::args_os().skip(1).collect::<Vec<_>>().into_iter(),
             flag: String::new(),
+            attached: None,
+            only_words: false,
             words: Vec::new(),
             verbatim_after: 1,
         }
     }
 
-    /// The next flag, as `-x` or `--name`. Words in between are collected.
+    /// The next flag, as `-x` or `--name`. One dash and two mean the same, so letters cannot be
+    /// run together. Words in between are collected.
     pub fn next_flag(&mut self) -> Result<Option<String>> {
-        loop {
-            self.flag = match self.parser.next()? {
-                None => return Ok(None),
-                Some(Short(letter)) => format!("-{letter}"),
-                Some(Long(name)) => format!("--{name}"),
-                Some(Value(word)) => {
-                    self.words.push(word);
-                    if self.words.len() == self.verbatim_after {
-                        return Ok(None);
-                    }
+        for argument in self.unread.by_ref() {
+            let flag = match argument.as_bytes() {
+                _ if self.only_words => None,
+                b"--" => {
+                    self.only_words = true;
                     continue;
                 }
+                [b'-', b'-', flag @ ..] | [b'-', flag @ ..] => Some(flag).filter(|f| !f.is_empty()),
+                _ => None,
             };
-            return Ok(Some(self.flag.clone()));
+            if let Some(flag) = flag {
+                ensure!(!matches!(flag[0], b'-' | b'='), "bad flag syntax: {}", argument.display());
+                let mut parts = flag.splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+                let name = parts.next().unwrap_or_default();
+                self.flag =
+                    format!("{}{}", if name.len() == 1 { "-" } else { "--" }, name.display());
+                self.attached = parts.next().map(Into::into);
+                return Ok(Some(self.flag.clone()));
+            }
+            self.words.push(argument);
+            if self.words.len() == self.verbatim_after {
+                break;
+            }
         }
+        // A command's flags begin afresh.
+        self.only_words = false;
+        Ok(None)
     }
 
     /// Hands each flag to `known`, which says whether it knew it.
@@ -58,38 +77,30 @@ impl Args {
             ensure!(known(&flag, self)?, "flag provided but not defined: {flag}");
         }
         if self.words.len() == self.verbatim_after {
-            let rest = self
-                .parser
-                .raw_args()?
-                .enumerate()
-                .filter(|(index, word)| *index > 0 || word != "--");
+            let rest = self.unread.by_ref().enumerate();
+            let rest = rest.filter(|(index, word)| *index > 0 || word != "--");
             self.words.extend(rest.map(|(_, word)| word));
         }
         Ok(())
     }
 
     pub fn path(&mut self) -> Result<PathBuf> {
-        Ok(self.parser.value()?.into())
+        let value = self.attached.take().or_else(|| self.unread.next());
+        Ok(value.with_context(|| format!("flag needs an argument: {}", self.flag))?.into())
     }
 
     pub fn value<T: FromStr<Err: std::fmt::Display>>(&mut self) -> Result<T> {
-        let text = self.parser.value()?.to_string_lossy().into_owned();
+        let text = self.path()?.to_string_lossy().into_owned();
         text.parse().map_err(|error| anyhow!("invalid value {text:?} for {}: {error}", self.flag))
     }
 
     /// Go's flags allow `--detach=false`.
     pub fn switch(&mut self) -> Result<bool> {
-        let value = if self.flag.starts_with("--") { self.parser.optional_value() } else { None };
-        match value.as_ref().map(|value| value.to_string_lossy()).as_deref() {
-            None | Some("true" | "1") => Ok(true),
-            Some("false" | "0") => Ok(false),
+        match self.attached.take().as_ref().map(|value| value.to_string_lossy()).as_deref() {
+            None | Some("1" | "t" | "T" | "true" | "True" | "TRUE") => Ok(true),
+            Some("0" | "f" | "F" | "false" | "False" | "FALSE") => Ok(false),
             Some(other) => bail!("invalid value {other:?} for {}", self.flag),
         }
-    }
-
-    /// Passes over the value in `--flag=value`.
-    pub fn skip_value(&mut self) {
-        self.parser.optional_value();
     }
 
     pub fn pair(&mut self) -> Result<(String, String)> {

@@ -10,11 +10,11 @@ use davit_linux::signal::Signal;
 
 use crate::commands::inspect::{self, Format};
 use crate::commands::{
-    create, events, exec, features, lifecycle, pod, print, reaper, spec, update,
+    create, events, exec, features, host, lifecycle, pod, print, reaper, spec, update,
 };
 use crate::plan::namespaces::KINDS;
 use crate::state::{Container, OCI_VERSION};
-use crate::{launch, log, rootless};
+use crate::{launch, log, rootless, service};
 use args::{Args, HelpWanted};
 
 /// The flags before the command.
@@ -35,11 +35,13 @@ pub fn run(heading: &mut String) -> Result<u8> {
     let run = rootless::runtime_dir().filter(|_| rootless::is_rootless()).unwrap_or("/run".into());
     let mut global = Global { root: run.join("davit-runtime"), systemd: false };
     let (mut log_path, mut log_format, mut debug) = (None, "text".to_owned(), false);
+    let mut network = None;
     while let Some(flag) = args.next_flag()? {
         match flag.as_str() {
             "--root" => global.root = std::path::absolute(args.path()?).context("--root")?,
             "--log" => log_path = Some(args.path()?),
             "--log-format" => log_format = args.value()?,
+            "--network" => network = Some(args.path()?),
             "--debug" => debug = args.switch()?,
             "--systemd-cgroup" => global.systemd = args.switch()?,
             // Whether it is rootless shows by itself, and checkpoints are refused later.
@@ -54,6 +56,7 @@ pub fn run(heading: &mut String) -> Result<u8> {
         "invalid log-format {log_format:?}: use text or json"
     );
     log::init(log_path.as_deref(), log_format == "json", debug)?;
+    network.as_deref().map(host::join_network).transpose()?;
 
     let command =
         args.words.pop().map_or("help".into(), |word| word.to_string_lossy().into_owned());
@@ -62,7 +65,7 @@ pub fn run(heading: &mut String) -> Result<u8> {
         *heading += &format!(" {command} failed");
     }
     args.verbatim_after =
-        if matches!(command.as_str(), "exec" | "ps" | "pod") { 1 } else { usize::MAX };
+        if matches!(command.as_str(), "exec" | "ps" | "pod" | "become") { 1 } else { usize::MAX };
     match dispatch(&command, &global, &mut args) {
         Err(error) if error.is::<HelpWanted>() => print(help::command(&command)?).map(|()| 0),
         result => result,
@@ -117,12 +120,10 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
         "spec" => spec_options(args).and_then(|(bundle, rootless)| spec::spec(&bundle, rootless)),
         "features" => plain(args).and_then(|()| features::features()),
         "pod" => pod::pod(&pod_options(args)?),
+        "become" => plain(args).and_then(|()| host::become_program(&args.words)),
         "reaper" => reaper::reaper(),
         "checkpoint" | "restore" => {
-            args.flags(|_, args| {
-                args.skip_value();
-                Ok(true)
-            })?;
+            args.flags(|_, _| Ok(true))?;
             bail!("{command} is not supported")
         }
         "help" | "h" => {
@@ -166,6 +167,7 @@ fn create_options(args: &mut Args, run: bool) -> Result<create::Options> {
         }
         Ok(true)
     })?;
+    options.launch.preserve_fds = options.launch.preserve_fds.saturating_add(service::listen_fds());
     Ok(options)
 }
 

@@ -23,6 +23,7 @@ use crate::plan::Plan;
 use crate::plan::mounts::{Mount, Source};
 use crate::procfs::Proc;
 use crate::seccomp::Filter;
+use crate::service::{self, Readiness};
 use crate::state::{Container, Id, Record, Status};
 use crate::{log, rootless};
 
@@ -44,7 +45,8 @@ pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
     log::step("read the bundle");
     let bundle = std::fs::canonicalize(Path::new(".").join(&options.bundle))
         .with_context(|| format!("find the bundle {}", options.bundle.display()))?;
-    let plan = Plan::new(Config::load(&bundle)?, &bundle)?;
+    let mut plan = Plan::new(Config::load(&bundle)?, &bundle)?;
+    service::add_to(&mut plan, &global.root.join(&*id))?;
     let joins = Joins::open(&plan.namespaces.joined)?;
     check_against_host(&plan, &joins)?;
     file::create_private_dir(&global.root)
@@ -92,6 +94,8 @@ fn start(
     let cgroup = container.record.cgroup.create(&plan.limits)?;
     let mut launch = Launch::prepare(&options.launch, &plan.process, filter)?;
     let fifo = options.park.then(|| container.create_start_fifo()).transpose()?;
+    service::prepare(&container.dir)?;
+    let readiness = if options.park { None } else { Readiness::listen(&container.dir)? };
     let init = Init {
         container,
         process: &plan.process,
@@ -156,7 +160,7 @@ fn start(
     if !options.park {
         container.run_hooks(Stage::Poststart, Status::Running)?;
     }
-    launch.finish(child)
+    launch.finish(child, readiness)
 }
 
 /// The checks that the plan alone cannot make.

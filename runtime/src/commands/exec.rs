@@ -101,7 +101,7 @@ pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
     let served =
         launch.serve(&child, &container, |_, request, _| bail!("unexpected request {request:?}"));
     served.context("unable to start container process")?;
-    launch.finish(child)
+    launch.finish(child, None)
 }
 
 fn from_flags(mut bundle: Value, options: &Options) -> Result<Value> {

@@ -8,6 +8,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use crate::cli::Global;
 use crate::hooks::Stage;
+use crate::service::Readiness;
 use crate::state::{Container, Id, Status};
 
 pub fn start(container: &Container) -> Result<()> {
@@ -19,6 +20,7 @@ pub fn start(container: &Container) -> Result<()> {
         }
         (status, _) => bail!("cannot start a container in the {status} state"),
     };
+    let readiness = Readiness::listen(&container.dir)?;
     rustix::io::write(&fifo, b".").context("wake the container's process")?;
     // The FIFO reports an error once its reader has closed it, at execve or exit.
     rustix::io::retry_on_intr(|| {
@@ -26,7 +28,9 @@ pub fn start(container: &Container) -> Result<()> {
     })?;
     container
         .run_hooks(Stage::Poststart, Status::Running)
-        .inspect_err(|_| drop(container.destroy()))
+        .inspect_err(|_| drop(container.destroy()))?;
+    let waiting = readiness.and_then(|readiness| Some((readiness, container.init()?)));
+    waiting.map_or(Ok(()), |(readiness, init)| readiness.wait_for(&init))
 }
 
 pub fn kill(container: &Container, signal: Signal, all: bool) -> Result<()> {

@@ -4,6 +4,7 @@ pub mod create;
 pub mod events;
 pub mod exec;
 pub mod features;
+pub mod host;
 pub mod inspect;
 pub mod lifecycle;
 pub mod pod;

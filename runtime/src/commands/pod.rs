@@ -46,8 +46,7 @@ pub fn pod(options: &Options) -> Result<()> {
     let new: CloneFlags = options.pins.iter().map(|(kind, _)| *kind).collect();
     let mut kinds = new;
     if let Some(path) = &options.network {
-        let join = || anyhow::Ok(nix::sched::setns(File::open(path)?, CloneFlags::CLONE_NEWNET)?);
-        join().with_context(|| format!("join the network namespace {}", path.display()))?;
+        super::host::join_network(path)?;
         kinds |= CloneFlags::CLONE_NEWNET;
     }
     let sysctls = options.sysctls.iter().map(|(key, value)| Sysctl::new(key, value, kinds));

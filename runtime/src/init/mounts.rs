@@ -19,7 +19,7 @@ use crate::plan::namespaces::Namespaces;
 use crate::procfs::is_procfs;
 
 /// The files of `/proc` that may be covered, which tools such as lxcfs do to show limits.
-const COVERABLE_IN_PROC: [&str; 10] = [
+const COVERABLE_IN_PROC: [&str; 11] = [
     "cpuinfo",
     "diskstats",
     "loadavg",
@@ -29,6 +29,7 @@ const COVERABLE_IN_PROC: [&str; 10] = [
     "stat",
     "swaps",
     "uptime",
+    "sys/crypto/fips_enabled",
     "sys/kernel/ns_last_pid",
 ];
 
@@ -134,7 +135,10 @@ impl Mounter<'_> {
             // A tmpfs takes the mode of the directory that it covers, unless an option follows.
             data.insert(0, format!("mode={:o}", rustix::fs::fstat(covered)?.st_mode & 0o7777));
         }
-        let tree = mount::new_filesystem(kind, device, &data)?;
+        // In a user namespace the kernel refuses one of these that shows more than the host's does,
+        // which may be read-only. So it has its flags from the start.
+        let flags = if matches!(kind, "proc" | "sysfs") { mount.attributes.set } else { 0 };
+        let tree = mount::new_filesystem_with(kind, device, &data, flags)?;
         if let Some(covered) = covered.filter(|_| copy_up) {
             davit_rootdir::copy_tree(&covered.into(), &tree.try_clone()?.into())
                 .context("tmpcopyup")?;

@@ -91,6 +91,8 @@ pub fn rules(resources: &LinuxResources) -> Result<Vec<Rule>> {
     rules.extend(STANDARD.map(|(_, major, minor)| character(major, Some(minor))));
     // /dev/ptmx and /dev/pts/*.
     rules.extend([character(5, Some(2)), character(136, None)]);
+    // /dev/net/tun, which VPNs make for themselves. Using it still takes CAP_NET_ADMIN.
+    rules.push(character(10, Some(200)));
     Ok(rules)
 }
 

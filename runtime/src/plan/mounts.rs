@@ -152,6 +152,20 @@ impl Mount {
         Ok(mount)
     }
 
+    /// Of a directory in which nothing can be run, written or opened as a device.
+    pub fn read_only_bind(path: PathBuf, destination: PathBuf) -> Self {
+        let set = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV | MOUNT_ATTR_NOEXEC;
+        Self {
+            destination,
+            source: Source::Bind { path, recursive: false },
+            attributes: Attributes { set, clear: 0 },
+            unwanted: 0,
+            recursive: Attributes::default(),
+            propagation: Vec::new(),
+            id_map: None,
+        }
+    }
+
     pub fn is_writable_cgroup_tree(&self) -> bool {
         self.source == Source::Cgroup
             && self.destination == Path::new("/sys/fs/cgroup")

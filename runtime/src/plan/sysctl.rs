@@ -19,20 +19,8 @@ pub struct Sysctl {
 impl Sysctl {
     /// Plans one parameter for a container that has the namespaces `private`.
     pub fn new(key: &str, value: &str, private: CloneFlags) -> Result<Self> {
-        // As in sysctl(8), the first separator decides which one stands for itself, so both
-        // `net/ipv4/conf/eth0.1/x` and `net.ipv4.conf.eth0/1.x` name the interface `eth0.1`.
-        let swap = |c| match c {
-            '.' => '/',
-            '/' => '.',
-            c => c,
-        };
-        let dotted = key.chars().find(|c| "./".contains(*c)) == Some('.');
-        let path: String = if dotted { key.chars().map(swap).collect() } else { key.to_owned() };
+        let path = davit_linux::sysctl::path(key)?;
         let parts: Vec<&str> = path.split('/').collect();
-        ensure!(
-            !parts.iter().any(|part| matches!(*part, "" | "." | "..")),
-            "invalid sysctl name {key:?}"
-        );
         let (namespace, name) = match parts.as_slice() {
             ["kernel", name] if IPC.contains(name) => (CloneFlags::CLONE_NEWIPC, "IPC"),
             ["fs", "mqueue", _] => (CloneFlags::CLONE_NEWIPC, "IPC"),

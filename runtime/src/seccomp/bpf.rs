@@ -8,8 +8,9 @@ use std::collections::BTreeMap;
 
 /// Reads a word of the call's description into the accumulator.
 pub const LOAD: u16 = 0x20;
+pub const LOAD_CONSTANT: u16 = 0x00;
 const AND: u16 = 0x54;
-const JUMP: u16 = 0x05;
+pub const JUMP: u16 = 0x05;
 pub const IF_EQUAL: u16 = 0x15;
 pub const IF_ABOVE: u16 = 0x25;
 const IF_AT_LEAST: u16 = 0x35;

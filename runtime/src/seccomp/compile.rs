@@ -1,5 +1,6 @@
 //! From an OCI seccomp profile to classic BPF, with libseccomp as the compiler.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek};
 
@@ -12,10 +13,8 @@ use oci_spec::runtime::{LinuxSeccompFilterFlag, LinuxSeccompOperator, LinuxSysca
 use rustix::fs::MemfdFlags;
 
 use super::bpf::{IF_ABOVE, IF_EQUAL, LOAD, RETURN, instruction};
+use super::newer::{self, STAND_IN, X32_BIT};
 use super::{Filter, Options};
-
-/// Set in the number of every x32 call, which shares x86-64's architecture token.
-const X32_BIT: u32 = 0x4000_0000;
 
 pub fn library_version() -> String {
     libseccomp::ScmpVersion::current().map(|version| version.to_string()).unwrap_or_default()
@@ -27,27 +26,40 @@ pub fn compile(profile: &serde_json::Value) -> Result<Filter> {
     let default = action(profile.default_action(), profile.default_errno_ret())?;
     ensure!(default != ScmpAction::Notify, "SCMP_ACT_NOTIFY cannot be used as default action");
 
-    let mut context = ScmpFilterContext::new(default)?;
     let mut architectures = vec![ScmpArch::native()];
     for listed in profile.architectures().iter().flatten() {
-        let architecture =
-            listed.to_string().parse().with_context(|| format!("architecture {listed}"))?;
-        if !context.is_arch_present(architecture)? {
-            context.add_arch(architecture).with_context(|| format!("architecture {listed}"))?;
-            architectures.push(architecture);
+        match listed.to_string().parse().with_context(|| format!("architecture {listed}"))? {
+            ScmpArch::Native => {}
+            known if architectures.contains(&known) => {}
+            other => architectures.push(other),
         }
     }
+    let mut context = new_context(default, &architectures)?;
     // A binary tree instead of a list, which pays for the long profiles that engines ship.
     if rules.iter().map(|rule| rule.names().len()).sum::<usize>() > 32 {
         context.set_ctl_optimize(2)?;
     }
-    rules.iter().try_for_each(|rule| add_rule(&mut context, rule, default))?;
+    rules.iter().try_for_each(|rule| add_rule(&mut context, rule, rule.names(), default))?;
 
     let permissive = matches!(default, ScmpAction::Allow | ScmpAction::Log | ScmpAction::Trace(_));
-    let mut program =
-        if permissive { Vec::new() } else { enosys_for_newer_calls(&architectures, rules) };
+    let mut program = Vec::new();
+    for &architecture in &architectures {
+        program.extend(rules_for_newer_calls(architecture, rules, default)?);
+    }
+    if !permissive {
+        program.extend(enosys_for_newer_calls(&architectures, rules));
+    }
     program.extend(export(&context)?);
     Ok(Filter { program, options: options(&profile, rules)? })
+}
+
+/// It always has the native architecture.
+fn new_context(default: ScmpAction, architectures: &[ScmpArch]) -> Result<ScmpFilterContext> {
+    let mut context = ScmpFilterContext::new(default)?;
+    for &other in architectures.iter().filter(|listed| **listed != ScmpArch::native()) {
+        context.add_arch(other).with_context(|| format!("architecture {other:?}"))?;
+    }
+    Ok(context)
 }
 
 /// A program that answers EPERM to every call but these.
@@ -78,6 +90,7 @@ fn action(action: LinuxSeccompAction, errno: Option<u32>) -> Result<ScmpAction> 
 fn add_rule(
     context: &mut ScmpFilterContext,
     rule: &LinuxSyscall,
+    names: &[String],
     default: ScmpAction,
 ) -> Result<()> {
     let action = action(rule.action(), rule.errno_ret())?;
@@ -89,7 +102,7 @@ fn add_rule(
     // Conditions must all hold, unless two test one argument: runc then makes each a rule.
     let repeats = args.iter().any(|a| args.iter().filter(|b| a.index() == b.index()).count() > 1);
     let alternatives = if repeats { conditions.chunks(1).collect() } else { vec![&conditions[..]] };
-    for name in rule.names() {
+    for name in names {
         // The listener is handed over with these, and nobody could yet answer for them.
         if action == ScmpAction::Notify && matches!(name.as_str(), "write" | "sendmsg") {
             bail!("SCMP_ACT_NOTIFY cannot be used for the {name} syscall");
@@ -163,30 +176,80 @@ fn export(context: &ScmpFilterContext) -> Result<Vec<u64>> {
     Ok(super::instructions(&bytes))
 }
 
+/// An architecture's token, and where its ordinary numbers end. x32's and Arm's own lie beyond.
+fn numbering(architecture: ScmpArch) -> Option<(u32, u32)> {
+    let (token, end) = match architecture {
+        ScmpArch::X8664 => (Arch::ScmpArchX86_64, X32_BIT - 1),
+        ScmpArch::X32 => (Arch::ScmpArchX86_64, X32_BIT + 511),
+        ScmpArch::X86 => (Arch::ScmpArchX86, u32::MAX),
+        ScmpArch::Aarch64 => (Arch::ScmpArchAarch64, u32::MAX),
+        ScmpArch::Arm => (Arch::ScmpArchArm, 0xe_ffff),
+        ScmpArch::Riscv64 => (Arch::ScmpArchRiscv64, u32::MAX),
+        ScmpArch::Ppc64Le => (Arch::ScmpArchPpc64le, u32::MAX),
+        _ => return None,
+    };
+    Some((token as u32, end))
+}
+
+/// A prefix that decides the calls which the profile names and libseccomp does not know.
+fn rules_for_newer_calls(
+    architecture: ScmpArch,
+    rules: &[LinuxSyscall],
+    default: ScmpAction,
+) -> Result<Vec<u64>> {
+    let Some((token, _)) = numbering(architecture) else { return Ok(Vec::new()) };
+    let mut calls = BTreeMap::<u32, Vec<_>>::new();
+    for rule in rules {
+        let action = action(rule.action(), rule.errno_ret())?;
+        let numbers = rule.names().iter().filter_map(|name| newer::number(name, architecture));
+        for number in numbers.filter(|_| action != default) {
+            calls.entry(number).or_default().push((rule, action));
+        }
+    }
+    let decide = |(number, rules): (u32, Vec<(&LinuxSyscall, ScmpAction)>)| {
+        // As in libseccomp, the first rule without conditions overrides all others.
+        let outright =
+            rules.iter().find(|(rule, _)| rule.args().as_ref().is_none_or(Vec::is_empty));
+        if let Some((_, action)) = outright {
+            return Ok((number, vec![instruction(RETURN, 0, 0, verdict(*action)?)]));
+        }
+        let (mut context, names) = (new_context(default, &[architecture])?, [STAND_IN.into()]);
+        rules.iter().try_for_each(|(rule, _)| add_rule(&mut context, rule, &names, default))?;
+        Ok((number, newer::as_stand_in(export(&context)?, architecture)))
+    };
+    Ok(newer::dispatch(token, calls.into_iter().map(decide).collect::<Result<_>>()?))
+}
+
+/// An action as a filter returns it.
+fn verdict(action: ScmpAction) -> Result<u32> {
+    Ok(match action {
+        ScmpAction::KillProcess => libc::SECCOMP_RET_KILL_PROCESS,
+        ScmpAction::KillThread => libc::SECCOMP_RET_KILL_THREAD,
+        ScmpAction::Trap => libc::SECCOMP_RET_TRAP,
+        ScmpAction::Notify => libc::SECCOMP_RET_USER_NOTIF,
+        ScmpAction::Errno(errno) => libc::SECCOMP_RET_ERRNO | errno.cast_unsigned(),
+        ScmpAction::Trace(value) => libc::SECCOMP_RET_TRACE | u32::from(value),
+        ScmpAction::Log => libc::SECCOMP_RET_LOG,
+        ScmpAction::Allow => libc::SECCOMP_RET_ALLOW,
+        other => bail!("unknown action {other:?}"),
+    })
+}
+
 /// A prefix that answers ENOSYS for calls numbered above all that the profile names. A C library
 /// that tries a new call falls back to an old one on ENOSYS, but gives up on EPERM.
 fn enosys_for_newer_calls(architectures: &[ScmpArch], rules: &[LinuxSyscall]) -> Vec<u64> {
     let mut program = Vec::new();
     for &architecture in architectures {
-        // Each one's token, and where its ordinary numbers end. x32's and Arm's own lie beyond.
-        let (token, end) = match architecture {
-            ScmpArch::X8664 => (Arch::ScmpArchX86_64, X32_BIT - 1),
-            ScmpArch::X32 => (Arch::ScmpArchX86_64, X32_BIT + 511),
-            ScmpArch::X86 => (Arch::ScmpArchX86, u32::MAX),
-            ScmpArch::Aarch64 => (Arch::ScmpArchAarch64, u32::MAX),
-            ScmpArch::Arm => (Arch::ScmpArchArm, 0xe_ffff),
-            ScmpArch::Riscv64 => (Arch::ScmpArchRiscv64, u32::MAX),
-            ScmpArch::Ppc64Le => (Arch::ScmpArchPpc64le, u32::MAX),
-            _ => continue,
-        };
-        let names = rules.iter().flat_map(LinuxSyscall::names);
-        let calls =
-            names.filter_map(|name| ScmpSyscall::from_name_by_arch(name, architecture).ok());
-        let numbers = calls.filter_map(|call| u32::try_from(i32::from(call)).ok());
+        let Some((token, end)) = numbering(architecture) else { continue };
+        let numbers = rules.iter().flat_map(LinuxSyscall::names).filter_map(|name| {
+            let known = ScmpSyscall::from_name_by_arch(name, architecture).ok();
+            let known = known.and_then(|call| u32::try_from(i32::from(call)).ok());
+            known.or_else(|| newer::number(name, architecture))
+        });
         let Some(newest) = numbers.filter(|number| *number <= end).max() else { continue };
         program.extend([
             instruction(LOAD, 0, 0, 4),
-            instruction(IF_EQUAL, 0, 4, token as u32),
+            instruction(IF_EQUAL, 0, 4, token),
             instruction(LOAD, 0, 0, 0),
             instruction(IF_ABOVE, 0, 2, newest),
             instruction(IF_ABOVE, 1, 0, end),

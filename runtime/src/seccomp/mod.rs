@@ -2,6 +2,7 @@
 
 mod bpf;
 mod compile;
+mod newer;
 
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
@@ -19,7 +20,7 @@ use crate::state::SECCOMP_CACHE;
 const MAX_CACHED: usize = 256;
 
 /// Part of every cache key. Raise it when the same profile would compile or be stored differently.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 
 /// A container's copy of its filter, which `exec` shares.
 const SAVED: &str = "seccomp";

@@ -214,3 +214,34 @@ fn a_root_that_is_to_be_a_slave_follows_the_hosts_mount() {
         assert_eq!(bundle.run(super::mounts::ROOT_PROPAGATION).ok(), "master -\n");
     });
 }
+
+#[test]
+fn a_container_that_exits_before_it_is_ready_is_not_waited_for() {
+    bundle_story(async |bundle| {
+        let path = scratch().join("systemd");
+        let systemd = std::os::unix::net::UnixDatagram::bind(&path).unwrap();
+        bundle.set_script("exit 1");
+        let mut command = bundle.command(&["run", "-d", "box"]);
+        assert!(command.env("NOTIFY_SOCKET", &path).status().unwrap().success());
+        systemd.set_nonblocking(true).unwrap();
+        assert_eq!(systemd.recv(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+    });
+}
+
+/// runc's verdicts on these depend on its libseccomp.
+#[test]
+fn a_profile_binds_calls_that_are_newer_than_libseccomp() {
+    bundle_story(async |bundle| {
+        let denied = json!({"names": ["mseal"], "action": "SCMP_ACT_ERRNO", "errnoRet": 42});
+        let first_is_7 = json!([{"index": 0, "value": 7, "op": "SCMP_CMP_EQ"}]);
+        let sometimes = json!({"names": ["statmount"], "action": "SCMP_ACT_ERRNO", "errnoRet": 43, "args": first_is_7});
+        bundle.config["linux"]["seccomp"] =
+            json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [denied, sometimes]});
+        let script =
+            "probe syscall 462; probe syscall 457 7; probe syscall 457 0; probe syscall 434 7 9";
+        let errors = bundle.run(script).ok();
+        let errors: Vec<_> = errors.lines().collect();
+        assert_eq!((errors[0], errors[1]), ("42", "43"));
+        assert!(errors[2] != "43" && errors[3] != "43", "{errors:?}");
+    });
+}

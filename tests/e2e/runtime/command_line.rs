@@ -130,3 +130,18 @@ fn what_features_lists_can_be_asked_for() {
         assert_eq!(bundle.run("echo fine").ok(), "fine\n");
     });
 }
+
+#[test]
+fn flags_are_read_by_gos_rules() {
+    bundle_story(async |bundle| {
+        bundle.set_script("exec sleep 1000000");
+        let run = "-root /run/other -debug=F run -bundle=. --d -pid-file=pid -- box";
+        bundle.call(&run.split(' ').collect::<Vec<_>>()).ok();
+        assert!(bundle.dir.join("pid").exists());
+        assert_eq!(bundle.call(&["-root", "/run/other", "list", "--q=True"]).ok(), "box\n");
+        assert_eq!(bundle.call(&["-root", "/run/other", "exec", "box", "echo", "-t"]).ok(), "-t\n");
+        bundle.call(&["-root", "/run/other", "delete", "-force", "box"]).ok();
+        bundle.call(&["list", "-qf", "json"]).fails_with("flag provided but not defined");
+        bundle.call(&["list", "-format"]).fails_with("flag needs an argument");
+    });
+}

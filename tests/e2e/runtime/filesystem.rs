@@ -82,3 +82,15 @@ fn the_device_filter_allows_only_what_the_rules_do() {
         bundle.run(": <>/dev/test").fails_with(allowed);
     });
 }
+
+#[test]
+fn a_container_may_make_and_open_the_tun_device_but_no_other() {
+    bundle_story(async |bundle| {
+        bundle.grant("CAP_MKNOD");
+        // A host without the driver answers ENODEV, which is past the device rules.
+        let open = |minor| format!("mknod /dev/node c 10 {minor}; : </dev/node");
+        let tun = bundle.run(&open(200));
+        assert!(tun.code == 0 || tun.stderr.to_lowercase().contains("no such device"), "{tun:?}");
+        bundle.run(&open(201)).fails_with("operation not permitted");
+    });
+}

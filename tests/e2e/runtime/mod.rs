@@ -10,3 +10,4 @@ mod namespaces;
 mod process;
 pub mod rootless;
 mod seccomp;
+mod service;

@@ -174,3 +174,28 @@ fn without_a_pivot_the_root_is_still_the_containers() {
         assert_eq!(bundle.call(&["run", "--no-pivot", "box"]).ok(), pivoted);
     });
 }
+
+#[test]
+fn a_user_namespace_gets_sysfs_where_the_hosts_is_read_only() {
+    bundle_story(async |bundle| {
+        bundle.add_user_namespace();
+        // The node's own mount, in its own namespace.
+        shell("mount -o remount,bind,ro /sys");
+        assert_eq!(bundle.run("ls /sys/class/net").ok(), "lo\n");
+    });
+}
+
+#[test]
+fn the_fips_flag_can_be_covered() {
+    bundle_story(async |bundle| {
+        const FLAG: &str = "/proc/sys/crypto/fips_enabled";
+        std::fs::write(scratch().join("flag"), "7\n").unwrap();
+        bundle.bind(&scratch().join("flag"), FLAG, &["bind"]);
+        let outcome = bundle.run(&format!("cat {FLAG}"));
+        if Path::new(FLAG).exists() {
+            assert_eq!(outcome.ok(), "7\n");
+        } else {
+            outcome.fails_with("no such file");
+        }
+    });
+}

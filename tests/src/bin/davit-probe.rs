@@ -69,6 +69,11 @@ fn main() {
                 std::thread::spawn(move || std::io::copy(&mut &stream, &mut &stream));
             }
         }
+        // Sends a message to `$NOTIFY_SOCKET`.
+        Some("notify") => {
+            let socket = std::os::unix::net::UnixDatagram::unbound().unwrap();
+            socket.send_to(args[1].as_bytes(), std::env::var("NOTIFY_SOCKET").unwrap()).unwrap();
+        }
         // Prints this many numbered lines of 100 bytes.
         Some("lines") => {
             let mut out = std::io::BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
