@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::pin::pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use davit_linux::cgroup::{self, Cgroup};
+use davit_linux::cgroup::Cgroup;
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_proto::shim::session::Descriptors;
@@ -18,6 +18,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::lock;
 use crate::log::{Log, Stream};
+use crate::oom::{Slice, Tally};
 use crate::output::{Output, pump};
 use crate::reaper::Child;
 use crate::runtime::Runtime;
@@ -33,6 +34,8 @@ const CLIENT: Duration = Duration::from_secs(60);
 pub struct Pod {
     pub runtime: Runtime,
     containers: Mutex<BTreeMap<String, Arc<Container>>>,
+    /// Followed from the first start of a container that gets a scope.
+    slice: OnceLock<Option<Arc<Mutex<Slice>>>>,
 }
 
 pub struct Container {
@@ -46,8 +49,7 @@ pub struct Container {
 pub struct Running {
     process: Option<Process>,
     cgroup: Option<Cgroup>,
-    /// OOM kills that came before we last signalled it, and so cannot be why it ended.
-    earlier_oom_kills: u64,
+    oom: Tally,
     pub stdin: Option<OwnedFd>,
     pub terminal: Option<OwnedFd>,
     pub output: Arc<Mutex<Output>>,
@@ -65,7 +67,7 @@ pub struct Unclaimed {
 
 impl Pod {
     pub fn new(runtime: Runtime) -> Self {
-        Self { runtime, containers: Mutex::default() }
+        Self { runtime, containers: Mutex::default(), slice: OnceLock::new() }
     }
 
     pub fn find(&self, bundle: &str) -> Option<Arc<Container>> {
@@ -87,13 +89,22 @@ impl Pod {
         let pod = self.clone();
         tokio::spawn(async move {
             let mut steps = Vec::new();
-            let lived = container.live(&pod.runtime, &mut steps).await;
+            let lived = container.live(&pod, &mut steps).await;
             let last = Status { steps, ..lived.unwrap_or_else(|error| never_started(&error)) };
             // If the file cannot be written, memory is the only place that holds the exit.
             if container.publish(last) {
                 lock(&pod.containers).remove(&bundle);
             }
         });
+    }
+
+    fn tally(&self, request: &StartRequest) -> Tally {
+        let cgroup = Path::new(&request.cgroup);
+        let slice = cgroup.parent().filter(|_| request.scope);
+        Tally::begin(
+            cgroup,
+            slice.and_then(|dir| self.slice.get_or_init(|| Slice::follow(dir)).clone()),
+        )
     }
 
     /// Resolves once every container's exit has been recorded.
@@ -117,7 +128,7 @@ impl Pod {
 
 impl Container {
     /// Runs the container, and returns its final status.
-    async fn live(&self, runtime: &Runtime, steps: &mut Vec<Step>) -> Result<Status> {
+    async fn live(&self, pod: &Pod, steps: &mut Vec<Step>) -> Result<Status> {
         let request = &self.request;
         let log =
             Log::open(Some(Path::new(&request.log_path)).filter(|_| !request.log_path.is_empty()))?;
@@ -127,9 +138,10 @@ impl Container {
             stderr: true,
             terminal: request.terminal,
         };
-        let started_at = davit_linux::clock::now();
+        let (started_at, oom) = (davit_linux::clock::now(), pod.tally(request));
         let (mut child, Descriptors { stdin, mut stdout, mut stderr, terminal }) =
-            runtime.launch(request, None, streams, steps).await?;
+            pod.runtime.start(request, streams, steps).await?;
+        oom.kills();
 
         let output = Arc::new(Mutex::new(Output::new(log)));
         let (_waiting, claimed) = oneshot::channel();
@@ -141,7 +153,7 @@ impl Container {
         *lock(&self.running) = Some(Running {
             process: child.process.take(),
             cgroup: Cgroup::open(request.cgroup.as_ref()).ok(),
-            earlier_oom_kills: 0,
+            oom,
             _terminal_peer: terminal.as_ref().and_then(|master| {
                 let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
                 rustix::pty::ioctl_tiocgptpeer(master, flags).ok()
@@ -177,10 +189,7 @@ impl Container {
     async fn wait_for_exit(&self, child: &mut Child) -> Exit {
         let exit = child.exit().await;
         let running = lock(&self.running).take();
-        let oom_killed = exit.code == 128 + Signal::KILL.number()
-            && running
-                .as_ref()
-                .is_some_and(|running| running.oom_kills() > running.earlier_oom_kills);
+        let oom_killed = running.as_ref().is_some_and(|running| running.oom.explains(exit.code));
         // In a shared PID namespace the container's other processes outlive its first.
         if let Some(cgroup) = running.and_then(|running| running.cgroup) {
             let _ = cgroup.kill();
@@ -208,13 +217,8 @@ impl Running {
             .as_ref()
             .filter(|process| !process.has_exited())
             .context("container not running")?;
-        self.earlier_oom_kills = self.oom_kills();
+        self.oom.note(signal);
         Ok(process.signal(signal)?)
-    }
-
-    fn oom_kills(&self) -> u64 {
-        let events = self.cgroup.as_ref().and_then(|cgroup| cgroup.read("memory.events").ok());
-        events.and_then(|events| cgroup::field(&events, "oom_kill")).unwrap_or(0)
     }
 }
 

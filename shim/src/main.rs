@@ -6,6 +6,7 @@
 
 mod container;
 mod log;
+mod oom;
 mod output;
 mod reaper;
 mod runtime;
@@ -17,8 +18,9 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
-use davit_linux::spawn::inherit;
-use davit_proto::shim::{CONTROL_FD, RUNTIME_FD, SERVICE, SESSIONS_FD};
+use davit_linux::spawn::{inherit, path_of};
+use davit_proto::shim::{CONTROL_FD, HOST_NETWORK_FD, RUNTIME_FD, SESSIONS_FD};
+use davit_proto::shim::{SERVICE, START_IN_SCOPE};
 use tokio::signal::unix::{SignalKind, signal};
 
 const ABOUT: &str =
@@ -28,7 +30,10 @@ fn main() -> ExitCode {
     // Otherwise the argument is the pod's id, which is there only to be seen in `ps`.
     match std::env::args_os().nth(1).unwrap_or("--help".into()).to_str() {
         Some("--version") => {
-            println!("davit-shim {}\nprotocols: {SERVICE}", env!("CARGO_PKG_VERSION"))
+            println!(
+                "davit-shim {}\nprotocols: {SERVICE} {START_IN_SCOPE}",
+                env!("CARGO_PKG_VERSION")
+            )
         }
         Some("--help" | "-h") => println!("{ABOUT}"),
         _ => {
@@ -44,6 +49,10 @@ fn main() -> ExitCode {
 fn serve() -> Result<()> {
     let (control, sessions) = (inherit(CONTROL_FD).context(ABOUT)?, inherit(SESSIONS_FD)?);
     let own_runtime = inherit(RUNTIME_FD)?;
+    // An older daemon sends none, but may have inherited something else under that number.
+    let host_network = inherit(HOST_NETWORK_FD).ok().filter(|fd| {
+        rustix::fs::readlink(path_of(fd), []).is_ok_and(|link| link.as_bytes().starts_with(b"net:"))
+    });
     // Out of the daemon's process group, so that what ends the daemon does not end pods.
     rustix::process::setsid().context("start a session")?;
 
@@ -52,7 +61,7 @@ fn serve() -> Result<()> {
         .max_io_events_per_tick(32)
         .build()?;
     executor.block_on(async {
-        let runtime = runtime::Runtime::new(own_runtime, reaper::Reaper::start()?);
+        let runtime = runtime::Runtime::new(own_runtime, host_network, reaper::Reaper::start()?);
         let pod = Arc::new(container::Pod::new(runtime));
         let _server = service::serve(UnixListener::from(control), &pod).await?;
         // At shutdown systemd sends SIGTERM to the whole pod. Ending at once would have the

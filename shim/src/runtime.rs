@@ -1,4 +1,7 @@
 //! Calling the OCI runtime, through runc's command line, with the new process's streams set up.
+//!
+//! Any runtime but ours gets the command lines that containerd's shim would give it. Wrappers look
+//! for them: NVIDIA's edits the bundle when it sees `create`, and passes all else on.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -7,7 +10,8 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
+use davit_linux::signal::Signal;
 use davit_linux::socket;
 use davit_linux::spawn::{Spawn, own_environment, path_of};
 use davit_proto::shim::session::Descriptors;
@@ -16,101 +20,174 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::reaper::{Child, Reaper};
 
+const OWN: &str = "davit-runtime";
+
 pub struct Runtime {
     /// A protected view of `davit-runtime`.
     own: OwnedFd,
+    /// Where runtimes run, so that their hooks see the host's interfaces. `None` if we are there.
+    host_network: Option<OwnedFd>,
     reaper: Reaper,
     calls: AtomicU64,
 }
 
-/// The files of one call, in the bundle. They are removed when it ends.
-struct Scratch(PathBuf);
-
-impl Scratch {
-    fn file(&self, extension: &str) -> PathBuf {
-        self.0.with_extension(extension)
-    }
+/// The files of one call, in the bundle. Those named after `scratch` are removed when it ends.
+struct Files {
+    scratch: PathBuf,
+    log: PathBuf,
+    pid: PathBuf,
 }
 
-impl Drop for Scratch {
+impl Drop for Files {
     fn drop(&mut self) {
         for extension in ["log", "pid", "json", "tty"] {
-            let _ = std::fs::remove_file(self.file(extension));
+            let _ = std::fs::remove_file(self.scratch.with_extension(extension));
         }
     }
 }
 
 impl Runtime {
-    pub fn new(own: OwnedFd, reaper: Reaper) -> Self {
-        Self { own, reaper, calls: AtomicU64::new(0) }
+    pub fn new(own: OwnedFd, host_network: Option<OwnedFd>, reaper: Reaper) -> Self {
+        Self { own, host_network, reaper, calls: AtomicU64::new(0) }
     }
 
-    /// Starts the container's first process or, given its JSON, a further one. By the time this
-    /// returns the runtime has exited, and the process is our child. `steps` gets those of a
-    /// first process, also if it fails.
-    pub async fn launch(
+    /// Starts the container's first process. By the time this returns the runtime has exited, and
+    /// the process is our child. `steps` gets those of our own runtime, also if it fails.
+    pub async fn start(
         &self,
         container: &StartRequest,
-        exec: Option<&[u8]>,
         streams: Streams,
         steps: &mut Vec<Step>,
     ) -> Result<(Child, Descriptors)> {
-        let call = self.calls.fetch_add(1, Ordering::Relaxed);
-        let scratch = Scratch(Path::new(&container.bundle).join(format!("call-{call}")));
-        let console =
-            streams.terminal.then(|| Console::listen(&scratch.file("tty"))).transpose()?;
-        let (program, name) = match container.runtime.as_str() {
-            "" => (path_of(&self.own), "davit-runtime"),
-            other => (other.into(), other),
-        };
-
-        let mut args: Vec<OsString> =
-            [name, "--root", &container.runtime_root, "--log-format", "json"]
-                .map(Into::into)
-                .into();
-        args.extend(["--log".into(), scratch.file("log").into()]);
-        let tells_steps = exec.is_none() && container.runtime.is_empty();
-        args.extend(tells_steps.then(|| "--debug".into()));
-        if let Some(process) = exec {
-            std::fs::write(scratch.file("json"), process).context("write the process")?;
-            args.extend(["exec".into(), "--process".into(), scratch.file("json").into()]);
-        } else {
-            args.extend(["run", "--bundle", &container.bundle].map(Into::into));
+        let (mut files, bundle) = (self.files(container), &*container.bundle);
+        if container.runtime.is_empty() {
+            let run = ["--debug", "run", "--bundle", bundle, "--detach"];
+            let launched = self.launch(container, &files, &run, streams).await;
+            let step = |line: Line| Some(Step { began_at: line.step?, name: line.msg });
+            steps.extend(read_log(&files.log).into_iter().filter_map(step));
+            return launched;
         }
-        args.extend(["--detach".into(), "--pid-file".into(), scratch.file("pid").into()]);
-        args.extend(
-            console
-                .iter()
-                .flat_map(|console| ["--console-socket".into(), console.address.clone().into()]),
-        );
-        args.push(container.id.clone().into());
+
+        [files.log, files.pid] = ["log.json", "init.pid"].map(|name| Path::new(bundle).join(name));
+        let (mut child, descriptors) =
+            self.launch(container, &files, &["create", "--bundle", bundle], streams).await?;
+        let unheard = pipes(Streams::default())?.0;
+        if let Err(error) = self.call(container, &files, vec!["start".into()], unheard, None).await
+        {
+            child.process.as_ref().map(|process| process.signal(Signal::KILL));
+            child.exit().await;
+            return Err(error);
+        }
+        Ok((child, descriptors))
+    }
+
+    /// As [`Self::start`], for a further process, given as JSON.
+    pub async fn exec(
+        &self,
+        container: &StartRequest,
+        process: &[u8],
+        streams: Streams,
+    ) -> Result<(Child, Descriptors)> {
+        let files = self.files(container);
+        let path = files.scratch.with_extension("json");
+        std::fs::write(&path, process).context("write the process")?;
+        let exec = ["exec", "--process", &path.to_string_lossy(), "--detach"];
+        self.launch(container, &files, &exec, streams).await
+    }
+
+    fn files(&self, container: &StartRequest) -> Files {
+        let call = self.calls.fetch_add(1, Ordering::Relaxed);
+        let scratch = Path::new(&container.bundle).join(format!("call-{call}"));
+        Files { log: scratch.with_extension("log"), pid: scratch.with_extension("pid"), scratch }
+    }
+
+    /// Runs a command that leaves a process behind.
+    async fn launch(
+        &self,
+        container: &StartRequest,
+        files: &Files,
+        command: &[&str],
+        streams: Streams,
+    ) -> Result<(Child, Descriptors)> {
+        let listen = || Console::listen(&files.scratch.with_extension("tty"));
+        let console = streams.terminal.then(listen).transpose()?;
+        let mut command: Vec<OsString> = command.iter().map(Into::into).collect();
+        command.extend(["--pid-file".into(), files.pid.clone().into()]);
+        if let Some(console) = &console {
+            command.extend(["--console-socket".into(), console.address.clone().into()]);
+        }
 
         let (theirs, ours) = pipes(if streams.terminal { Streams::default() } else { streams })?;
         let watch = self.reaper.watch();
-        let spawned = Spawn {
-            program: &program,
-            args: &args,
-            env: &own_environment(),
-            fds: &theirs.each_ref().map(AsFd::as_fd),
-        }
-        .start();
-        drop(theirs);
-        let exit = watch.claim(spawned.with_context(|| format!("run {name}"))?)?.exit().await;
-        if tells_steps {
-            let step = |line: Line| Some(Step { began_at: line.step?, name: line.msg });
-            steps.extend(read_log(&scratch.file("log")).into_iter().filter_map(step));
-        }
-        if exit.code != 0 {
-            match read_log(&scratch.file("log")).into_iter().rfind(|line| line.level == "error") {
-                Some(line) => bail!(line.msg),
-                None => bail!("{name} exited with code {}", exit.code),
-            }
-        }
-
-        let pid = std::fs::read_to_string(scratch.file("pid")).context("read the pid file")?;
+        self.call(container, files, command, theirs, ours.stderr.as_ref()).await?;
+        let pid = std::fs::read_to_string(&files.pid).context("read the pid file")?;
         let child = watch.claim(pid.trim().parse().context("the pid file holds no number")?)?;
         Ok((child, console.map_or(Ok(ours), |console| console.accept(streams))?))
     }
+
+    /// Runs the runtime to its end. `errors` is our end of its standard error.
+    async fn call(
+        &self,
+        container: &StartRequest,
+        files: &Files,
+        command: Vec<OsString>,
+        streams: [OwnedFd; 3],
+        errors: Option<&OwnedFd>,
+    ) -> Result<()> {
+        let name = Some(&*container.runtime).filter(|name| !name.is_empty()).unwrap_or(OWN);
+        let (program, mut args) = self.command_line(container, &files.log);
+        args.extend(command.into_iter().chain([container.id.clone().into()]));
+        let (watch, env) = (self.reaper.watch(), own_environment());
+        let fds = streams.each_ref().map(AsFd::as_fd);
+        let spawned = Spawn { program: &program, args: &args, env: &env, fds: &fds }.start();
+        drop((streams, args, env));
+        let code = watch.claim(spawned.with_context(|| format!("run {name}"))?)?.exit().await.code;
+        if code == 0 {
+            return Ok(());
+        }
+        let logged = read_log(&files.log).into_iter().rfind(|line| line.level == "error");
+        // A wrapper may know nothing of the log.
+        Err(match (logged, errors.and_then(last_words)) {
+            (Some(line), _) => anyhow!(line.msg),
+            (None, Some(words)) => anyhow!("{name} exited with code {code}: {words}"),
+            (None, None) => anyhow!("{name} exited with code {code}"),
+        })
+    }
+
+    /// The program, and its arguments up to the command.
+    ///
+    /// We never enter the host's network ourselves, even for an instant: monitoring reads the pod's
+    /// counters through our pid. Our own runtime enters it, and may then become another.
+    fn command_line(&self, container: &StartRequest, log: &Path) -> (PathBuf, Vec<OsString>) {
+        let log: [OsString; 4] = ["--log".into(), log.into(), "--log-format".into(), "json".into()];
+        let (mut program, mut args) = (path_of(&self.own), vec![OWN.into()]);
+        if let Some(network) = &self.host_network {
+            args.extend(["--network".into(), path_for_others(network).into()]);
+        }
+        match (&*container.runtime, &self.host_network) {
+            ("", _) => {}
+            (other, None) => (program, args) = (other.into(), vec![other.into()]),
+            (other, Some(_)) => {
+                args.extend(log.iter().cloned().chain(["become".into(), other.into()]))
+            }
+        }
+        args.extend(["--root".into(), container.runtime_root.clone().into()]);
+        args.extend(log.into_iter().chain(container.scope.then(|| "--systemd-cgroup".into())));
+        (program, args)
+    }
+}
+
+/// A path by which another process reaches what one of our descriptors refers to.
+fn path_for_others(fd: &impl AsRawFd) -> PathBuf {
+    format!("/proc/{}/fd/{}", std::process::id(), fd.as_raw_fd()).into()
+}
+
+/// The start of what is waiting in a pipe.
+fn last_words(pipe: &OwnedFd) -> Option<String> {
+    let mut buffer = vec![0; 1024];
+    rustix::io::ioctl_fionbio(pipe, true).ok()?;
+    let length = rustix::io::read(pipe, &mut buffer).ok().filter(|length| *length > 0)?;
+    Some(String::from_utf8_lossy(&buffer[..length]).trim().into())
 }
 
 /// The process's standard streams, and our ends. Those that nobody wants are `/dev/null`.
@@ -141,10 +218,9 @@ impl Console {
         let listener = socket::listen(path).context("create the console socket")?;
         listener.set_nonblocking(true)?;
         let bundle = File::open(path.parent().context("no bundle")?)?;
-        let dir = PathBuf::from(format!("/proc/{}/fd/{}", std::process::id(), bundle.as_raw_fd()));
         Ok(Self {
             listener,
-            address: dir.join(path.file_name().unwrap_or_default()),
+            address: path_for_others(&bundle).join(path.file_name().unwrap_or_default()),
             _bundle: bundle,
         })
     }

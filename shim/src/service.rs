@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use davit_linux::signal::Signal;
-use davit_proto::shim::{SERVICE, SignalRequest, StartRequest, Status, Target};
+use davit_proto::shim::{SERVICE, START_IN_SCOPE, SignalRequest, StartRequest, Status, Target};
 use prost::Message;
 use ttrpc::asynchronous::{MethodHandler, Server, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response, get_status};
@@ -13,7 +13,7 @@ use ttrpc::{Code, Request, Response, get_status};
 use crate::container::Pod;
 use crate::lock;
 
-const METHODS: [&str; 5] = ["Start", "State", "Wait", "Signal", "ReopenLog"];
+const METHODS: [&str; 6] = ["Start", START_IN_SCOPE, "State", "Wait", "Signal", "ReopenLog"];
 
 pub async fn serve(listener: UnixListener, pod: &Arc<Pod>) -> Result<Server> {
     listener.set_nonblocking(true)?;
@@ -53,7 +53,7 @@ async fn call(pod: &Arc<Pod>, method: &str, payload: &[u8]) -> Result<Option<Vec
     let encoded = |status: Option<Status>| status.map(|status| status.encode_to_vec());
     let done = Some(Vec::new());
     Ok(match method {
-        "Start" => {
+        "Start" | START_IN_SCOPE => {
             let request = StartRequest::decode(payload)?;
             let bundle = request.bundle.clone();
             pod.start(request);

@@ -3,7 +3,7 @@
 
 use std::convert::Infallible;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail};
 use davit_proto::shim::session::{self, Descriptors};
@@ -19,7 +19,8 @@ use tokio::sync::broadcast::error::RecvError;
 
 use crate::container::{Container, Pod};
 use crate::lock;
-use crate::output::Chunk;
+use crate::log::{Log, Stream};
+use crate::output::{Chunk, Output, pump};
 
 pub async fn serve(
     listener: std::os::unix::net::UnixListener,
@@ -36,21 +37,32 @@ pub async fn serve(
         };
         let pod = pod.clone();
         tokio::spawn(async move {
-            let event = match run(&pod, &mut connection).await {
+            let mut outputs = [None, None];
+            let event = match run(&pod, &mut connection, &mut outputs).await {
                 Ok(code) => Event::Exited(code),
                 Err(error) => Event::Failed(davit_linux::error::describe(&error)),
             };
             let _ = session::send(&mut connection, &SessionEvent { event: Some(event) }).await;
+            if outputs.iter().any(Option::is_some) {
+                hangup(&mut connection).await;
+                drop((connection, pod));
+                let [stdout, stderr] = outputs.map(discard);
+                tokio::join!(stdout, stderr);
+            }
         });
     }
 }
 
-async fn run(pod: &Pod, connection: &mut UnixStream) -> Result<i32> {
+/// Our copies of the pipes of an exec that has exited. Its children may still write to them, and
+/// would be killed for it if nobody read.
+type Outputs = [Option<OwnedFd>; 2];
+
+async fn run(pod: &Pod, connection: &mut UnixStream, outputs: &mut Outputs) -> Result<i32> {
     let (request, _) = session::receive::<SessionRequest>(connection).await?;
     let container = pod.find(&request.bundle).context("container not running")?;
     let streams = request.streams.unwrap_or_default();
     match request.exec {
-        Some(command) => exec(pod, &container, command, streams, connection).await,
+        Some(command) => exec(pod, &container, command, streams, connection, outputs).await,
         None => attach(&container, streams, connection).await.map(|()| 0),
     }
 }
@@ -66,17 +78,22 @@ async fn exec(
     command: Exec,
     streams: Streams,
     connection: &mut UnixStream,
+    outputs: &mut Outputs,
 ) -> Result<i32> {
     container.while_running(|_| Ok(()))?;
-    let Exec { process, kill_on_hangup } = command;
-    let (mut child, descriptors) =
-        pod.runtime.launch(&container.request, Some(&process), streams, &mut Vec::new()).await?;
+    let Exec { process, kill_on_hangup, spare_children } = command;
+    let (mut child, descriptors) = pod.runtime.exec(&container.request, &process, streams).await?;
     drop(process);
+    let copies = [&descriptors.stdout, &descriptors.stderr]
+        .map(|pipe| pipe.as_ref().filter(|_| spare_children)?.try_clone().ok());
     // If the daemon has gone, that shows as a hangup below.
     let _ = descriptors.send(connection).await;
     tokio::select! {
         biased;
-        exit = child.exit() => return Ok(exit.code),
+        exit = child.exit() => {
+            *outputs = copies;
+            return Ok(exit.code);
+        }
         () = hangup(connection) => {}
     }
     anyhow::ensure!(kill_on_hangup, "the client hung up");
@@ -86,6 +103,13 @@ async fn exec(
         let _ = rustix::process::kill_process(pid, Signal::KILL);
     }
     Ok(child.exit().await.code)
+}
+
+async fn discard(pipe: Option<OwnedFd>) {
+    let nowhere = Log::open(None).map(|log| Mutex::new(Output::new(log)));
+    if let Ok(nowhere) = nowhere {
+        let _ = pump(pipe, Stream::Stdout, &nowhere).await;
+    }
 }
 
 async fn attach(

@@ -64,6 +64,18 @@ fn a_child_left_in_the_background_does_not_hold_the_reply() {
 }
 
 #[test]
+fn a_child_left_in_the_background_can_write_on_even_without_the_daemon() {
+    story(async |node| {
+        let id = running(node).await;
+        // More than a pipe holds, on both streams.
+        let child = "read </go; seq 100000 && seq 100000 >&2 && touch /lived";
+        assert_eq!(node.sh(&id, &format!("mkfifo /go; ({child}) & echo done")).await, "done\n");
+        node.restart().await;
+        node.sh(&id, "echo >/go; until [ -e /lived ]; do sleep 0.01; done").await;
+    });
+}
+
+#[test]
 fn endless_output_is_cut_to_fit_the_reply() {
     story(async |node| {
         let id = running(node).await;

@@ -6,6 +6,7 @@ mod containers;
 mod daemon;
 mod exec;
 mod filters;
+mod handlers;
 mod image_commands;
 mod images;
 mod kubelet;

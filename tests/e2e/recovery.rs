@@ -212,9 +212,10 @@ fn a_container_is_unknown_for_as_long_as_its_shim_does_not_say_whether_it_starte
         becomes(&idle, ContainerState::ContainerCreated).await;
         node.try_start(&idle).await.unwrap();
 
-        let cgroup = node.details(&stopped).await["runtimeSpec"]["linux"]["cgroupsPath"].take();
-        let processes = format!("/sys/fs/cgroup{}/cgroup.procs", cgroup.as_str().unwrap());
-        let is_empty = || std::fs::read(&processes).unwrap().is_empty();
+        let cgroup = shell(&format!("find /sys/fs/cgroup -type d -name '*{stopped}*'"));
+        let processes = Path::new(cgroup.trim()).join("cgroup.procs");
+        // systemd removes a cgroup that is empty.
+        let is_empty = || std::fs::read(&processes).unwrap_or_default().is_empty();
         assert!(!is_empty());
         // The stop signal waits until it can reach the container, and a stop without grace does not.
         let (polite, stop, ()) =
@@ -256,7 +257,9 @@ fn after_a_reboot_pods_are_not_ready_and_their_addresses_can_be_freed() {
         let running = node.launch(&pod, sleeper("running")).await;
         let exited = node.launch(&pod, container("exited", "exit 3")).await;
         node.exit_of(&exited).await;
-        let cgroup = format!("/sys/fs/cgroup/davit-pod-{}", &pod[..32]);
+        let cgroup =
+            shell(&format!("find /sys/fs/cgroup -type d -name '*davit?pod?{}*'", &pod[..32]));
+        let cgroup = cgroup.trim();
         let record = node.root.join("containers").join(&exited).join("record");
         let finished_at = node.status(&exited).await.finished_at;
         let mut stored = Vec::new();
@@ -267,7 +270,8 @@ fn after_a_reboot_pods_are_not_ready_and_their_addresses_can_be_freed() {
         .await;
         node.crash();
         shell(&format!(
-            "echo 1 >{cgroup}/cgroup.kill; until find {cgroup} -depth -type d -exec rmdir {{}} + 2>/dev/null; do sleep 0.01; done
+            "echo 1 >{cgroup}/cgroup.kill; while [ -d {cgroup} ] && ! find {cgroup} -depth -type d -exec rmdir {{}} + 2>/dev/null; do sleep 0.01; done
+             case {cgroup} in *.slice) systemctl stop $(basename {cgroup});; esac
              grep -oE ' /run/(davit|netns)[^ ]*' /proc/self/mounts | sort -ru | xargs umount; rm -rf --one-file-system /run/davit /run/netns
              echo another >/run/boot_id; mount --bind /run/boot_id /proc/sys/kernel/random/boot_id"
         ));

@@ -132,6 +132,22 @@ fn exec_passes_input_its_end_both_outputs_and_the_code() {
 }
 
 #[test]
+fn an_exec_passes_on_what_its_children_write_later_and_they_outlive_its_client() {
+    story(async |node| {
+        let id = running(node).await;
+        let process = exec(node, &id, "(sleep 1; echo late) & echo early; exit 3", PIPES).await;
+        assert_eq!(finish(process).await, ("early\nlate\n".into(), Ok(3)));
+
+        let child = "while kill -0 $$; do sleep 0.01; done; echo orphan; read </go; seq 100000";
+        let script = format!("mkfifo /go; ({child} && touch /lived) &");
+        let mut process = exec(node, &id, &script, PIPES).await;
+        hear(&mut process, "orphan\n").await;
+        node.restart().await;
+        node.sh(&id, "echo >/go; until [ -e /lived ]; do sleep 0.01; done").await;
+    });
+}
+
+#[test]
 fn exec_works_over_websocket_with_a_client_that_is_not_ours() {
     story(async |node| {
         use tokio_tungstenite::tungstenite::{Message, client::IntoClientRequest};

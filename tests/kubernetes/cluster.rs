@@ -76,7 +76,7 @@ pub fn census() -> BTreeSet<String> {
         find /var/lib/davit/pods /var/lib/davit/networks /var/lib/davit/containers \
             /run/davit/pods /run/davit/containers -mindepth 1 -maxdepth 1
         findmnt --raw --noheadings --output TARGET | grep -vx /run/netns
-        find /sys/fs/cgroup -type d -name '*davit-*' -o -type d -name 'kubepods*-pod*'
+        find /sys/fs/cgroup -type d -name '*davit[-_]*' -o -type d -name 'cri-containerd-*' -o -type d -name 'kubepods*-pod*'
         pgrep --list-name davit-
         ip -brief link show type veth | cut -d' ' -f1";
     on_node(script).lines().map(String::from).chain(leases()).collect()

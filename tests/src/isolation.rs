@@ -17,6 +17,13 @@ pub enum Host {
     Systemd,
 }
 
+impl Host {
+    /// That of a story which could run on either. `$DAVIT_SYSTEMD` asks for systemd, in the VM.
+    pub fn usual() -> Self {
+        if std::env::var_os("DAVIT_SYSTEMD").is_some() { Self::Systemd } else { Self::Private }
+    }
+}
+
 pub fn is_inside() -> bool {
     std::env::var_os(INSIDE).is_some()
 }

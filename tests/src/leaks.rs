@@ -27,9 +27,9 @@ impl Census {
                     .extension()
                     .is_some_and(|kind| kind == "slice" || kind == "service" || kind == "mount")
         };
-        all.extend(
-            cgroups.filter(|path| !callers(path)).map(|path| format!("cgroup {}", path.display())),
-        );
+        let is_ours =
+            |path: &PathBuf| path.to_string_lossy().contains("davit_pod") || !callers(path);
+        all.extend(cgroups.filter(is_ours).map(|path| format!("cgroup {}", path.display())));
         all.extend(
             process::all()
                 .into_iter()

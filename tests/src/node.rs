@@ -31,7 +31,7 @@ pub struct Node {
 /// A test on a fresh node that has pulled busybox. Afterwards its pods are removed, and nothing
 /// may be left of them.
 pub fn story(body: impl AsyncFnOnce(&mut Node)) {
-    story_on(Host::Private, body);
+    story_on(Host::usual(), body);
 }
 
 pub fn story_on(host: Host, body: impl AsyncFnOnce(&mut Node)) {

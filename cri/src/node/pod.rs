@@ -48,6 +48,7 @@ impl Pod {
     ) -> Self {
         let link = Link::new(&node.network, &id, request.isolation.network, trace.clone());
         Self {
+            sandbox_version: Sandbox::version(placement.as_ref()),
             sandbox: Sandbox::new(&node.sandboxes, &id, &request, placement, link.namespace())
                 .into(),
             created_at: davit_linux::clock::now(),
@@ -55,7 +56,6 @@ impl Pod {
             record_path: node.layout.pod_record(&id),
             lifecycle: Default::default(),
             boot_id: node.host.boot_id.clone(),
-            sandbox_version: Sandbox::VERSION,
             phase: Mutex::new(Phase::Starting),
             containers: Mutex::default(),
             events: &node.events,

@@ -48,14 +48,18 @@ async fn build(pod: &Arc<Pod>, launch: Launch, network: Option<Plan>) -> Result<
         link.announce(network.as_ref()),
         async {
             link.create_namespace(&pod.request).await?;
-            sandbox.start(launch, trace).await
+            sandbox.start(&launch, trace).await
         },
     );
     if let Err(error) = started.and(files).and(announced) {
         // ADD never ran.
         return link.withdraw().and(Err(error));
     }
-    let (attached, finished) = tokio::join!(link.attach(network), sandbox.finish_start(trace));
+    let attach = async {
+        link.attach(network).await?;
+        sandbox.tune_network(launch, trace).await
+    };
+    let (attached, finished) = tokio::join!(attach, sandbox.finish_start(trace));
     attached.and(finished)?;
     pod.enter(Phase::Ready);
     pod.save("record the pod as ready").await

@@ -13,8 +13,11 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/davit.shim.v1.rs"));
 }
 
-/// The protocol's version, as a pod's record notes it.
-pub const VERSION: u32 = 1;
+/// The protocol's version. A pod's record notes the oldest that can serve the pod.
+pub const VERSION: u32 = 2;
+
+/// The call that version 2 added. `davit-shim --version` lists it.
+pub const START_IN_SCOPE: &str = "StartInScope";
 
 /// The ttrpc service.
 pub const SERVICE: &str = "davit.shim.v1.Shim";
@@ -25,6 +28,8 @@ pub const CONTROL_FD: i32 = 3;
 pub const SESSIONS_FD: i32 = 4;
 /// The shim starts with a protected view of `davit-runtime` on this descriptor.
 pub const RUNTIME_FD: i32 = 5;
+/// A shim in a pod's network namespace starts with the host's on this descriptor.
+pub const HOST_NETWORK_FD: i32 = 6;
 
 const STATUS_FILE: &str = "status";
 
@@ -76,6 +81,7 @@ mod tests {
             stdin: false,
             stdin_once: true,
             await_client: false,
+            scope: false,
         };
         assert_eq!(
             start.encode_to_vec(),
@@ -86,7 +92,7 @@ mod tests {
         assert_eq!(signal.encode_to_vec(), b"\x0a\x01b\x10\x09");
 
         let streams = Some(Streams { stdin: true, stdout: false, stderr: true, terminal: true });
-        let exec = Some(Exec { process: b"p".into(), kill_on_hangup: true });
+        let exec = Some(Exec { process: b"p".into(), kill_on_hangup: true, spare_children: false });
         let session = SessionRequest { bundle: "b".into(), streams, exec };
         assert_eq!(
             session.encode_to_vec(),

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use davit_tests::counter::Counter;
+use davit_tests::isolation::Host;
 
 use super::{install, live};
 use crate::prelude::*;
@@ -34,6 +35,38 @@ fn replacing_all_three_programs_disturbs_no_pod() {
         for pod in survivors {
             pod.use_and_remove(node).await;
         }
+    });
+}
+
+/// Version 1 had one scope for a whole pod.
+#[test]
+#[ignore = "needs the programs of the last release, in the VM: make test-upgrade"]
+fn under_systemd_old_pods_keep_their_layout_and_new_ones_bar_the_way_back() {
+    let released = std::env::var_os("DAVIT_RELEASED_BIN").expect("run `make test-upgrade`");
+    node::story_on(Host::Systemd, async |node| {
+        node.build = scratch().join("bin");
+        install(released.as_ref(), &node.build);
+        node.restart().await;
+        let old = OldPod::run(node, "old").await;
+        replace_programs(node, &davit_tests::build()).await;
+
+        let cgroup_in = async |pod: &str| {
+            let id = node.launch(pod, sleeper("added")).await;
+            shell(&format!("cat /proc/{}/cgroup", node.pid(&id).await)).replace(&id, "ID")
+        };
+        let nested = format!("0::/system.slice/davit-pod-{}.scope/davit-ID.scope\n", &old.id[..32]);
+        assert_eq!(cgroup_in(&old.id).await, nested);
+        let new = node.run_pod(pod("new")).await;
+        assert!(cgroup_in(&new).await.ends_with(".slice/cri-containerd-ID.scope\n"));
+        old.use_and_remove(node).await;
+
+        node.crash();
+        let ours = node::daemon_command(&node.root, "");
+        let mut theirs = std::process::Command::new(Path::new(&released).join("davit"));
+        let output = theirs.args(ours.get_args()).current_dir(scratch()).output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(message.contains(&format!("pod {new} speaks version 2")), "{message}");
+        node.restart().await;
     });
 }
 
@@ -207,10 +240,9 @@ fn anything_from_a_newer_release_is_refused_untouched() {
             let before = snapshot();
             let output = node::daemon_command(&node.root, "").output().unwrap();
             let message = String::from_utf8_lossy(&output.stderr);
-            assert!(
-                !output.status.success() && message.contains("version 2, from a newer davit"),
-                "{change}: {message}"
-            );
+            let version = if change.is_empty() { 3 } else { 2 };
+            let words = format!("version {version}, from a newer davit");
+            assert!(!output.status.success() && message.contains(&words), "{change}: {message}");
             assert_eq!(snapshot(), before);
             std::fs::remove_dir_all(&node.root).unwrap();
         }
@@ -222,7 +254,7 @@ fn anything_from_a_newer_release_is_refused_untouched() {
 /// Adds field 9, the shim's version, to the pod's record.
 fn give_the_pod_a_newer_shim(root: &Path) {
     let path = std::fs::read_dir(root.join("pods")).unwrap().next().unwrap().unwrap().path();
-    let body = [&std::fs::read(&path).unwrap()[10..], &[9 << 3, 2]].concat();
+    let body = [&std::fs::read(&path).unwrap()[10..], &[9 << 3, 3]].concat();
     let mut sum = flate2::Crc::new();
     sum.update(&body);
     std::fs::write(path, [b"davit\x01", &sum.sum().to_le_bytes()[..], &body].concat()).unwrap();

@@ -1,51 +1,168 @@
+use std::path::PathBuf;
+
+use davit_tests::dice::rounds;
 use davit_tests::isolation::Host;
 use davit_tests::node::story_on;
 
 use crate::prelude::*;
 use crate::reliability::points::{Fault, inject_everywhere};
 
+const SLICE: &str = "/test.slice/test-web.slice";
+
+async fn pod_in_slice(node: &Node, name: &str, handler: &str) -> String {
+    let config = host_pod(name).with(|config| {
+        config.linux.as_mut().unwrap().cgroup_parent = SLICE.into();
+        config.namespaces().set_pid(NamespaceMode::Pod);
+    });
+    node.try_run_pod_with(config, handler).await.unwrap()
+}
+
+/// Makes crun the handler `wrapper`. Debian 12's refuses any version of the specification but 1.0.
+async fn wrap_crun(node: &mut Node) {
+    let edit = r#"sed -i 's/"ociVersion":"[^"]*"/"ociVersion":"1.0.2"/' $bundle/config.json"#;
+    crate::handlers::wrap(node, "crun", &format!("[ $command != create ] || {edit}")).await;
+}
+
+fn scope_of(id: &str) -> PathBuf {
+    format!("/sys/fs/cgroup{SLICE}/cri-containerd-{id}.scope").into()
+}
+
+async fn ending(node: &Node, id: &str) -> (i32, String) {
+    let status = node.exit_of(id).await;
+    (status.exit_code, status.reason)
+}
+
 #[test]
 #[ignore = "runs in the VM: make test-vm"]
-fn a_pod_is_one_delegated_scope_whose_limits_outlast_a_reload() {
+fn a_container_has_containerds_scope_whose_limits_and_device_rules_outlast_a_reload() {
     story_on(Host::Systemd, async |node| {
         let config =
             node.runtime().runtime_config(cri::RuntimeConfigRequest {}).await.unwrap().into_inner();
         assert_eq!(config.linux.unwrap().cgroup_driver(), cri::CgroupDriver::Systemd);
         let limited = super::limits::hungry(node).await;
-        let config = pod("web").with(|config| {
-            config.linux.as_mut().unwrap().cgroup_parent = "/test.slice/test-web.slice".into();
-            config.namespaces().set_pid(NamespaceMode::Pod);
-        });
-        let pod = node.run_pod(config).await;
-        let id = node.launch(&pod, limited("a", "exec sleep 1000")).await;
-        let scope = format!("davit-pod-{}.scope", &pod[..32]);
-        let cgroup = |pid: i32| shell(&format!("cat /proc/{pid}/cgroup"));
-        let pid = node.pid(&id).await;
+        wrap_crun(node).await;
+        for handler in ["", "runc", "wrapper"] {
+            let pod = pod_in_slice(node, &format!("web{handler}"), handler).await;
+            let id = node.launch(&pod, limited("a", "exec sleep 1000")).await;
+            let spec = std::fs::read(format!("{}/containers/{id}/config.json", node::STATE));
+            let spec: serde_json::Value = serde_json::from_slice(&spec.unwrap()).unwrap();
+            assert_eq!(spec["linux"]["cgroupsPath"], format!("test-web.slice:cri-containerd:{id}"));
+            let pid = node.pid(&id).await;
+            for (pid, id) in [(pid, &id), (process::find(pid).unwrap().parent, &pod)] {
+                // crun puts the processes in a cgroup of its own beneath the scope.
+                let cgroup =
+                    shell(&format!("cat /proc/{pid}/cgroup")).replace("/container\n", "\n");
+                assert_eq!(cgroup, format!("0::{SLICE}/cri-containerd-{id}.scope\n"));
+            }
+
+            let linux = Some(cri::LinuxContainerResources {
+                memory_limit_in_bytes: 32 << 20,
+                cpu_quota: 50_000,
+                cpu_period: 100_000,
+                ..Default::default()
+            });
+            let update = cri::UpdateContainerResourcesRequest {
+                container_id: id.clone(),
+                linux,
+                ..Default::default()
+            };
+            node.runtime().update_container_resources(update).await.unwrap();
+            shell("systemctl daemon-reload");
+            node.restart().await;
+            let script = "cd /sys/fs/cgroup; cat memory.max cpu.max; echo >/dev/null
+                mknod /dev/node c 1 11; (: >/dev/node) 2>&1 | grep -o 'not permitted'";
+            assert_eq!(node.sh(&id, script).await, "33554432\n50000 100000\nnot permitted\n");
+            assert!(crate::stats::stats_of(node, &id).await.memory.is_some());
+            node.delete_pod(&pod).await;
+        }
+        node.output(&node.run_pod(host_pod("parentless")).await, container("a", "true")).await;
+        node.delete_all_pods().await;
+        let is_ours = |unit: &str| unit.contains("cri-containerd") || unit.contains("davit_pod");
+        until("the units to go", async || !is_ours(&shell("systemctl list-units --all"))).await;
+    });
+}
+
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn an_oom_kill_is_reported_every_time_although_systemd_removes_the_scope() {
+    story_on(Host::Systemd, async |node| {
+        let limited = super::limits::hungry(node).await;
+        wrap_crun(node).await;
+        for (handler, rounds) in
+            [("", rounds(20, 100)), ("runc", rounds(3, 100)), ("wrapper", rounds(3, 100))]
+        {
+            let pod = pod_in_slice(node, &format!("web{handler}"), handler).await;
+            for round in 0..rounds {
+                let id = node.launch(&pod, limited(&round.to_string(), "exec probe eat 64")).await;
+                assert_eq!(ending(node, &id).await, (137, "OOMKilled".into()), "{handler}");
+            }
+        }
+    });
+}
+
+/// The shim is stopped, so that systemd is sure to remove each scope before the shim can look.
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn a_scope_that_has_gone_gets_its_own_verdict_and_never_a_siblings() {
+    story_on(Host::Systemd, async |node| {
+        let limited = super::limits::hungry(node).await;
+        let (pod, neighbour) =
+            (pod_in_slice(node, "web", "").await, pod_in_slice(node, "other", "").await);
+        let waiting = async |pod: &str, name: &str, then: &str| {
+            let script =
+                format!("trap '{then}' USR1; echo ready; while :; do sleep 1000 & wait; done");
+            let id = node.launch(pod, limited(name, &script)).await;
+            node.wait_for_log(&id, "ready").await;
+            (node.pid(&id).await, id)
+        };
+        let end = async |(pid, id): &(i32, String), signal| {
+            process::signal(*pid, signal);
+            until("the scope to go", async || !scope_of(id).exists()).await;
+        };
+        const EAT: &str = "exec probe eat 64";
+        let (oom, error) = ((137, "OOMKilled".to_owned()), (137, "Error".to_owned()));
+        let [first, second, third] = [
+            waiting(&pod, "first", EAT).await,
+            waiting(&pod, "second", EAT).await,
+            waiting(&pod, "third", EAT).await,
+        ];
+        let (hungry, also_hungry) =
+            (waiting(&pod, "hungry", EAT).await, waiting(&pod, "also", EAT).await);
+        let survivor = waiting(&pod, "survivor", "probe eat 64; echo survived").await;
+        let shim = process::find(first.0).unwrap().parent;
+
+        // A sibling dies in the same instant. This comes first, while the kernel still logs kills.
+        process::signal(shim, Signal::STOP);
+        end(&hungry, Signal::USR1).await;
+        end(&first, Signal::KILL).await;
+        process::signal(shim, Signal::CONT);
         assert_eq!(
-            cgroup(pid),
-            format!("0::/test.slice/test-web.slice/{scope}/davit-{id}.scope\n")
-        );
-        assert_eq!(
-            cgroup(process::find(pid).unwrap().parent),
-            format!("0::/test.slice/test-web.slice/{scope}/davit-{pod}.scope\n")
-        );
-        assert_eq!(
-            shell(&format!("systemctl daemon-reload; systemctl show -P Delegate {scope}")),
-            "yes\n"
-        );
-        assert_eq!(
-            node.sh(&id, "cat /sys/fs/cgroup/memory.max; echo >/dev/null").await,
-            "15728640\n"
+            [ending(node, &hungry.1).await, ending(node, &first.1).await],
+            [oom.clone(), error.clone()]
         );
 
-        node.restart().await;
-        assert_eq!(
-            node.exit_of(&node.launch(&pod, limited("b", "exec probe eat 64")).await).await.reason,
-            "OOMKilled"
-        );
-        node.delete_pod(&pod).await;
-        until("the scope to go", async || !shell("systemctl list-units --all").contains(&scope))
-            .await;
+        // A sibling loses a child, and lives.
+        process::signal(shim, Signal::STOP);
+        process::signal(survivor.0, Signal::USR1);
+        let kills = || shell(&format!("cat {}/memory.events", scope_of(&survivor.1).display()));
+        until("the kill", async || !kills().contains("oom_kill 0")).await;
+        end(&second, Signal::KILL).await;
+        process::signal(shim, Signal::CONT);
+        assert_eq!(ending(node, &second.1).await, error);
+
+        // Another pod in the slice has had a kill, in a scope that has gone.
+        let stranger = waiting(&neighbour, "stranger", EAT).await;
+        end(&stranger, Signal::USR1).await;
+        assert_eq!(ending(node, &stranger.1).await, oom);
+        node.sh(&third.1, "true").await;
+        for (container, signal, expected) in
+            [(third, Signal::KILL, error), (also_hungry, Signal::USR1, oom)]
+        {
+            process::signal(shim, Signal::STOP);
+            end(&container, signal).await;
+            process::signal(shim, Signal::CONT);
+            assert_eq!(ending(node, &container.1).await, expected);
+        }
     });
 }
 

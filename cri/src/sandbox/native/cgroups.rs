@@ -1,8 +1,7 @@
 //! Where a pod's cgroups go, under either driver.
 //!
-//! The shim and each container get a cgroup side by side. With cgroupfs they lie directly in the
-//! kubelet's pod cgroup. With systemd they lie in one delegated scope: systemd would remove a
-//! scope per container with its last process, before its OOM kills could be read.
+//! The shim and each container get a cgroup side by side, directly in the kubelet's pod cgroup.
+//! They are named as on containerd, since security and network agents match nothing else.
 
 use std::path::{Path, PathBuf};
 
@@ -24,10 +23,17 @@ pub struct Placement {
     /// Whether davit made it, rather than the kubelet.
     #[prost(bool, tag = 2)]
     owned: bool,
-    /// The slice in which it is a systemd scope, or empty.
+    /// Under systemd, the slice that it is or lies in. Otherwise empty.
     #[prost(string, tag = 3)]
     slice: String,
+    /// Whether it is that slice, with a scope for each container. In version 1 it was one scope in
+    /// the slice, with plain cgroups inside, and a pod that was started so stays so.
+    #[prost(bool, tag = 4)]
+    scopes: bool,
 }
+
+/// What a scope's name starts with.
+const PREFIX: &str = "cri-containerd";
 
 impl Placement {
     /// `parent` may be a path or a slice, whichever the driver.
@@ -38,17 +44,20 @@ impl Placement {
         pod: &PodId,
     ) -> Result<Self> {
         // Half the id, since cAdvisor takes any cgroup with a whole one for that container's.
-        let own = format!("davit-pod-{}", &pod[..32]);
+        let half = &pod[..32];
+        // In a slice's name each dash is a level.
+        let own_slice = format!("system-davit_pod_{half}.slice");
         let slice =
             parent.trim_end_matches('/').rsplit('/').next().filter(|name| name.ends_with(".slice"));
-        let planned = match (driver, slice.or(parent.is_empty().then_some("system.slice"))) {
-            (CgroupDriver::Systemd, Some(slice)) => {
-                let scope =
-                    systemd::slice_path(slice).code(Code::InvalidArgument)?.join(own + ".scope");
-                Self { parent: text(&scope), owned: true, slice: slice.into() }
-            }
+        let planned = match (driver, slice.or(parent.is_empty().then_some(&own_slice))) {
+            (CgroupDriver::Systemd, Some(slice)) => Self {
+                parent: text(&systemd::slice_path(slice).code(Code::InvalidArgument)?),
+                owned: parent.is_empty(),
+                slice: slice.into(),
+                scopes: true,
+            },
             _ if Path::new(parent).file_name().is_none() && !parent.contains("..") => {
-                Self { parent: format!("/{own}"), owned: true, slice: String::new() }
+                Self { parent: format!("/davit-pod-{half}"), owned: true, ..Self::default() }
             }
             (_, Some(slice)) if slice == parent => Self {
                 parent: text(&systemd::slice_path(slice).code(Code::InvalidArgument)?),
@@ -64,45 +73,65 @@ impl Placement {
     pub(super) fn of_shim(pid: i32, pod: &PodId) -> Option<Self> {
         let leaf = cgroup::name_of(pid).ok().filter(|leaf| text(leaf).contains(&**pod))?;
         let parent = leaf.parent()?;
-        let slice =
-            parent.parent().and_then(Path::file_name).filter(|_| leaf.extension().is_some());
+        let scopes = leaf.ends_with(scope(pod));
+        let slice = if scopes { Some(parent) } else { parent.parent() };
+        let slice = slice.and_then(Path::file_name).filter(|_| leaf.extension().is_some());
         let (parent, slice) = (text(parent), text(slice.unwrap_or_default().as_ref()));
-        Some(Self { owned: parent.contains(&pod[..32]), parent, slice })
+        Some(Self { owned: parent.contains(&pod[..32]), parent, slice, scopes })
     }
 
-    pub(super) fn uses_systemd(&self) -> bool {
-        !self.slice.is_empty()
+    /// Whether systemd makes the shim's cgroup and each container's.
+    pub(super) fn has_scopes(&self) -> bool {
+        self.scopes
     }
 
     /// The name of a container's cgroup or, given the pod's id, of the shim's.
     pub(super) fn child(&self, id: &str) -> PathBuf {
-        Path::new(&self.parent).join(if self.uses_systemd() {
-            format!("davit-{id}.scope")
-        } else {
-            id.into()
+        Path::new(&self.parent).join(match (self.scopes, self.slice.is_empty()) {
+            (true, _) => scope(id),
+            (false, false) => format!("davit-{id}.scope"),
+            (false, true) => id.into(),
         })
     }
 
-    /// Has systemd make the pod's scope around the shim and the reaper, then moves them to their
-    /// leaf: a cgroup that hands controllers down can hold no process itself.
-    pub(super) fn start_scope(&self, tree: &Tree, pod: &PodId, pids: &[i32]) -> Result<()> {
-        let name = self.parent.rsplit('/').next().unwrap_or_default();
+    /// A container's cgroup, as a runtime is told it.
+    pub(super) fn cgroups_path(&self, id: &str) -> PathBuf {
+        if self.scopes { format!("{}:{PREFIX}:{id}", self.slice).into() } else { self.child(id) }
+    }
+
+    /// Has systemd make a scope around the shim and the reaper. As it is delegated, the slice keeps
+    /// every controller, and so its counts, for as long as the pod lasts.
+    pub(super) fn start_scope(&self, pod: &PodId, pids: &[i32]) -> Result<()> {
         let properties = systemd::delegated_scope("davit pod", &self.slice, pids);
-        Manager::system()?.start_scope(name, &properties)?;
-        let path = tree.path(&self.child(pod))?;
-        std::fs::create_dir(&path)?;
-        let leaf = Cgroup::open(&path)?;
-        pids.iter().try_for_each(|pid| leaf.write("cgroup.procs", &pid.to_string()))
+        Manager::system()?.start_scope(&scope(pod), &properties)
+    }
+
+    /// Kills what is in a [`Self::child`], and removes it.
+    pub(super) fn destroy_child(&self, tree: &Tree, id: &str) -> Result<()> {
+        self.destroy_cgroup(tree, &self.child(id))
     }
 
     /// Kills and removes what is the pod's own, once its containers have gone.
     pub(super) fn destroy(&self, tree: &Tree, pod: &PodId) -> Result<()> {
-        Cgroup::destroy(&tree.path(&if self.owned {
-            self.parent.clone().into()
-        } else {
-            self.child(pod)
-        })?)
+        self.destroy_child(tree, pod)?;
+        if self.owned { self.destroy_cgroup(tree, self.parent.as_ref()) } else { Ok(()) }
     }
+
+    fn destroy_cgroup(&self, tree: &Tree, name: &Path) -> Result<()> {
+        let path = tree.path(name)?;
+        let unit = name.file_name().filter(|_| self.scopes && path.exists());
+        Cgroup::destroy(&path)?;
+        if let Some(unit) = unit {
+            // systemd never stops a slice by itself, nor a scope that went before it saw it empty.
+            // This fails if the unit has gone.
+            let _ = Manager::system()?.stop(&unit.to_string_lossy());
+        }
+        Ok(())
+    }
+}
+
+fn scope(id: &str) -> String {
+    format!("{PREFIX}-{id}.scope")
 }
 
 #[cfg(test)]
@@ -123,16 +152,20 @@ mod tests {
             (Cgroupfs, "k-p.slice", "/k.slice/k-p.slice/ID"),
             (Cgroupfs, "", "/davit-pod-POD/ID"),
             (Cgroupfs, "/", "/davit-pod-POD/ID"),
-            (
-                Systemd,
-                "/k.slice/k-p.slice",
-                "/k.slice/k-p.slice/davit-pod-POD.scope/davit-ID.scope",
-            ),
-            (Systemd, "", "/system.slice/davit-pod-POD.scope/davit-ID.scope"),
+            (Systemd, "/k.slice/k-p.slice", "/k.slice/k-p.slice/cri-containerd-ID.scope"),
+            (Systemd, "", "/system.slice/system-davit_pod_POD.slice/cri-containerd-ID.scope"),
             (Systemd, "/kubepods/pod1", "/kubepods/pod1/ID"),
         ] {
             assert_eq!(container_cgroup(driver, parent).unwrap(), expected);
         }
         assert!(container_cgroup(Cgroupfs, "/a/../..").is_err());
+    }
+
+    #[test]
+    fn a_pod_of_version_1_keeps_its_layout() {
+        let stored = b"\x0a\x10/k.slice/p.scope\x10\x01\x1a\x07k.slice";
+        let placement = <Placement as prost::Message>::decode(&stored[..]).unwrap();
+        assert_eq!(placement.cgroups_path("ID"), Path::new("/k.slice/p.scope/davit-ID.scope"));
+        assert!(!placement.has_scopes());
     }
 }

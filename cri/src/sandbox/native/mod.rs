@@ -1,6 +1,7 @@
 //! Pods that run on the host's kernel: pinned namespaces, cgroups, and a shim of ours that drives a
 //! runtime through runc's command line.
 
+mod bundle;
 mod cgroups;
 mod handlers;
 pub mod interfaces;
@@ -9,6 +10,7 @@ pub mod sample;
 pub mod series;
 mod session;
 mod shim;
+mod sysctls;
 mod task;
 mod trial;
 

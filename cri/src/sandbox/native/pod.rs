@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use davit_linux::cgroup::Cgroup;
 use tokio::net::TcpStream;
 
 use super::interfaces::{self, Interface};
 use super::sample::Sample;
+use super::sysctls::NetworkSysctls;
 use super::{Placement, Sandboxes, Shim};
 use crate::fault::require;
 use crate::id::PodId;
@@ -33,12 +33,18 @@ pub struct Sandbox {
     pub(super) shim: OnceLock<Shim>,
 }
 
-/// The flags that make `davit-runtime pod` start a sandbox.
-pub struct Launch(Vec<OsString>);
+/// What a start will do.
+pub struct Launch {
+    /// Those of `davit-runtime pod`.
+    flags: Vec<OsString>,
+    sysctls: NetworkSysctls,
+}
 
 impl Sandbox {
-    /// The version of the protocol that a new one speaks.
-    pub const VERSION: u32 = davit_proto::shim::VERSION;
+    /// The oldest version of the protocol in which a daemon can take over a pod that is placed so.
+    pub fn version(placement: Option<&Placement>) -> u32 {
+        if placement.is_some_and(Placement::has_scopes) { 2 } else { 1 }
+    }
 
     /// It makes nothing yet. `network` is the pin of the pod's network namespace.
     pub fn new(
@@ -66,6 +72,11 @@ impl Sandbox {
 
     pub fn user_namespace(&self) -> Option<PathBuf> {
         self.isolation.user.map(|_| self.dir.join("user"))
+    }
+
+    /// The host's id of the group of root, if the pod has a user namespace.
+    pub(super) fn root_group(&self) -> Option<u32> {
+        self.isolation.user.map(|ids| ids.gids.host_id)
     }
 
     pub(super) fn pid_namespace(&self) -> Option<PathBuf> {
@@ -102,27 +113,27 @@ impl Sandbox {
         if !pod.config.hostname.is_empty() {
             flags.push(format!("--hostname={}", pod.config.hostname));
         }
-        if network {
-            // As containerd does: low ports and ping need no capability in a network of one's own.
-            flags.push("--sysctl=net.ipv4.ip_unprivileged_port_start=0".into());
-            let ping = "--sysctl=net.ipv4.ping_group_range=0 2147483647";
-            flags.extend(user.is_none().then(|| ping.into()));
-        }
+        let mut sysctls = NetworkSysctls::defaults(user);
         for (key, value) in pod.config.linux.iter().flat_map(|linux| &linux.sysctls) {
             let fits = !key.contains(['=', '\0']) && !value.contains('\0');
             require!(fits, InvalidArgument, "invalid sysctl {key:?}");
-            flags.push(format!("--sysctl={key}={value}"));
+            // The runtime refuses what would change the host.
+            if !(network && sysctls.take(key, value, user)?) {
+                flags.push(format!("--sysctl={key}={value}"));
+            }
         }
-        if let Some(placement) = self.placement.get().filter(|place| !place.uses_systemd()) {
+        if let Some(placement) = self.placement.get().filter(|place| !place.has_scopes()) {
             flags.push(format!("--cgroup={}", placement.child(&self.id).display()));
         }
-        Ok(Launch(flags.into_iter().map(Into::into).collect()))
+        Ok(Launch { flags: flags.into_iter().map(Into::into).collect(), sysctls })
     }
 
-    pub async fn start(&self, Launch(flags): Launch, trace: &Tracer) -> Result<()> {
+    pub async fn start(&self, launch: &Launch, trace: &Tracer) -> Result<()> {
         let start = async {
             layout::create(&self.dir)?;
-            let shim = Shim::start(&self.all.handlers, &self.dir, &self.id, flags).await;
+            let (flags, own_network) = (launch.flags.clone(), self.network.is_some());
+            let shim =
+                Shim::start(&self.all.handlers, &self.dir, &self.id, flags, own_network).await;
             let _ = self.shim.set(shim.context("create the pod's namespaces and shim")?);
             Ok(())
         };
@@ -131,11 +142,19 @@ impl Sandbox {
 
     /// The part of a start that the network need not wait for.
     pub async fn finish_start(&self, trace: &Tracer) -> Result<()> {
-        let (all, id, placement) = (self.all, self.id.clone(), self.placement());
-        let pids = self.shim.get().filter(|_| placement.uses_systemd()).map(Shim::pids);
+        let (id, placement) = (self.id.clone(), self.placement());
+        let pids = self.shim.get().filter(|_| placement.has_scopes()).map(Shim::pids);
         let Some(pids) = pids else { return Ok(()) };
-        let start = move || placement.start_scope(&all.tree, &id, &pids);
+        let start = move || placement.start_scope(&id, &pids);
         trace.blocking_step("start the systemd scope", start).await
+    }
+
+    /// The part of a start that must wait for the network.
+    pub async fn tune_network(&self, launch: Launch, trace: &Tracer) -> Result<()> {
+        let Some(namespace) = self.network.clone() else { return Ok(()) };
+        trace
+            .blocking_step("set the network's sysctls", move || launch.sysctls.set(&namespace))
+            .await
     }
 
     /// Finds again one that an earlier daemon of this boot started. Returns whether it still runs.
@@ -191,7 +210,7 @@ impl Sandbox {
         Details { pid, cgroup: self.placement().parent, directory }
     }
 
-    /// The cgroup of a container or, given the pod's id, of the shim.
+    /// The directory of a container's cgroup.
     pub(super) fn cgroup_of(&self, id: &str) -> Option<PathBuf> {
         self.all.tree.path(&self.placement.get()?.child(id)).ok()
     }
@@ -208,8 +227,14 @@ impl Sandbox {
 
     /// Kills the runtimes that a dead shim had in flight, which would go on to start containers.
     pub(super) async fn end_runtime_calls(&self) -> Result<()> {
-        let Some(leaf) = self.cgroup_of(&self.id) else { return Ok(()) };
-        task::blocking(move || Cgroup::destroy(&leaf)).await
+        let (all, id, placement) = (self.all, self.id.clone(), self.placement.get().cloned());
+        let Some(placement) = placement else { return Ok(()) };
+        task::blocking(move || placement.destroy_child(&all.tree, &id)).await
+    }
+
+    /// Kills what is in a container's cgroup, and removes that. Blocks.
+    pub(super) fn destroy_cgroup_of(&self, id: &str) -> Result<()> {
+        self.placement.get().map_or(Ok(()), |place| place.destroy_child(&self.all.tree, id))
     }
 
     /// Kills what is left, and removes its cgroups. Blocks.

@@ -1,8 +1,9 @@
 //! Exec and attach. The shim hands over the streams' descriptors, and later the exit code.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context as TaskContext, Poll, ready};
 use std::time::Duration;
 
@@ -26,13 +27,21 @@ use crate::text::text;
 /// How much of ExecSync's two streams together is kept. The reply must fit in 16 MiB.
 const MAX_SYNC_OUTPUT: usize = (16 << 20) - 1024;
 
-/// How long output may go on after the exit. A child left in the background can hold it for ever.
+/// How long output may go on after the exit, unless a client streams it from pipes. A child left
+/// in the background can hold it for ever.
 const LINGER: Duration = Duration::from_millis(200);
 
 /// How long a command that timed out gets to die.
 const KILL_PATIENCE: Duration = Duration::from_secs(2);
 
 type Exit = Shared<BoxFuture<'static, Result<i32, String>>>;
+
+/// When a process's output ends.
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    SoonAfterExit,
+    LastWriter,
+}
 
 /// A bundle's `config.json`, without the cost of building the rest.
 #[derive(serde::Deserialize)]
@@ -54,13 +63,15 @@ impl Task {
         streams: Streams,
         size: Option<Size>,
     ) -> Result<Process> {
-        let exec =
-            Exec { process: self.exec_process(command, streams.tty, size)?, kill_on_hangup: false };
-        join(self.request_session(streams, Some(exec)).await?, None).await
+        let process = self.exec_process(command, streams.tty, size)?;
+        let exec = Exec { process, kill_on_hangup: false, spare_children: !streams.tty };
+        // As on containerd, a terminal ends with its process, and pipes with their last writer.
+        let end = if streams.tty { End::SoonAfterExit } else { End::LastWriter };
+        join(self.request_session(streams, Some(exec)).await?, None, end).await
     }
 
     pub async fn attach(&self, streams: Streams, size: Option<Size>) -> Result<Process> {
-        join(self.request_session(streams, None).await?, size).await
+        join(self.request_session(streams, None).await?, size, End::SoonAfterExit).await
     }
 
     /// Runs a command to its end. A timeout, or a caller that leaves, kills its process group.
@@ -70,13 +81,14 @@ impl Task {
         limit: Option<Duration>,
     ) -> Result<Finished> {
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-        let exec = Exec { process: self.exec_process(command, false, None)?, kill_on_hangup: true };
+        let process = self.exec_process(command, false, None)?;
+        let exec = Exec { process, kill_on_hangup: true, spare_children: true };
         let streams = Streams { stdout: true, stderr: true, stdin: false, tty: false };
         let connection = self.request_session(streams, Some(exec)).await?;
-        let hangup = std::os::fd::AsFd::as_fd(&connection).try_clone_to_owned()?;
+        let hangup = connection.as_fd().try_clone_to_owned()?;
 
         let mut collecting = std::pin::pin!(async {
-            let process = join(connection, None).await?;
+            let process = join(connection, None, End::SoonAfterExit).await?;
             let (stdout, stderr) =
                 tokio::try_join!(read_bounded(process.stdout), read_bounded(process.stderr))?;
             let exit_code = process.exit.await.map_err(|message| anyhow!(message))?;
@@ -126,11 +138,13 @@ async fn next_event(connection: &mut UnixStream) -> Result<(Event, Vec<OwnedFd>)
 }
 
 /// Takes over the streams. Dropping the result closes the connection, which is the hangup.
-async fn join(mut connection: UnixStream, size: Option<Size>) -> Result<Process> {
+async fn join(mut connection: UnixStream, size: Option<Size>, end: End) -> Result<Process> {
     let (Event::Opened(streams), fds) = next_event(&mut connection).await? else {
         bail!("the session ended before it began")
     };
     let Descriptors { stdin, stdout, stderr, terminal } = Descriptors::received(streams, fds);
+    // The shim takes over the output at the hangup, so that must wait until we have done with it.
+    let session = Arc::new(connection.as_fd().try_clone_to_owned()?);
     let exit = async move {
         match next_event(&mut connection).await {
             Ok((Event::Exited(code), _)) => Ok(code),
@@ -140,7 +154,8 @@ async fn join(mut connection: UnixStream, size: Option<Size>) -> Result<Process>
     };
     let exit: Exit = exit.boxed().shared();
     let output = |fd: Option<OwnedFd>| {
-        fd.map(|fd| anyhow::Ok(Box::new(Output::new(fd, exit.clone())?) as _)).transpose()
+        let open = |fd| Output::new(fd, exit.clone(), end, session.clone());
+        fd.map(|fd| anyhow::Ok(Box::new(open(fd)?) as _)).transpose()
     };
     let input = |fd: OwnedFd| {
         rustix::io::ioctl_fionbio(&fd, true)?;
@@ -167,19 +182,26 @@ async fn join(mut connection: UnixStream, size: Option<Size>) -> Result<Process>
     })
 }
 
-/// A pipe or terminal that ends, at the latest, with what it holds shortly after the exit.
+/// A pipe or terminal that ends, at the latest, with what it holds at its cutoff.
 struct Output {
     source: pipe::Receiver,
     cutoff: BoxFuture<'static, ()>,
     /// After the cutoff: how much more may be read.
     left: Option<usize>,
+    _session: Arc<OwnedFd>,
 }
 
 impl Output {
-    fn new(fd: OwnedFd, exit: Exit) -> io::Result<Self> {
+    fn new(fd: OwnedFd, exit: Exit, end: End, _session: Arc<OwnedFd>) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&fd, true)?;
-        let cutoff = exit.then(|_| tokio::time::sleep(LINGER)).boxed();
-        Ok(Self { source: pipe::Receiver::from_owned_fd_unchecked(fd)?, cutoff, left: None })
+        let cutoff = async move {
+            if exit.await.is_ok() && end == End::LastWriter {
+                std::future::pending::<()>().await;
+            }
+            tokio::time::sleep(LINGER).await;
+        };
+        let source = pipe::Receiver::from_owned_fd_unchecked(fd)?;
+        Ok(Self { source, cutoff: cutoff.boxed(), left: None, _session })
     }
 }
 

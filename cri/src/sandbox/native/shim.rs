@@ -49,6 +49,7 @@ impl Shim {
         dir: &Path,
         pod: &str,
         flags: Vec<OsString>,
+        own_network: bool,
     ) -> Result<Self> {
         let (control, sessions) =
             (socket::listen(&dir.join(CONTROL))?, socket::listen(&dir.join(SESSIONS))?);
@@ -61,7 +62,8 @@ impl Shim {
         args.extend([host::shim_path()?.into(), pod.into()]);
         let program = handlers.own_runtime()?;
         let runtime = File::open(&program)?;
-        let fds = [
+        let host_network = own_network.then(|| File::open("/proc/self/ns/net")).transpose()?;
+        let mut fds = vec![
             null.as_fd(),
             pids.as_fd(),
             log.as_fd(),
@@ -69,6 +71,7 @@ impl Shim {
             sessions.as_fd(),
             runtime.as_fd(),
         ];
+        fds.extend(host_network.as_ref().map(AsFd::as_fd));
         let spawn = Spawn { program: &program, args: &args, env: &task::environment(), fds: &fds };
         let helper = Process::open(spawn.start().context("run davit-runtime")?)?;
 

@@ -9,26 +9,26 @@ use davit_linux::cgroup::{self, Cgroup};
 use davit_linux::error::describe;
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
-use davit_linux::{clock, failure, file};
+use davit_linux::{clock, failure};
 use davit_proto::cri::ContainerConfig;
-use davit_proto::shim::{SignalRequest, StartRequest, Status, Target};
+use davit_proto::shim::{START_IN_SCOPE, SignalRequest, StartRequest, Status, Target};
 use tokio::time::timeout;
 
 use super::handlers::Handler;
 use super::sample::Sample;
 use super::{Sandbox, Shim};
-use crate::fault::{fault, report, require};
+use crate::fault::{fault, report};
 use crate::id::ContainerId;
 use crate::request::{AWAIT_CLIENT, PidChoice};
 use crate::sandbox::{Cause, Details, Exit, Run, State};
-use crate::spec::{self, Namespace, NamespaceKind, Place, Resources, Spec};
+use crate::spec::{self, Namespace, NamespaceKind, Place, Resources};
 use crate::text::text;
 use crate::trace::Tracer;
 use crate::{layout, task};
 
 pub struct Task {
     id: ContainerId,
-    sandbox: Arc<Sandbox>,
+    pub(super) sandbox: Arc<Sandbox>,
     pub(super) bundle: PathBuf,
     /// Its cgroup's directory, which exists from its start until it is released. It is unknown if
     /// the records are lost.
@@ -47,7 +47,7 @@ impl Task {
         self.sandbox.shim.get().context("the pod has no shim")
     }
 
-    fn handler(&self) -> Result<&Handler> {
+    pub(super) fn handler(&self) -> Result<&Handler> {
         self.sandbox.all.handlers.get(&self.sandbox.handler)
     }
 
@@ -63,7 +63,7 @@ impl Task {
             _ => None,
         };
         Ok(Place {
-            cgroup: self.sandbox.placement().child(&self.id),
+            cgroup: self.sandbox.placement().cgroups_path(&self.id),
             shared: self.sandbox.shared_namespaces(),
             pid: (*choice != PidChoice::Host)
                 .then_some(Namespace { kind: NamespaceKind::Pid, path }),
@@ -84,25 +84,6 @@ impl Task {
         if is_targets && !process.has_exited() { Ok(pin) } else { Err(not_running()) }
     }
 
-    /// Its OCI configuration, which is kept in the bundle and not in memory.
-    pub fn spec<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
-        let path = self.bundle.join("config.json");
-        let bytes = std::fs::read(&path).with_context(|| format!("read {}", path.display()))?;
-        Ok(serde_json::from_slice(&bytes)?)
-    }
-
-    /// Blocks.
-    pub fn write_spec(&self, spec: &Spec) -> Result<()> {
-        require!(
-            spec.process().env_base64.is_empty() || self.handler()?.own,
-            InvalidArgument,
-            "the handler {:?} cannot pass environment values that are not UTF-8",
-            self.sandbox.handler
-        );
-        file::replace(&self.bundle.join("config.json"), &spec::to_json(spec)?, 0o600)
-            .context("write config.json")
-    }
-
     /// After an error nothing was tried. A start that was tried and failed is reported as an exit.
     pub async fn start(&self, config: &ContainerConfig, log_path: String) -> Result<State> {
         let (handler, shim) = (self.handler()?, self.shim()?);
@@ -117,10 +98,12 @@ impl Task {
             terminal: config.tty,
             stdin: config.stdin,
             stdin_once: config.stdin_once,
+            scope: self.sandbox.placement().has_scopes(),
         };
+        let method = if request.scope { START_IN_SCOPE } else { "Start" };
         // It has no deadline, as a start may be slow. Stopping the pod ends one that hangs.
         let call =
-            async || shim.call("Start", &request).await?.context("the shim lost the container");
+            async || shim.call(method, &request).await?.context("the shim lost the container");
         let mut started = self.trace.step("start the container", call()).await;
         if started.is_err() && shim.is_alive() {
             // The connection broke, perhaps after the shim had acted. It starts nothing twice.
@@ -173,10 +156,9 @@ impl Task {
         if !self.shim().is_ok_and(Shim::is_alive) {
             report(container, "kill the runtime", self.sandbox.end_runtime_calls().await);
         }
-        if let Some(path) = self.cgroup.clone() {
-            let killed = task::blocking(move || Cgroup::destroy(&path)).await;
-            report(container, "kill the container", killed);
-        }
+        let (sandbox, id) = (self.sandbox.clone(), self.id.clone());
+        let killed = task::blocking(move || sandbox.destroy_cgroup_of(&id)).await;
+        report(container, "kill the container", killed);
         self.last_known(run, why)
     }
 
@@ -212,9 +194,21 @@ impl Task {
 
     /// Changes the limits of a running container.
     pub async fn update(&self, limits: &Resources) -> Result<()> {
-        let (args, input) = (["update", "--resources", "-", &self.id], spec::to_json(limits)?);
-        let updated = self.trace.step("change the limits", self.handler()?.call(&args, &input));
+        let (args, input) = (["update", "--resources=-", &self.id], spec::to_json(limits)?);
+        let updated =
+            self.trace.step("change the limits", self.call(self.handler()?, &args, &input));
         updated.await.map(drop).context("update the container's limits")
+    }
+
+    /// Another's handler gets the flags that containerd's shim gives it at every call.
+    async fn call(&self, handler: &Handler, command: &[&str], input: &[u8]) -> Result<Vec<u8>> {
+        let (log, mut args) = (text(&self.bundle.join("log.json")), Vec::new());
+        if !handler.own && self.bundle.exists() {
+            args.extend(["--log", &log, "--log-format", "json"]);
+        }
+        args.extend(self.sandbox.placement().has_scopes().then_some("--systemd-cgroup"));
+        args.extend(command);
+        handler.call(&args, input).await
     }
 
     pub fn sample(&self) -> Option<Sample> {
@@ -232,7 +226,9 @@ impl Task {
         const STEP: &str = "delete the runtime's state";
         let handlers = self.sandbox.all.handlers.all();
         for (_, handler) in handlers.filter(|(_, handler)| handler.knows(&self.id)) {
-            match self.trace.step(STEP, handler.call(&["delete", "--force", &self.id], b"")).await {
+            let args = ["delete", "--force", &self.id];
+            let delete = self.call(handler, &args, b"");
+            match self.trace.step(STEP, delete).await {
                 Err(error) if self.cgroup.is_none() => return Err(error),
                 deleted => report(&self.id, STEP, deleted),
             }
@@ -242,7 +238,7 @@ impl Task {
 
     /// Kills what is left, and removes the cgroup. Blocks.
     pub fn release(&self) -> Result<()> {
-        self.cgroup.as_deref().map_or(Ok(()), Cgroup::destroy)
+        self.sandbox.destroy_cgroup_of(&self.id)
     }
 
     /// Deletes the bundle, and any state that a runtime has failed to. Blocks.

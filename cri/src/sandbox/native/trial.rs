@@ -3,10 +3,11 @@
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
-use davit_proto::shim::SERVICE;
+use davit_proto::shim::{SERVICE, START_IN_SCOPE};
 use rustix::mount::MountFlags;
 
 use super::Sandboxes;
+use crate::config::CgroupDriver;
 use crate::host::{self, trial};
 use crate::spec::{self, Spec};
 use crate::text::text;
@@ -31,11 +32,14 @@ impl Sandboxes {
         let output =
             task::run_program(&path, &["davit-shim".into(), "--version".into()], b"").await;
         let output = output.with_context(|| format!("ask {} for its version", path.display()))?;
-        ensure!(
-            String::from_utf8_lossy(&output).split_whitespace().any(|word| word == SERVICE),
-            "{} does not speak {SERVICE}: install all three programs of one release",
-            path.display()
-        );
+        let scopes = (self.driver == CgroupDriver::Systemd).then_some(START_IN_SCOPE);
+        for needed in [SERVICE].into_iter().chain(scopes) {
+            ensure!(
+                String::from_utf8_lossy(&output).split_whitespace().any(|word| word == needed),
+                "{} does not speak {needed}: install all three programs of one release",
+                path.display()
+            );
+        }
         Ok(())
     }
 
