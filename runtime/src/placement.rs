@@ -97,7 +97,7 @@ impl Placement {
     /// After the fork. systemd makes a scope only around a process that exists.
     pub fn confine(&mut self, pid: i32, plan: &Plan) -> Result<()> {
         if let Some(scope) = &self.scope {
-            scope.start(pid, &plan.limits)?;
+            scope.start(pid, plan)?;
             let tree = Tree::find()?;
             let dir = tree.path(&cgroup::name_of(pid)?)?;
             ensure!(

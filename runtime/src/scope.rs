@@ -8,7 +8,8 @@ use davit_linux::systemd::{self, Manager, Property, Value};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::limits::{self, Setting};
-use crate::plan::number_list;
+use crate::plan::mounts::Mount;
+use crate::plan::{Plan, number_list};
 use crate::rootless;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,10 +57,19 @@ impl Scope {
         )
     }
 
-    pub fn start(&self, pid: i32, settings: &[Setting]) -> Result<()> {
+    pub fn start(&self, pid: i32, plan: &Plan) -> Result<()> {
         let mut all = systemd::delegated_scope("davit-runtime container", &self.slice, &[pid]);
-        all.extend(properties(settings, None)?);
-        self.manager()?.start_scope(&self.unit, &all)
+        all.extend(properties(&plan.limits, None)?);
+        let mut manager = self.manager()?;
+        if dies_whole(plan) {
+            let policy = [("OOMPolicy", Value::Text("kill".into()))];
+            match manager.start_scope(&self.unit, &[&all[..], &policy].concat()) {
+                // The scopes of an older systemd have no such property.
+                Err(error) if format!("{error:#}").contains("OOMPolicy") => {}
+                result => return result,
+            }
+        }
+        manager.start_scope(&self.unit, &all)
     }
 
     pub fn update(&self, settings: &[Setting], cgroup: &Cgroup) -> Result<()> {
@@ -94,6 +104,15 @@ impl Scope {
     pub fn attach(&self, pid: i32, below: &Path) -> Result<()> {
         self.manager()?.attach(&self.unit, &Path::new("/").join(below).to_string_lossy(), pid)
     }
+}
+
+/// Whether to tell systemd that an OOM kill takes all of the container's processes, without which
+/// it clears `memory.oom.group` at a reload. It would then also kill them for an OOM in a cgroup
+/// beneath theirs, so a container that can make cgroups is left out.
+fn dies_whole(plan: &Plan) -> bool {
+    let asks =
+        |setting: &Setting| setting.file == "memory.oom.group" && setting.value.trim() == "1";
+    plan.limits.iter().any(asks) && !plan.root.mounts.iter().any(Mount::is_writable_cgroup_tree)
 }
 
 /// The same limits in systemd's terms. It rewrites these files whenever it reloads.

@@ -23,6 +23,13 @@ async fn wrap_crun(node: &mut Node) {
     crate::handlers::wrap(node, "crun", &format!("[ $command != create ] || {edit}")).await;
 }
 
+/// As the kubelet asks: an OOM kill takes all of the container's processes.
+fn as_one(config: cri::ContainerConfig) -> cri::ContainerConfig {
+    config.with(|config| {
+        config.resources().unified = [("memory.oom.group".into(), "1".into())].into()
+    })
+}
+
 fn scope_of(id: &str) -> PathBuf {
     format!("/sys/fs/cgroup{SLICE}/cri-containerd-{id}.scope").into()
 }
@@ -43,7 +50,7 @@ fn a_container_has_containerds_scope_whose_limits_and_device_rules_outlast_a_rel
         wrap_crun(node).await;
         for handler in ["", "runc", "wrapper"] {
             let pod = pod_in_slice(node, &format!("web{handler}"), handler).await;
-            let id = node.launch(&pod, limited("a", "exec sleep 1000")).await;
+            let id = node.launch(&pod, as_one(limited("a", "exec sleep 1000"))).await;
             let spec = std::fs::read(format!("{}/containers/{id}/config.json", node::STATE));
             let spec: serde_json::Value = serde_json::from_slice(&spec.unwrap()).unwrap();
             assert_eq!(spec["linux"]["cgroupsPath"], format!("test-web.slice:cri-containerd:{id}"));
@@ -72,6 +79,9 @@ fn a_container_has_containerds_scope_whose_limits_and_device_rules_outlast_a_rel
             let script = "cd /sys/fs/cgroup; cat memory.max cpu.max; echo >/dev/null
                 mknod /dev/node c 1 11; (: >/dev/node) 2>&1 | grep -o 'not permitted'";
             assert_eq!(node.sh(&id, script).await, "33554432\n50000 100000\nnot permitted\n");
+            if handler.is_empty() {
+                assert_eq!(node.sh(&id, "cat /sys/fs/cgroup/memory.oom.group").await, "1\n");
+            }
             assert!(crate::stats::stats_of(node, &id).await.memory.is_some());
             node.delete_pod(&pod).await;
         }
@@ -93,7 +103,11 @@ fn an_oom_kill_is_reported_every_time_although_systemd_removes_the_scope() {
         {
             let pod = pod_in_slice(node, &format!("web{handler}"), handler).await;
             for round in 0..rounds {
-                let id = node.launch(&pod, limited(&round.to_string(), "exec probe eat 64")).await;
+                let config = match round % 2 {
+                    0 => limited(&round.to_string(), "exec probe eat 64"),
+                    _ => as_one(limited(&round.to_string(), "probe eat 64; sleep 1000")),
+                };
+                let id = node.launch(&pod, config).await;
                 assert_eq!(ending(node, &id).await, (137, "OOMKilled".into()), "{handler}");
             }
         }
