@@ -8,6 +8,7 @@ mod daemon;
 mod exec;
 mod filters;
 mod habits;
+mod handlers;
 mod image_commands;
 mod images;
 mod kubelet;
