@@ -39,7 +39,7 @@ fn with_go_json(mut builder: Builder, files: &FileDescriptorSet) -> Builder {
             let key = field.name();
             let mut rules = format!("rename = {key:?}, skip_serializing_if = \"super::is_zero\"");
             if field.r#type().as_str_name() == "TYPE_BYTES" {
-                rules += ", serialize_with = \"super::in_base64\"";
+                rules += ", serialize_with = \"super::as_text\"";
             }
             builder = builder
                 .field_attribute(format!(".runtime.v1.{name}.{key}"), format!("#[serde({rules})]"));

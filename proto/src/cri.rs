@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 pub use generated::*;
 
 #[allow(missing_docs, clippy::all)]
@@ -17,8 +16,9 @@ fn is_zero<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-fn in_base64<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
+/// The only bytes are a variable's value, which Kubernetes writes as text.
+fn as_text<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&String::from_utf8_lossy(bytes))
 }
 
 impl fmt::Debug for AuthConfig {

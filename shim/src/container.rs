@@ -130,8 +130,8 @@ impl Container {
     /// Runs the container, and returns its final status.
     async fn live(&self, pod: &Pod, steps: &mut Vec<Step>) -> Result<Status> {
         let request = &self.request;
-        let log =
-            Log::open(Some(Path::new(&request.log_path)).filter(|_| !request.log_path.is_empty()))?;
+        let path = Some(Path::new(&request.log_path)).filter(|_| !request.log_path.is_empty());
+        let log = Log::open(path, request.max_log_line)?;
         let streams = Streams {
             stdin: request.stdin,
             stdout: true,

@@ -8,9 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use davit_linux::clock;
-
-/// A longer line is split into parts.
-const MAX_CONTENT: usize = 16 << 10;
+use davit_proto::shim::USUAL_LOG_LINE;
 
 /// Records are written once this many bytes are ready, however short the lines were.
 const MAX_BATCH: usize = 96 << 10;
@@ -24,6 +22,8 @@ pub enum Stream {
 pub struct Log {
     /// `None` discards the output.
     file: Option<(PathBuf, File)>,
+    /// A longer line is split into parts.
+    max_line: usize,
     /// Each stream's unfinished line.
     unfinished: [Vec<u8>; 2],
     /// Bytes of records that could not be written.
@@ -31,9 +31,10 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn open(path: Option<&Path>) -> Result<Self> {
+    pub fn open(path: Option<&Path>, max_line: u32) -> Result<Self> {
         let file = path.map(|path| anyhow::Ok((path.into(), open(path)?))).transpose()?;
-        Ok(Self { file, unfinished: Default::default(), dropped: 0 })
+        let max_line = if max_line == 0 { USUAL_LOG_LINE } else { max_line } as usize;
+        Ok(Self { file, max_line, unfinished: Default::default(), dropped: 0 })
     }
 
     /// Writes and reopening share one thread, so each record lands whole in one file or the other.
@@ -45,7 +46,12 @@ impl Log {
         if self.file.is_none() {
             return;
         }
-        let mut joined = std::mem::take(&mut self.unfinished[stream as usize]);
+        let (unfinished, max_line) = (&mut self.unfinished[stream as usize], self.max_line);
+        // A long line that comes in many pieces is not searched again for each.
+        if unfinished.len() + bytes.len() <= max_line && memchr::memchr(b'\n', bytes).is_none() {
+            return unfinished.extend_from_slice(bytes);
+        }
+        let mut joined = std::mem::take(unfinished);
         let mut rest = if joined.is_empty() {
             bytes
         } else {
@@ -54,13 +60,13 @@ impl Log {
         };
         let mut batch = Batch::new(stream, rest.len());
         loop {
-            let window = &rest[..rest.len().min(MAX_CONTENT + 1)];
+            let window = &rest[..rest.len().min(max_line + 1)];
             if let Some(end) = memchr::memchr(b'\n', window) {
                 batch.push(b"F ", rest[..end].strip_suffix(b"\r").unwrap_or(&rest[..end]));
                 rest = &rest[end + 1..];
-            } else if rest.len() > MAX_CONTENT {
-                batch.push(b"P ", &rest[..MAX_CONTENT]);
-                rest = &rest[MAX_CONTENT..];
+            } else if rest.len() > max_line {
+                batch.push(b"P ", &rest[..max_line]);
+                rest = &rest[max_line..];
             } else {
                 break;
             }
@@ -139,10 +145,12 @@ mod tests {
 
     use super::*;
 
+    const MAX_CONTENT: usize = USUAL_LOG_LINE as usize;
+
     /// Logs the chunks, and returns the records without their times.
     fn records<'a>(chunks: impl IntoIterator<Item = (Stream, &'a [u8])>) -> Vec<Vec<u8>> {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let mut log = Log::open(Some(file.path())).unwrap();
+        let mut log = Log::open(Some(file.path()), 0).unwrap();
         chunks.into_iter().for_each(|(stream, bytes)| log.write(stream, bytes));
         log.finish(Stream::Stdout);
         let text = std::fs::read(file.path()).unwrap();
@@ -160,7 +168,7 @@ mod tests {
 
     #[test]
     fn a_log_that_cannot_be_written_counts_its_loss() {
-        let mut log = Log::open(Some("/dev/full".as_ref())).unwrap();
+        let mut log = Log::open(Some("/dev/full".as_ref()), 0).unwrap();
         log.write(Stream::Stdout, b"lost\n");
         assert_eq!(log.dropped, 45);
     }

@@ -106,7 +106,7 @@ async fn exec(
 }
 
 async fn discard(pipe: Option<OwnedFd>) {
-    let nowhere = Log::open(None).map(|log| Mutex::new(Output::new(log)));
+    let nowhere = Log::open(None, 0).map(|log| Mutex::new(Output::new(log)));
     if let Ok(nowhere) = nowhere {
         let _ = pump(pipe, Stream::Stdout, &nowhere).await;
     }

@@ -188,6 +188,12 @@ fn verbose_statuses_have_what_falco_and_jq_recipes_read() {
         assert_eq!(info["config"]["envs"], json!([{"key": "MODE", "value": "fast"}]));
         assert_eq!(info["runtimeSpec"]["annotations"]["io.kubernetes.cri.image-name"], "busybox");
 
+        let request = cri::ImageStatusRequest { image: Some(image(BUSYBOX)), verbose: true };
+        let info = &node.images().image_status(request).await.unwrap().into_inner().info["info"];
+        let (info, config) = (info.parse::<serde_json::Value>().unwrap(), Image::busybox().config);
+        assert_eq!(info["chainID"], config["rootfs"]["diff_ids"][0]);
+        assert_eq!(info["imageSpec"], config);
+
         let info = node.pod_details(&pod).await;
         assert_eq!(info["config"]["metadata"]["name"], "web");
         assert_eq!(
@@ -215,5 +221,25 @@ fn stats_have_a_cpu_rate_and_count_a_new_containers_inodes() {
         let measured =
             async || stats_of(node, &id).await.writable_layer.filter(|one| one.timestamp > 0);
         assert!(eventually("the layer", measured).await.inodes_used.unwrap().value > 0);
+    });
+}
+
+#[test]
+fn a_line_of_the_log_is_split_at_the_length_that_is_set() {
+    story(async |node| {
+        for (setting, expected) in
+            [(30_000, &["P 30000", "P 30000", "F 10000"][..]), (-1, &["F 70000"])]
+        {
+            node.settings = format!("max_container_log_line_size = {setting}");
+            node.restart().await;
+            let pod = node.run_pod(host_pod("web")).await;
+            let id = node.launch(&pod, container("app", "printf '%70000s\\n' long")).await;
+            let log = std::fs::read_to_string(node.exit_of(&id).await.log_path).unwrap();
+            let records = log.lines().map(|line| line.split_once(" stdout ").unwrap().1);
+            let shapes = records.map(|record| format!("{} {}", &record[..1], record.len() - 2));
+            assert_eq!(shapes.collect::<Vec<_>>(), expected);
+            std::fs::remove_file(node.status(&id).await.log_path).unwrap();
+            node.delete_pod(&pod).await;
+        }
     });
 }

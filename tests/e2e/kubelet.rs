@@ -98,7 +98,8 @@ fn cadvisors_socket_is_roots_alone_and_changes_nothing() {
         assert_eq!(std::fs::metadata(SOCKET).unwrap().permissions().mode() & 0o777, 0o600);
         let id = node.run_pod(host_pod("web")).await;
         let delete = "/containerd.services.containers.v1.Containers/Delete";
-        let refusal = call::<_, ()>(delete, api::GetContainerRequest { id }).await.unwrap_err();
+        let refusal =
+            call::<_, ()>(SOCKET, delete, api::GetContainerRequest { id }).await.unwrap_err();
         assert_eq!(refusal.code(), Code::Unimplemented);
         for unknown in ["", "../pods", &"0".repeat(64)] {
             assert_eq!(describe(unknown).await.unwrap_err().code(), Code::NotFound);

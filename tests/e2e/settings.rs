@@ -43,3 +43,16 @@ fn a_handlers_missing_program_is_named_to_its_pods_and_by_the_doctor() {
         assert_shows(&attempt("davit doctor").1, &["warn  handler", "/absent/runtime"]);
     });
 }
+
+#[test]
+fn a_file_of_logins_is_consulted_by_the_kubelets_pulls() {
+    story(async |node| {
+        let file = scratch().join("config.json");
+        node.settings = format!("auth_file = {file:?}\nmax_downloads = 1");
+        node.restart().await;
+        let refusal = node.try_pull(BUSYBOX).await.unwrap_err();
+        assert!(refusal.message().contains(file.to_str().unwrap()), "{refusal}");
+        std::fs::write(file, r#"{"auths": {}}"#).unwrap();
+        node.provide("two", &Image::busybox().layer(Layer::default().file("a", "b"))).await;
+    });
+}

@@ -224,6 +224,14 @@ impl Image {
         )
     }
 
+    /// An index with this image alone.
+    pub fn index(&self) -> Blob {
+        let (kind, mut entry) =
+            ("application/vnd.oci.image.index.v1+json", self.manifest().descriptor());
+        entry["platform"] = json!({"os": "linux", "architecture": self.config["architecture"]});
+        Blob::json(kind, &json!({"schemaVersion": 2, "mediaType": kind, "manifests": [entry]}))
+    }
+
     /// What the CRI calls the image.
     pub fn id(&self) -> String {
         digest(&self.config_blob().bytes)

@@ -56,6 +56,14 @@ impl Registry {
         push(ADDRESS, name, image).await
     }
 
+    /// Gives the tag to an index whose one entry, for this host, is the image. Returns its digest.
+    pub async fn push_index(&self, name: &str, image: &Image) -> String {
+        self.push(name, image).await;
+        let ((repository, tag), index) = (name.split_once(':').unwrap(), image.index());
+        send(ADDRESS, "PUT", &format!("/v2/{repository}/manifests/{tag}"), Some(&index)).await;
+        digest(&index.bytes)
+    }
+
     /// The file in which the registry keeps a blob.
     pub fn blob_path(&self, blob: &Blob) -> std::path::PathBuf {
         let hex = &digest(&blob.bytes)["sha256:".len()..];

@@ -8,6 +8,7 @@ mod sources;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -37,12 +38,15 @@ pub struct Config {
     pub cni_conf_dir: PathBuf,
     pub cni_bin_dirs: Vec<PathBuf>,
     pub registry_config_dirs: Vec<PathBuf>,
+    pub auth_file: Option<PathBuf>,
+    pub max_downloads: Option<NonZeroUsize>,
     pub cdi_dirs: Vec<PathBuf>,
     pub cgroup_driver: CgroupDriver,
     pub stream_address: SocketAddr,
     pub metrics_address: Option<SocketAddr>,
     pub pinned_images: Vec<String>,
     pub open_files_limit: u64,
+    pub max_container_log_line_size: i64,
     pub volatile_roots: bool,
     pub allow_unlabelled_containers: bool,
     pub log_level: LogLevel,
@@ -97,6 +101,8 @@ impl Default for Config {
                 "/etc/containerd/certs.d",
                 "/etc/docker/certs.d",
             ]),
+            auth_file: None,
+            max_downloads: None,
             cdi_dirs: paths(&["/etc/cdi", "/var/run/cdi"]),
             cgroup_driver: if davit_linux::systemd::is_running() {
                 CgroupDriver::Systemd
@@ -108,6 +114,7 @@ impl Default for Config {
             pinned_images: Vec::new(),
             // Programs that close every descriptor crawl at a billion, and servers fail at 1024.
             open_files_limit: 1 << 20,
+            max_container_log_line_size: davit_proto::shim::USUAL_LOG_LINE.into(),
             volatile_roots: true,
             allow_unlabelled_containers: false,
             log_level: LogLevel::Info,
@@ -133,6 +140,7 @@ impl Config {
             cgroup_driver: self.cgroup_driver,
             stream_address: self.stream_address,
             open_files_limit: self.open_files_limit,
+            max_container_log_line_size: self.max_container_log_line_size,
             allow_unlabelled_containers: self.allow_unlabelled_containers,
             default_handler: self.default_handler.clone(),
             handlers: self.handlers.clone(),
@@ -180,9 +188,20 @@ impl Config {
         let pinned = self.pinned_images.iter().map(|name| name.parse::<Reference>());
         Ok(davit_image::Options {
             registry_config_dirs: self.registry_config_dirs.clone(),
+            auth_file: self.auth_file.clone(),
+            max_downloads: self.max_downloads,
             pinned: pinned.collect::<Result<_, _>>()?,
             ..Default::default()
         })
+    }
+
+    /// A shim holds a line in memory until it ends, so containerd's "no limit" is the highest one.
+    pub fn max_log_line(&self) -> Result<u32> {
+        const HIGHEST: u32 = 16 << 20;
+        let size = self.max_container_log_line_size;
+        let size = if size == -1 { Some(HIGHEST) } else { u32::try_from(size).ok() };
+        let size = size.filter(|size| (1..=HIGHEST).contains(size));
+        size.with_context(|| format!("it must be from 1 to {HIGHEST}, or -1 for the latter"))
     }
 
     pub fn cni(&self) -> davit_cni::Cni {
@@ -229,6 +248,7 @@ impl Config {
             ("cni_conf_dir", std::slice::from_mut(&mut self.cni_conf_dir)),
             ("cni_bin_dirs", &mut self.cni_bin_dirs),
             ("registry_config_dirs", &mut self.registry_config_dirs),
+            ("auth_file", self.auth_file.as_mut_slice()),
             ("cdi_dirs", &mut self.cdi_dirs),
         ] {
             blame(key, paths.iter_mut().try_for_each(make_absolute))?;
@@ -239,6 +259,7 @@ impl Config {
         let is_loopback = self.stream_address.ip().is_loopback();
         holds("stream_address", is_loopback, "it must be a loopback address")?;
         holds("open_files_limit", self.open_files_limit > 0, "it must be above 0")?;
+        blame("max_container_log_line_size", self.max_log_line().map(drop))?;
         blame("pinned_images", self.image_options().map(drop))?;
         for (name, handler) in &self.handlers {
             blame(&format!("handlers.{name}"), handler.check(name))?;

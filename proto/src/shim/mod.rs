@@ -19,6 +19,9 @@ pub const VERSION: u32 = 2;
 /// The call that version 2 added. `davit-shim --version` lists it.
 pub const START_IN_SCOPE: &str = "StartInScope";
 
+/// The default of [`StartRequest::max_log_line`].
+pub const USUAL_LOG_LINE: u32 = 16 << 10;
+
 /// The ttrpc service.
 pub const SERVICE: &str = "davit.shim.v1.Shim";
 
@@ -82,6 +85,7 @@ mod tests {
             stdin_once: true,
             await_client: false,
             scope: false,
+            max_log_line: 0,
         };
         assert_eq!(
             start.encode_to_vec(),

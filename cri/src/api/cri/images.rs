@@ -58,9 +58,11 @@ impl ImageService for Cri {
         request: Request<ImageStatusRequest>,
     ) -> Reply<ImageStatusResponse> {
         let request = request.into_inner();
-        let image = self.node.storage.images.find(&name(request.image));
-        let info =
-            image.as_ref().map(|image| verbose::info(request.verbose, || verbose::image(image)));
+        let store = &self.node.storage.images;
+        let image = store.find(&name(request.image));
+        let info = image
+            .as_ref()
+            .map(|image| verbose::info(request.verbose, || verbose::image(store, image)));
         let info = info.unwrap_or_default();
         Ok(Response::new(ImageStatusResponse { image: image.map(describe), info }))
     }

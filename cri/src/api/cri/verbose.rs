@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use davit_image::Image;
+use davit_image::{Image, Store};
 use serde_json::{Map, Value, json};
 
 use crate::config::{CgroupDriver, Config, HandlerSettings, OWN_HANDLER};
@@ -161,6 +161,11 @@ fn program(handler: &HandlerSettings) -> &std::path::Path {
     handler.foreign_program().unwrap_or("davit-runtime".as_ref())
 }
 
-pub fn image(image: &Image) -> Value {
-    json!({"config": &*image.config})
+/// Of an image that an earlier release stored, only the part that runs a container is known.
+pub fn image(store: &Store, image: &Image) -> Value {
+    let (spec, chain_id) = match store.configuration(&image.id) {
+        Some(whole) => (whole.document, whole.chain_id),
+        None => (json!({"config": &*image.config}), None),
+    };
+    json!({"chainID": chain_id, "imageSpec": spec, "config": &*image.config})
 }

@@ -39,6 +39,7 @@ pub struct Sandboxes {
     handlers: Handlers,
     driver: CgroupDriver,
     tree: Tree,
+    max_log_line: u32,
 }
 
 /// What a RuntimeClass may name, and what its pods can have.
@@ -51,7 +52,14 @@ pub struct Offer<'a> {
 impl Sandboxes {
     pub fn open(config: &Config, layout: &'static Layout, host: &'static Host) -> Result<Self> {
         let (handlers, driver) = (Handlers::find(config, layout), config.cgroup_driver);
-        Ok(Self { layout, host, handlers, driver, tree: Tree::find()? })
+        Ok(Self {
+            layout,
+            host,
+            handlers,
+            driver,
+            tree: Tree::find()?,
+            max_log_line: config.max_log_line()?,
+        })
     }
 
     /// Sorted by name. The default comes first, without one.

@@ -99,6 +99,7 @@ impl Task {
             stdin: config.stdin,
             stdin_once: config.stdin_once,
             scope: self.sandbox.placement().has_scopes(),
+            max_log_line: self.sandbox.all.max_log_line,
         };
         let method = if request.scope { START_IN_SCOPE } else { "Start" };
         // It has no deadline, as a start may be slow. Stopping the pod ends one that hangs.
