@@ -4,7 +4,7 @@ SHELL := bash
 export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
 
 ## PROFILE=dev: Use the debug build in place of the release build
-## FILTER=NAME: Pick the tests of test-native, test-vm or e2e
+## FILTER=NAME: Pick the tests of test-native, test-vm, systemd or e2e
 ## IMAGE=NAME: Run your own image in the demo
 ## ROWS=PART: Pick the parts of the benchmark, such as pods
 ## LEAN=: Keep the daemon's unwind tables, for a profiler
@@ -74,7 +74,7 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test test-native test-vm test-package test-power test-upgrade soak conformance lint audit
+.PHONY: test test-native test-vm test-package test-power test-upgrade parity systemd soak conformance lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
@@ -92,8 +92,10 @@ VM_SOAK_TESTS := --ignored an_oom_kill_is_reported_every_time
 # In the VM, FILTER picks among its own tests and the native ones, unless it says otherwise.
 VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS)))
 VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(FILTER),--ignored vm::)
+# The runtime's own tests have no daemon, and so no driver.
+SYSTEMD_TESTS := --skip runtime:: --skip manual:: $(FILTER)
 
-test: test-native test-vm test-package test-kubernetes test-power test-upgrade ## Run every target that is named test-*
+test: test-native test-vm test-package test-kubernetes test-power test-upgrade parity ## Run parity, and every target that is named test-*
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test
@@ -119,6 +121,15 @@ test-upgrade: tools ## Upgrade from the last release under running pods, and go 
 	$(call check-filter,$(E2E),$(UPGRADE_TESTS))
 	tests/build-release $(RELEASED)
 	DAVIT_RELEASED_BIN="$(CURDIR)/target/released/$(RELEASED)" $(E2E) -- $(UPGRADE_TESTS)
+
+parity: tools ## Compare davit with containerd, natively and under systemd in the VM
+	@packaging/prerequisites test package vm
+	tests/compare
+
+systemd: tools ## Run the end-to-end stories under the systemd cgroup driver, in the VM
+	@packaging/prerequisites vm
+	$(call check-filter,$(E2E),$(SYSTEMD_TESTS))
+	DAVIT_SYSTEMD=1 vagrant/vm run tests/in-vm $(SYSTEMD_TESTS)
 
 soak: tools ## Run the long forms: 1,000 kills, 1,100 pods, 10,000 pod lives, 100 OOM kills
 	@packaging/prerequisites vm

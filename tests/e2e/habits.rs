@@ -79,6 +79,21 @@ fn a_handler_is_told_only_the_annotations_that_it_lists() {
 }
 
 #[test]
+fn a_class_of_block_io_or_cache_is_refused_and_not_dropped() {
+    story(async |node| {
+        for kind in ["blockio", "rdt"] {
+            let pairs = [("pod", "gold"), ("container.exempt", "")];
+            let key = |whom| format!("{kind}.resources.beta.kubernetes.io/{whom}");
+            let annotations = pairs.map(|(whom, class)| (key(whom), class.into())).into();
+            let pod = node.run_pod(pod(kind).with(|config| config.annotations = annotations)).await;
+            let refusal = node.try_create(&pod, sleeper("app")).await.unwrap_err();
+            assert!(refusal.message().contains("\"gold\""), "{refusal}");
+            node.launch(&pod, sleeper("exempt")).await;
+        }
+    });
+}
+
+#[test]
 fn a_handler_can_keep_the_hosts_devices_back_and_open_the_cgroups() {
     story(async |node| {
         node.settings = "[handlers.nested]\npath = 'runc'

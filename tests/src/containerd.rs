@@ -21,6 +21,14 @@ pub fn is_chosen() -> bool {
     }
 }
 
+/// Its major and minor version.
+pub fn version() -> (u32, u32) {
+    let line = shell("containerd --version");
+    let version = line.split(' ').nth(2).unwrap().trim_start_matches('v');
+    let mut numbers = version.split('.').map(|number| number.parse().unwrap());
+    (numbers.next().unwrap(), numbers.next().unwrap())
+}
+
 /// What containerd needs of a node, and leaves on it.
 pub struct Installation;
 

@@ -54,6 +54,10 @@ impl Link {
         self.pin.as_deref()
     }
 
+    pub fn namespace_as_plugins_know_it(&self) -> Option<PathBuf> {
+        self.namespace().map(namespace::as_plugins_know_it)
+    }
+
     pub fn added(&self) -> Vec<u8> {
         lock(&self.added).clone()
     }
@@ -68,9 +72,7 @@ impl Link {
 
     /// `None` on the host's network. It changes nothing.
     pub fn plan(&self, pod: &PodRequest) -> Result<Option<Plan>> {
-        let Some(netns) = self.namespace().map(namespace::as_plugins_know_it) else {
-            return Ok(None);
-        };
+        let Some(netns) = self.namespace_as_plugins_know_it() else { return Ok(None) };
         let network = self.network.cni().network().map_err(|error| {
             let message = format!("the pod network is not ready: {}", describe(&error.into()));
             let diagnosis = Diagnosis { reason: Reason::NetworkNotReady, words: message.clone() };

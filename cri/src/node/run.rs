@@ -18,7 +18,7 @@ pub async fn run_pod(node: &'static Node, request: PodRequest) -> Result<PodId> 
 
 async fn run(node: &'static Node, request: PodRequest) -> Result<PodId> {
     let (id, name) = (PodId::random()?, request.name());
-    let placement = node.sandboxes.place(&id, &request)?;
+    let placement = node.sandboxes.place(&id, &request).await?;
     let trace = node.traces.begin(id.clone(), request.metadata.clone());
     let pod = Arc::new(Pod::new(node, id.clone(), request, Some(placement), trace));
     let refused = |error: &_| pod.trace.refusal("check the request", pod.created_at, error);

@@ -78,6 +78,7 @@ impl ContainerRequest {
             InvalidArgument,
             "a container's user namespace must be the same as its pod's"
         );
+        refuse_classes(&name, &config, &sandbox)?;
         let seccomp = Profile::parse(security.seccomp.as_ref(), &security.seccomp_profile_path)?;
         Ok(Self {
             pid: match (mode(namespaces.pid)?, pod.isolation.pid) {
@@ -99,6 +100,29 @@ impl ContainerRequest {
             sandbox,
         })
     }
+}
+
+/// Annotations can put a container in a class of block I/O or of the processor's cache. We have
+/// none, and refuse them as a containerd without any does.
+fn refuse_classes(
+    name: &str,
+    config: &cri::ContainerConfig,
+    pod: &cri::PodSandboxConfig,
+) -> Result<()> {
+    for kind in ["blockio", "rdt"] {
+        let of_pod = |whom| {
+            pod.annotations.get_key_value(&format!("{kind}.resources.beta.kubernetes.io/{whom}"))
+        };
+        let asked = config.annotations.get_key_value(&format!("io.kubernetes.cri.{kind}-class"));
+        let asked = asked.or(of_pod(format!("container.{name}"))).or(of_pod("pod".into()));
+        if let Some((key, class)) = asked.filter(|(_, class)| !class.is_empty()) {
+            return Err(fault!(
+                FailedPrecondition,
+                "{key:?} asks for the class {class:?}, and davit has no {kind} classes"
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// The name that only one container may have.

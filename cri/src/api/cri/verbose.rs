@@ -54,7 +54,7 @@ pub fn pod(node: &Node, pod: &Pod) -> Value {
         "ID": &*pod.id,
         "Name": format!("{}_{}_{}_{}", names.name, names.namespace, names.uid, names.attempt),
         "Config": config,
-        "NetNSPath": network.unwrap_or("".as_ref()),
+        "NetNSPath": pod.link.namespace_as_plugins_know_it().unwrap_or_default(),
         "IP": ips.first().map_or("", |ip| ip),
         "AdditionalIPs": ips.get(1..).filter(|others| !others.is_empty()),
         "RuntimeHandler": request.asked_handler(),

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use davit_linux::spawn::{find_program, path_of};
+use serde_json::Value;
 use tokio::sync::OnceCell;
 
 use crate::config::{Config, HandlerSettings, OWN_HANDLER as OWN, USUAL_HANDLERS, locate_handler};
@@ -36,7 +37,15 @@ pub struct Handler {
     pub own: bool,
     /// Its `--root`.
     pub root: PathBuf,
-    recursive_read_only: OnceCell<bool>,
+    features: OnceCell<Features>,
+}
+
+/// What a runtime can do, of what the CRI lets a kubelet ask about.
+#[derive(Clone, Copy, Default)]
+pub struct Features {
+    pub recursive_read_only: bool,
+    /// With the id-mapped mounts that their volumes need.
+    pub user_namespaces: bool,
 }
 
 impl Handlers {
@@ -50,9 +59,10 @@ impl Handlers {
         let own_runtime = Arc::<OwnRuntime>::default();
         let all = all.chain(config.handlers.clone()).map(|(name, settings)| {
             let (root, own) = (layout.runtime_root(&name), settings.foreign_program().is_none());
-            let recursive_read_only = OnceCell::new_with(own.then_some(true));
+            let all = Features { recursive_read_only: true, user_namespaces: true };
+            let features = OnceCell::new_with(own.then_some(all));
             let own_runtime = own_runtime.clone();
-            (name.clone(), Handler { name, settings, own_runtime, own, root, recursive_read_only })
+            (name.clone(), Handler { name, settings, own_runtime, own, root, features })
         });
         Self { all: all.collect(), own_runtime }
     }
@@ -118,14 +128,21 @@ impl Handler {
     }
 
     /// It is asked once, as soon as it is there.
-    pub async fn supports_recursive_read_only(&self) -> bool {
+    pub async fn features(&self) -> Features {
         let ask = async || {
-            let features: serde_json::Value =
-                serde_json::from_slice(&self.call(&["features"], b"").await.ok()?).ok()?;
-            Some(features["mountOptions"].as_array()?.contains(&"rro".into()))
+            self.program()?;
+            let answer = self.call(&["features"], b"").await.unwrap_or_default();
+            let all: Value = serde_json::from_slice(&answer).unwrap_or_default();
+            let has = |list: &Value, name: &str| {
+                list.as_array().is_some_and(|all| all.contains(&name.into()))
+            };
+            anyhow::Ok(Features {
+                recursive_read_only: has(&all["mountOptions"], "rro"),
+                user_namespaces: has(&all["linux"]["namespaces"], "user")
+                    && all["linux"]["mountExtensions"]["idmap"]["enabled"] == true,
+            })
         };
-        let once = async || anyhow::Ok((self.program()?, ask().await == Some(true)).1);
-        self.recursive_read_only.get_or_try_init(once).await.is_ok_and(|supports| *supports)
+        self.features.get_or_try_init(ask).await.copied().unwrap_or_default()
     }
 
     pub fn knows(&self, id: &str) -> bool {

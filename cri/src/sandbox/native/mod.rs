@@ -66,8 +66,9 @@ impl Sandboxes {
     pub async fn offers(&self, default: &str) -> Result<Vec<Offer<'_>>> {
         let (mut offers, default) = (Vec::new(), self.handlers.get(default)?);
         for (name, handler) in [("", default)].into_iter().chain(self.handlers.all()) {
-            let recursive_read_only = handler.supports_recursive_read_only().await;
-            let user_namespaces = handler.own && self.host.user_namespaces;
+            let handlers::Features { recursive_read_only, user_namespaces } =
+                handler.features().await;
+            let user_namespaces = user_namespaces && self.host.user_namespaces;
             offers.push(Offer { name, recursive_read_only, user_namespaces });
         }
         Ok(offers)
@@ -79,16 +80,16 @@ impl Sandboxes {
     }
 
     /// Checks that a pod can run here, and says where. It changes nothing.
-    pub fn place(&self, id: &PodId, pod: &PodRequest) -> Result<Placement> {
+    pub async fn place(&self, id: &PodId, pod: &PodRequest) -> Result<Placement> {
         let (handler, plain) = (self.handlers.get(&pod.handler)?, pod.isolation.user.is_none());
         self.host.refuse_labels(pod.wants_labels)?;
         if !handler.own {
             handler.program()?;
         }
         require!(
-            plain || handler.own,
+            plain || handler.features().await.user_namespaces,
             InvalidArgument,
-            "user namespaces need davit's own runtime, which the handler {:?} is not",
+            "the runtime handler {:?} has no user namespaces with id-mapped mounts",
             pod.handler
         );
         require!(

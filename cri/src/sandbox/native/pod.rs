@@ -182,7 +182,7 @@ impl Sandbox {
         let handler = &self.handler;
         require!(
             !request.volumes.iter().any(|volume| volume.recursive_read_only)
-                || self.all.handlers.get(handler)?.supports_recursive_read_only().await,
+                || self.all.handlers.get(handler)?.features().await.recursive_read_only,
             InvalidArgument,
             "the runtime handler {handler:?} has no recursive read-only mounts"
         );
