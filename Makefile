@@ -4,7 +4,7 @@ SHELL := bash
 export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
 
 ## PROFILE=dev: Use the debug build in place of the release build
-## FILTER=NAME: Pick the tests of test-native, test-vm, systemd or e2e
+## FILTER=NAME: Pick the tests of test-native, test-vm, systemd, integration or e2e
 ## IMAGE=NAME: Run your own image in the demo
 ## ROWS=PART: Pick the parts of the benchmark, such as pods
 ## LEAN=: Keep the daemon's unwind tables, for a profiler
@@ -74,7 +74,7 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test test-native test-vm test-package test-power test-upgrade parity systemd soak conformance lint audit
+.PHONY: test test-native test-vm test-package test-power test-upgrade parity systemd soak conformance integration lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
@@ -142,6 +142,11 @@ conformance: tools ## Run Kubernetes' critest, from PATH, in the VM
 	@command -v critest >/dev/null || { echo "critest is not on PATH; it comes with kubernetes-sigs/cri-tools" >&2; exit 1; }
 	@packaging/prerequisites vm
 	vagrant/vm run tests/conformance
+
+integration: tools ## Run containerd's own integration.test, from PATH, in the VM
+	@command -v integration.test >/dev/null || { echo "integration.test is not on PATH; it comes with containerd's sources" >&2; exit 1; }
+	@packaging/prerequisites vm
+	vagrant/vm run tests/integration $(FILTER)
 
 lint: ## Check formatting, clippy and shellcheck
 	@packaging/prerequisites build lint

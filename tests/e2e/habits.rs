@@ -82,13 +82,12 @@ fn a_handler_is_told_only_the_annotations_that_it_lists() {
 fn a_class_of_block_io_or_cache_is_refused_and_not_dropped() {
     story(async |node| {
         for kind in ["blockio", "rdt"] {
-            let pairs = [("pod", "gold"), ("container.exempt", "")];
-            let key = |whom| format!("{kind}.resources.beta.kubernetes.io/{whom}");
-            let annotations = pairs.map(|(whom, class)| (key(whom), class.into())).into();
+            let key = format!("{kind}.resources.beta.kubernetes.io/container.app");
+            let annotations = [(key, "gold".into())].into();
             let pod = node.run_pod(pod(kind).with(|config| config.annotations = annotations)).await;
             let refusal = node.try_create(&pod, sleeper("app")).await.unwrap_err();
             assert!(refusal.message().contains("\"gold\""), "{refusal}");
-            node.launch(&pod, sleeper("exempt")).await;
+            node.launch(&pod, sleeper("other")).await;
         }
     });
 }

@@ -127,6 +127,22 @@ fn the_runtimes_hooks_see_the_hosts_network_while_the_shim_stays_in_the_pods() {
 }
 
 #[test]
+fn a_handler_runs_pods_with_user_namespaces_if_its_features_say_so() {
+    story(async |node| {
+        let config = || in_user_namespace(pod("web"));
+        let own = davit_tests::program("davit-runtime").display().to_string();
+        wrap(node, &own, "[ \"$last\" != features ] || exit 1").await;
+        let refusal = node.try_run_pod_with(config(), "wrapper").await.unwrap_err();
+        assert!(refusal.message().contains("\"wrapper\" has no user namespaces"), "{refusal}");
+
+        wrap(node, &own, "").await;
+        let pod = node.try_run_pod_with(config(), "wrapper").await.unwrap();
+        let reader = in_user_namespace(container("a", "echo $(cat /proc/self/uid_map)"));
+        assert_eq!(node.output(&pod, reader).await, "0 200000 65536\n");
+    });
+}
+
+#[test]
 fn a_hook_in_a_user_namespace_can_read_the_bundle_and_no_other_user_can() {
     story(async |node| {
         let pod = node.run_pod(in_user_namespace(pod("web"))).await;

@@ -46,6 +46,8 @@ pub async fn status(client: &Client) -> Notes {
         "/cni/binDirs",
         "/cni/confDir",
         "/cdiSpecDirs",
+        "/maxContainerLogLineSize",
+        "/device_ownership_from_security_context",
         "/containerd/runtimes/special/options/SystemdCgroup",
     ] {
         notes.add(&format!("node info.config{pointer}"), config.pointer(pointer).cloned());

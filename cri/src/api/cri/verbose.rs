@@ -41,6 +41,7 @@ pub fn node(config: &Config, network_problem: Option<&str>) -> Info {
     all["containerd"] = json!({"defaultRuntimeName": config.default_handler, "runtimes": runtimes});
     all["cni"] = json!({"binDirs": config.cni_bin_dirs, "confDir": config.cni_conf_dir});
     all["cdiSpecDirs"] = json!(config.cdi_dirs);
+    all["maxContainerLogLineSize"] = json!(config.max_container_log_line_size);
     let network = network_problem.unwrap_or("OK").into();
     [("config".into(), all.to_string()), ("lastCNILoadStatus".into(), network)].into()
 }
