@@ -5,6 +5,7 @@
 
 mod cluster;
 mod deployment;
+mod discovery;
 mod disruption;
 mod failures;
 mod garbage;

@@ -12,12 +12,12 @@ up_single() {
     start_control_plane
     vm up
     say "installing davit and the kubelet"
-    install_node 10.244.0.0/24 kubelet kube-proxy
+    install_node 10.244.0.0/24 "${own_kubelet:-kubelet}" kube-proxy coredns
     [[ ${CLUSTER_RUNTIME:-davit} == davit ]] || use_containerd "$CLUSTER_RUNTIME"
     push_images
-    vm put /etc/kubernetes "$dir"/{kubelet.conf,kube-proxy.conf,pki/ca.crt}
+    vm put /etc/kubernetes "$dir"/{kubelet.conf,kube-proxy.conf,coredns.conf,pki/ca.crt}
     connect_single
-    vm ssh /opt/cluster/start-node "$node_name" "$(port kubelet)"
+    vm ssh /opt/cluster/start-node "$node_name" "$(port kubelet)" "$(port api)"
     say "waiting for the node"
     await "the node" nodes_are_ready
 }
@@ -54,6 +54,7 @@ END
     kubeconfig admin --org system:masters >"$dir/admin.conf"
     kubeconfig "system:node:$node_name" --org system:nodes >"$dir/kubelet.conf"
     kubeconfig system:kube-proxy >"$dir/kube-proxy.conf"
+    kubeconfig coredns >"$dir/coredns.conf"
 }
 
 kubeconfig() {
@@ -79,7 +80,23 @@ start_control_plane() {
     await "the API server" kubectl get --raw /readyz
     kubectl create clusterrolebinding kubelet-client --clusterrole system:kubelet-api-admin \
         --user kube-apiserver-kubelet-client >/dev/null
+    kubectl create clusterrole coredns --verb list,watch \
+        --resource namespaces,services,endpoints,endpointslices.discovery.k8s.io >/dev/null
+    kubectl create clusterrolebinding coredns --clusterrole coredns --user coredns >/dev/null
+    publish_api_server
     start_service kube-controller-manager kube-controller-manager "${client[@]}" \
         --root-ca-file pki/ca.crt --service-account-private-key-file pki/sa.key
     start_service kube-scheduler kube-scheduler "${client[@]}"
+}
+
+# Points the `kubernetes` Service at the node's api-relay.socket.
+publish_api_server() {
+    kubectl create --filename - >/dev/null <<END
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: kubernetes, labels: {kubernetes.io/service-name: kubernetes}}
+addressType: IPv4
+ports: [{name: https, port: 6443}]
+endpoints: [{addresses: [10.0.2.15], conditions: {ready: true}}]
+END
 }

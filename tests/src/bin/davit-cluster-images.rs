@@ -4,7 +4,8 @@
 //! NGINX_TAR holds `/usr/sbin/nginx` and its libraries. Each further argument makes an image of
 //! busybox with those archives on top.
 
-use davit_tests::image::{Blob, Image, Layer, digest};
+use davit_tests::image::{Blob, Compression, Image, Layer, digest};
+use davit_tests::process::on_path;
 use davit_tests::registry::push;
 use serde_json::json;
 
@@ -25,12 +26,18 @@ fn main() {
     };
     let busybox = Image::busybox().layer(Layer::default().probe());
     let marked = |text| busybox.clone().layer(Layer::default().file("mark", text));
+    let curl = Layer::default().program(
+        &on_path("curl").expect("curl is not installed"),
+        "bin/curl",
+        0o755,
+    );
     let fixtures = [
         ("library/nginx:latest", nginx(nginx_tar)),
         ("library/nginx:v1", nginx(nginx_tar)),
         ("library/pause:latest", busybox.clone().with("Cmd", json!(["/bin/sleep", "1000000"]))),
         ("private/app:v1", marked("private")),
         ("library/garbage:v1", marked("garbage")),
+        ("library/curl:latest", busybox.clone().compressed_layer(curl, Compression::None)),
         ("library/busybox:latest", busybox),
     ];
     // On busybox for its loader, which conda-forge's programs name although they need no library.
