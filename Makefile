@@ -142,7 +142,7 @@ audit: ## Check the dependencies' licences and sources, and the GitHub workflow
 	@packaging/audit
 
 ##@ Kubernetes on davit, in the VM (docs/kubernetes.md)
-.PHONY: cluster-tools stories cluster cluster-down test-kubernetes e2e e2e-kubeadm
+.PHONY: cluster-tools stories cluster cluster-down test-kubernetes e2e e2e-kubeadm node-conformance
 
 CLUSTER := vagrant/cluster/cluster
 # The stories need no root.
@@ -156,7 +156,7 @@ VM_NAME=$${VM_NAME:-$@} $(CLUSTER) run $(1) $(STORIES) -- --ignored --test-threa
 endef
 
 cluster-tools: tools
-	@packaging/prerequisites test vm
+	@packaging/prerequisites test vm cluster
 
 stories: cluster-tools
 	$(STORIES) --no-run
@@ -175,6 +175,11 @@ e2e: stories ## Run every one-node story
 
 e2e-kubeadm: stories ## Set up two nodes with kubeadm, and run a Service across them
 	$(call run-stories,kubeadm,kubeadm::)
+
+node-conformance: ## Run Kubernetes' own node conformance specs, with e2e.test and agnhost from PATH
+	@tests/node-conformance --check
+	@$(MAKE) --no-print-directory cluster-tools
+	VM_NAME=$${VM_NAME:-$@} $(CLUSTER) run up tests/node-conformance
 
 ##@ Measuring (docs/performance.md)
 .PHONY: bench-tools bench bench-vm
