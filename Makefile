@@ -87,10 +87,11 @@ RELEASED := 33792afda63c2f1daff52b2609b49b10eae67a27
 
 POWER_TESTS := --ignored reliability::power::
 UPGRADE_TESTS := --ignored reliability::upgrade::replacing
+VM_UPGRADE_TESTS := --ignored reliability::upgrade::under_systemd
 SOAK_TESTS := chaos::nothing reliability::load:: reliability::model::
 VM_SOAK_TESTS := --ignored an_oom_kill_is_reported_every_time
 # In the VM, FILTER picks among its own tests and the native ones, unless it says otherwise.
-VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS)))
+VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS)))
 VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(FILTER),--ignored vm::)
 # The runtime's own tests have no daemon, and so no driver.
 SYSTEMD_TESTS := --skip runtime:: --skip manual:: $(FILTER)
@@ -117,10 +118,14 @@ test-power: tools ## Cut the VM's power during pulls and a pod's set-up
 	vagrant/vm image >/dev/null
 	$(E2E) -- $(POWER_TESTS)
 
+test-upgrade: export DAVIT_RELEASED_BIN := $(CURDIR)/target/released/$(RELEASED)
 test-upgrade: tools ## Upgrade from the last release under running pods, and go back again
+	@packaging/prerequisites vm
 	$(call check-filter,$(E2E),$(UPGRADE_TESTS))
+	$(call check-filter,$(E2E),$(VM_UPGRADE_TESTS))
 	tests/build-release $(RELEASED)
-	DAVIT_RELEASED_BIN="$(CURDIR)/target/released/$(RELEASED)" $(E2E) -- $(UPGRADE_TESTS)
+	$(E2E) -- $(UPGRADE_TESTS)
+	vagrant/vm run tests/in-vm $(VM_UPGRADE_TESTS)
 
 parity: tools ## Compare davit with containerd, natively and under systemd in the VM
 	@packaging/prerequisites test package vm
