@@ -131,11 +131,11 @@ fn a_handler_runs_pods_with_user_namespaces_if_its_features_say_so() {
     story(async |node| {
         let config = || in_user_namespace(pod("web"));
         let own = davit_tests::program("davit-runtime").display().to_string();
-        wrap(node, &own, "[ \"$last\" != features ] || exit 1").await;
+        wrap(node, &own, "[ -e installed ] || exit 1").await;
         let refusal = node.try_run_pod_with(config(), "wrapper").await.unwrap_err();
         assert!(refusal.message().contains("\"wrapper\" has no user namespaces"), "{refusal}");
 
-        wrap(node, &own, "").await;
+        shell("touch $SCRATCH/installed");
         let pod = node.try_run_pod_with(config(), "wrapper").await.unwrap();
         let reader = in_user_namespace(container("a", "echo $(cat /proc/self/uid_map)"));
         assert_eq!(node.output(&pod, reader).await, "0 200000 65536\n");

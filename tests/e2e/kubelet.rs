@@ -93,7 +93,7 @@ fn cadvisor_is_answered_about_a_pod_that_is_still_starting() {
 }
 
 #[test]
-fn cadvisors_socket_is_roots_alone_and_changes_nothing() {
+fn containerds_socket_is_roots_alone_and_its_calls_change_nothing() {
     story(async |node| {
         assert_eq!(std::fs::metadata(SOCKET).unwrap().permissions().mode() & 0o777, 0o600);
         let id = node.run_pod(host_pod("web")).await;
@@ -139,6 +139,12 @@ fn the_nodes_own_daemon_takes_containerds_socket_unless_containerd_is_there() {
     story(async |node| {
         let path = Path::new("/run/containerd/containerd.sock");
         assert!(!path.exists(), "a daemon on other directories must not take it");
+        let mounts = vec![volume("/var/run/containerd/containerd.sock", "/socket")];
+        let agent = sleeper("agent").with(|config| config.mounts = mounts);
+        let refusal = node.try_create(&node.run_pod(pod("agent")).await, agent).await;
+        assert_refused(refusal, Code::FailedPrecondition, "containerd_socket");
+        assert!(!path.exists(), "a directory there would keep containerd from starting");
+        node.delete_all_pods().await;
         node.crash();
         // Whatever this machine has installed is hidden beneath an overlay.
         let bin = scratch().join("bin").display().to_string();
@@ -169,6 +175,10 @@ fn the_nodes_own_daemon_takes_containerds_socket_unless_containerd_is_there() {
         stop(daemon);
         stop(start().await);
         assert!(UnixStream::connect(path).is_ok());
+        // So does one that has stalled, with a full queue.
+        rustix::net::listen(&theirs, 0).unwrap();
+        stop(start().await);
+        assert!(path.exists());
         drop(theirs);
         std::fs::remove_file(path).unwrap();
 

@@ -114,7 +114,7 @@ fn seccomp_profiles_are_the_default_none_or_a_file() {
     story(async |node| {
         let (pod, image) = (node.run_pod(host_pod("web")).await, probe_image(node).await);
         let path = scratch().join("profile.json");
-        let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["unshare"], "action": "SCMP_ACT_ERRNO", "errnoRet": 42}]});
+        let profile = json!({"DefaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["unshare"], "action": "SCMP_ACT_ERRNO", "errnoRet": 42}]});
         std::fs::write(&path, format!("\u{feff}{profile}\r\n")).unwrap();
         // Harmless without a filter: no flags, no arguments, a call that does not exist, an inet socket.
         let calls = [

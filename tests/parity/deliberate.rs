@@ -200,6 +200,10 @@ pub const UNREACHED: &[&str] = &[
     "The environment after a reboot",
     "The longest log line",
     "A mistake in hosts.toml",
+    "Whom DEL goes to",
+    "ExecSync and background children",
+    "CDI's `netDevices` and `intelRdt`",
+    "`ALL_PROXY`",
 ];
 
 /// Whether the key is that of a namespace which the case shares with the host.

@@ -45,8 +45,11 @@ impl Cni {
         let is_chained = attachment.network.plugins.first() != Some(plugin);
         let mut namesakes = present.plugins.iter().filter(|one| one.name() == plugin.name());
         match (namesakes.next(), namesakes.next()) {
-            // Its address or its token may have changed.
-            (Some(successor), None) if is_same_network && successor != plugin => {
+            // Its agent's address or its token may have changed. Another pool would not have ours.
+            (Some(successor), None)
+                if is_same_network && successor != plugin && successor.ipam() == plugin.ipam() =>
+            {
+                tracing::warn!(pod = attachment.id, %error, "trying a CNI plugin's present settings");
                 run(successor).await
             }
             // What hands out addresses may live on behind a newer network, as behind Multus.
@@ -63,7 +66,6 @@ impl Cni {
 }
 
 impl Attachment {
-    /// Many plugins fail a DEL whose work is already done. containerd knows them by these words.
     async fn del(
         &self,
         plugin: &Plugin,
@@ -73,9 +75,7 @@ impl Attachment {
         let call = self.call(Verb::Del, plugin);
         match call.run_observed(bin_dirs, observer).await {
             Err(Error::Plugin { plugin, cause, .. })
-                if cause.contains("not found")
-                    || (call.subject.netns.is_none()
-                        && cause.contains("no such file or directory")) =>
+                if is_nothing_to_delete(&cause, call.subject.netns.is_some()) =>
             {
                 tracing::warn!(
                     pod = self.id,
@@ -88,4 +88,12 @@ impl Attachment {
             reply => reply.map(drop),
         }
     }
+}
+
+/// Many plugins fail a DEL whose work is already done, and containerd knows them by their words.
+/// A plugin that cannot find a program or reach its agent uses the same ones, and has done nothing.
+fn is_nothing_to_delete(cause: &str, has_namespace: bool) -> bool {
+    let broken = ["executable file not found", "command not found", "status: 127", "dial unix"];
+    (cause.contains("not found") || (!has_namespace && cause.contains("no such file or directory")))
+        && !broken.iter().any(|words| cause.contains(words))
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::login::same_host;
@@ -52,7 +53,14 @@ impl LoginFile {
             return Ok(Self::default());
         }
         let mut file: Self = davit_lenient::parse(text).map_err(Error::unavailable)?;
-        file.auths = file.auths.or_else(|| davit_lenient::parse(text).ok());
+        if file.auths.is_none() {
+            let members: BTreeMap<String, Value> = davit_lenient::parse(text).unwrap_or_default();
+            let is_login = |it: &Value| it.get("auth").or(it.get("password")).is_some();
+            file.auths = match davit_lenient::parse(text) {
+                Err(error) if members.values().any(is_login) => Err(Error::unavailable(error))?,
+                auths => auths.ok(),
+            };
+        }
         Ok(file)
     }
 

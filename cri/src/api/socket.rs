@@ -1,5 +1,6 @@
 //! Listening on a Unix socket.
 
+use std::io::ErrorKind::{ConnectionRefused, NotFound};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -48,7 +49,11 @@ pub fn listen(path: &Path) -> Result<(UnixListener, SocketFile)> {
 
 /// A killed daemon's socket stays open for an instant in any child that it was just starting.
 fn is_served(path: &Path) -> bool {
-    let Ok(stream) = socket::connect(path) else { return false };
+    let stream = match socket::connect(path) {
+        Ok(stream) => stream,
+        // Any other failure may be that of a listener which is alive, but has a full queue.
+        Err(error) => return !matches!(error.kind(), ConnectionRefused | NotFound),
+    };
     let listener =
         nix::sys::socket::getsockopt(&stream, nix::sys::socket::sockopt::PeerCredentials);
     // Pid 0 is a process that our PID namespace cannot see.

@@ -25,6 +25,10 @@ fn read(path: &Path) -> Result<Value> {
         "it is not a file of at most {MAX_PROFILE} bytes"
     );
     let profile: Value = serde_json::from_slice(&davit_linux::file::read_text(path)?)?;
-    ensure!(profile["defaultAction"].is_string(), "it has no defaultAction");
+    // The runtime matches names in any case, as Go does.
+    let mut members = profile.as_object().into_iter().flatten();
+    let has_default =
+        members.any(|(k, v)| k.eq_ignore_ascii_case("defaultAction") && v.is_string());
+    ensure!(has_default, "it has no defaultAction");
     Ok(profile)
 }

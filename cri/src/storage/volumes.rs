@@ -11,6 +11,7 @@ use davit_rootdir::RootDir;
 use rustix::fs::{AtFlags, FileType, OFlags, StatVfsMountFlags, StatxFlags};
 
 use super::{Owner, Root};
+use crate::config::CONTAINERDS_SOCKET;
 use crate::fault::{fault, require};
 use crate::request::{ImageVolume, Volume, clean};
 
@@ -34,8 +35,9 @@ impl Root {
                     .with_context(|| format!("the volume at {:?}", volume.destination))?,
             };
             // The runtime would make writable what the host has mounted read-only.
-            volume.readonly |= rustix::fs::statvfs(&volume.source)
-                .is_ok_and(|fs| fs.f_flag.contains(StatVfsMountFlags::RDONLY));
+            let fs = rustix::fs::statvfs(&volume.source)
+                .with_context(|| format!("the file system of {:?}", volume.source))?;
+            volume.readonly |= fs.f_flag.contains(StatVfsMountFlags::RDONLY);
         }
         for (index, destination) in declared.iter().map(|path| clean(path)).enumerate() {
             if destination != *"/" && volumes.iter().all(|one| one.destination != destination) {
@@ -102,6 +104,13 @@ impl Root {
 /// propagate as asked.
 fn host_path(request: &Volume) -> Result<PathBuf> {
     let path = &request.source;
+    let unaliased = Path::new("/").join(path.strip_prefix("/var").unwrap_or(path));
+    require!(
+        unaliased != Path::new(CONTAINERDS_SOCKET) || path.exists(),
+        FailedPrecondition,
+        "nothing listens at {path:?}, and a directory there would keep containerd from starting; \
+         to serve it, set containerd_socket"
+    );
     let resolve = || match found(path.canonicalize())? {
         Some(real) => Ok(real),
         None => std::fs::create_dir_all(path).and_then(|()| path.canonicalize()),

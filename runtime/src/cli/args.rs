@@ -15,8 +15,12 @@ pub struct Args {
     unread: std::vec::IntoIter<OsString>,
     /// The flag that was read last.
     flag: String,
+    /// The same as it was written, less its first dash.
+    written: OsString,
     /// What followed its `=`.
     attached: Option<OsString>,
+    /// What follows the letter that was read last: more letters, or its value.
+    run_on: Option<OsString>,
     /// Whether `--` has ended the flags.
     only_words: bool,
     pub words: Vec<OsString>,
@@ -29,15 +33,17 @@ impl Args {
         Self {
             unread: std::env::args_os().skip(1).collect::<Vec<_>>().into_iter(),
             flag: String::new(),
+            written: OsString::new(),
             attached: None,
+            run_on: None,
             only_words: false,
             words: Vec::new(),
             verbatim_after: 1,
         }
     }
 
-    /// The next flag, as `-x` or `--name`. One dash and two mean the same, so letters cannot be
-    /// run together. Words in between are collected.
+    /// The next flag, as `-x` or `--name`. One dash and two mean the same. Words in between are
+    /// collected.
     pub fn next_flag(&mut self) -> Result<Option<String>> {
         for argument in self.unread.by_ref() {
             let flag = match argument.as_bytes() {
@@ -56,6 +62,7 @@ impl Args {
                 self.flag =
                     format!("{}{}", if name.len() == 1 { "-" } else { "--" }, name.display());
                 self.attached = parts.next().map(Into::into);
+                self.written = OsStr::from_bytes(&argument.as_bytes()[1..]).into();
                 return Ok(Some(self.flag.clone()));
             }
             self.words.push(argument);
@@ -74,7 +81,8 @@ impl Args {
             if flag == "--help" || flag == "-h" {
                 return Err(anyhow!(HelpWanted));
             }
-            ensure!(known(&flag, self)?, "flag provided but not defined: {flag}");
+            let is_known = known(&flag, self)? || self.letters(&mut known)?;
+            ensure!(is_known, "flag provided but not defined: {flag}");
         }
         if self.words.len() == self.verbatim_after {
             let rest = self.unread.by_ref().enumerate();
@@ -84,8 +92,27 @@ impl Args {
         Ok(())
     }
 
+    /// Reads a flag that has no such name as letters run together, as in `-dt` or `-eNAME=value`.
+    fn letters(&mut self, known: &mut impl FnMut(&str, &mut Self) -> Result<bool>) -> Result<bool> {
+        let mut letters = std::mem::take(&mut self.written);
+        while let [letter, rest @ ..] = letters.as_bytes() {
+            let (flag, text) = (format!("-{}", *letter as char), |it| OsStr::from_bytes(it).into());
+            (self.attached, self.run_on) = match rest {
+                [] => (None, None),
+                [b'=', value @ ..] => (Some(text(value)), None),
+                _ => (None, Some(text(rest))),
+            };
+            self.flag.clone_from(&flag);
+            if !known(&flag, self)? {
+                return Ok(false);
+            }
+            letters = self.run_on.take().unwrap_or_default();
+        }
+        Ok(true)
+    }
+
     pub fn path(&mut self) -> Result<PathBuf> {
-        let value = self.attached.take().or_else(|| self.unread.next());
+        let value = self.attached.take().or(self.run_on.take()).or_else(|| self.unread.next());
         Ok(value.with_context(|| format!("flag needs an argument: {}", self.flag))?.into())
     }
 

@@ -140,8 +140,11 @@ fn flags_are_read_by_gos_rules() {
         assert!(bundle.dir.join("pid").exists());
         assert_eq!(bundle.call(&["-root", "/run/other", "list", "--q=True"]).ok(), "box\n");
         assert_eq!(bundle.call(&["-root", "/run/other", "exec", "box", "echo", "-t"]).ok(), "-t\n");
+        assert_eq!(bundle.call(&["-root", "/run/other", "list", "-qf", "json"]).ok(), "box\n");
+        let echo = ["-root", "/run/other", "exec", "-eA=b", "box", "sh", "-c", "echo $A"];
+        assert_eq!(bundle.call(&echo).ok(), "b\n");
         bundle.call(&["-root", "/run/other", "delete", "-force", "box"]).ok();
-        bundle.call(&["list", "-qf", "json"]).fails_with("flag provided but not defined");
+        bundle.call(&["list", "-quite"]).fails_with("flag provided but not defined: --quite");
         bundle.call(&["list", "-format"]).fails_with("flag needs an argument");
     });
 }

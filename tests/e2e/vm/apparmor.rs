@@ -42,6 +42,22 @@ fn containers_get_the_default_profile_a_named_one_or_none() {
     });
 }
 
+/// Only Linux 6.17 and later would show its absence, by denying Unix sockets.
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn the_default_profile_names_its_abi() {
+    story(async |node| {
+        shell(
+            r#"cd $SCRATCH; parser=$(command -v apparmor_parser); cp $parser parser
+            printf '#!/bin/sh\ntee %s/profile | %s/parser "$@"' $PWD $PWD >spy
+            chmod +x spy; mount --bind spy $parser"#,
+        );
+        node.output(&node.run_pod(host_pod("web")).await, container("a", "true")).await;
+        let seen = shell("umount $(command -v apparmor_parser); head -n 1 $SCRATCH/profile");
+        assert_eq!(seen, "abi <abi/3.0>,\n");
+    });
+}
+
 #[test]
 #[ignore = "runs in the VM: make test-vm"]
 fn the_default_profile_comes_back_after_it_is_unloaded() {

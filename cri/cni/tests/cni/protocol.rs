@@ -174,6 +174,8 @@ async fn del_goes_on_past_a_plugin_that_finds_nothing_to_delete() {
         ("endpoint not found", "/proc/self/ns/net", true),
         ("open x: no such file or directory", "/gone", true),
         ("open x: no such file or directory", "/proc/self/ns/net", false),
+        ("exec: iptables: executable file not found in $PATH", "/gone", false),
+        ("dial unix /run/agent.sock: connect: no such file or directory", "/gone", false),
     ] {
         let node = Node::with_chain("1.0.0", &[("a", GIVES_ADDRESS), ("b", GIVES_ADDRESS)]);
         let attachment = node.add(Pod { netns: netns.into(), ..pod() }).await;
@@ -215,6 +217,18 @@ async fn a_del_that_fails_is_tried_with_the_plugins_present_settings() {
     node.configure("1.0.0", json!([{ "type": "a", "token": "renewed" }]));
     node.cni.del(&attachment).await.unwrap();
     assert_eq!(node.order(), ["ADD a", "DEL a", "DEL a"]);
+
+    let other_pool = json!([{ "type": "a", "token": "renewed", "ipam": { "type": "a" } }]);
+    node.configure("1.0.0", other_pool);
+    node.cni.del(&attachment).await.unwrap_err();
+}
+
+#[tokio::test]
+async fn a_script_that_lacks_a_program_has_deleted_nothing() {
+    let node = Node::with_chain("1.0.0", &[("a", GIVES_ADDRESS)]);
+    let attachment = node.add(pod()).await;
+    node.install("a", "no-such-program");
+    assert_mentions(node.cni.del(&attachment).await.unwrap_err(), "not found");
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::hosts::Endpoint;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::{Credentials, Login, LoginFile, Reference};
 
 /// Who a pull is to one endpoint.
@@ -13,6 +13,8 @@ pub(super) struct Visitor {
     pub is_withheld: bool,
     /// How a refusal says so.
     pub words: String,
+    /// What is wrong with the node's login for it, which rules out this endpoint and no other.
+    pub problem: Option<Error>,
 }
 
 pub(super) struct Logins<'a> {
@@ -29,22 +31,26 @@ impl<'a> Logins<'a> {
     }
 
     /// The pull's own login if it is meant for this endpoint, or else the node's. Blocks.
-    pub fn visitor_of(&mut self, endpoint: &Endpoint) -> Result<Visitor> {
+    pub fn visitor_of(&mut self, endpoint: &Endpoint) -> Visitor {
         let (own, registry) = (self.own, self.reference.registry());
         let has_own = own.credentials != Credentials::Anonymous;
         let is_meant = own.is_for(endpoint.url.as_str(), registry)
             || (endpoint.stands_in && own.is_for(registry, registry));
         if has_own && is_meant {
             let words = "with the credentials given".into();
-            return Ok(Visitor { credentials: own.credentials.clone(), is_withheld: false, words });
+            let credentials = own.credentials.clone();
+            return Visitor { credentials, is_withheld: false, words, problem: None };
         }
-        let credentials = self.of_node(endpoint)?;
+        let (credentials, problem) = match self.of_node(endpoint) {
+            Ok(credentials) => (credentials, None),
+            Err(error) => (Credentials::Anonymous, Some(error)),
+        };
         let words = match self.path.filter(|_| credentials != Credentials::Anonymous) {
             Some(path) => format!("with the login in {}", path.display()),
             None if has_own => "without credentials, as those given are for another host".into(),
             None => "without credentials".into(),
         };
-        Ok(Visitor { credentials, is_withheld: has_own, words })
+        Visitor { credentials, is_withheld: has_own, words, problem }
     }
 
     /// A mirror gets only the entry under its own name. A registry's `server` may have either.

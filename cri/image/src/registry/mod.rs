@@ -52,7 +52,7 @@ impl Registry {
             let mut logins = logins::Logins::new(&reference, &login, options.auth_file.as_deref());
             let mut sessions = Vec::new();
             for endpoint in hosts::endpoints(&options.registry_config_dirs, reference.registry())? {
-                let visitor = logins.visitor_of(&endpoint)?;
+                let visitor = logins.visitor_of(&endpoint);
                 sessions.push(Session::new(endpoint, &reference, visitor, &options));
             }
             Ok(Self { store, reference, sessions })

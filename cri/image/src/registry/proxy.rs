@@ -21,8 +21,10 @@ impl Proxy {
     pub fn between(target: &Url) -> Result<Option<Self>> {
         let variable = if target.scheme() == "https" { "HTTPS_PROXY" } else { "HTTP_PROXY" };
         let exemptions = || setting("NO_PROXY").unwrap_or_default();
-        let address = setting(variable).filter(|_| !is_exempt(target, &exemptions()));
-        address.map(|address| Self::parse(variable, &address)).transpose()
+        // Go itself has no `ALL_PROXY`.
+        let named = [variable, "ALL_PROXY"].into_iter().find_map(|it| Some((it, setting(it)?)));
+        let named = named.filter(|_| !is_exempt(target, &exemptions()));
+        named.map(|(variable, address)| Self::parse(variable, &address)).transpose()
     }
 
     fn parse(variable: &'static str, address: &str) -> Result<Self> {

@@ -62,6 +62,8 @@ impl Registry {
         let header = |name: &str| response.headers().get(name)?.to_str().ok();
         let stated = header("docker-content-digest").and_then(|digest| digest.parse().ok());
         let media_type = header(CONTENT_TYPE.as_str()).and_then(|value| value.split(';').next());
+        // A signed manifest of Docker's schema 1 does not have the digest that is stated for it.
+        let stated = stated.filter(|_| !media_type.is_some_and(|it| it.ends_with("+prettyjws")));
         Ok(self.reference.digest().cloned().or(stated).map(|digest| Descriptor {
             media_type: media_type.unwrap_or_default().into(),
             ..Descriptor::new(digest, 0)

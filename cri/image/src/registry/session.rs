@@ -108,6 +108,9 @@ impl Session {
         wanted: &Wanted,
         offset: u64,
     ) -> Result<Response, Fault> {
+        if let Some(problem) = &self.visitor.problem {
+            return Err(Fault::Final(problem.clone()));
+        }
         let mut headers = HeaderMap::new();
         headers.insert(ACCEPT, wanted.accept.clone());
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));

@@ -56,7 +56,11 @@ impl TokenRequest<'_> {
         if realm.origin() != self.challenger.origin() {
             self.headers.remove(HOST);
         }
-        let response = self.exchange(realm).await?;
+        self.exchange(realm).await
+    }
+
+    async fn token_in(&self, response: Result<Response, Fault>) -> Result<String, Fault> {
+        let response = response?;
         if !response.status().is_success() {
             let is_bad_grant = response.status() == 400;
             return Err(match self.transport.refusal(response, self.secrets).await {
@@ -75,7 +79,7 @@ impl TokenRequest<'_> {
 
     /// A secret goes in OAuth's POST first, as under containerd. Services that lack it fail in all
     /// manner of ways, and know the older GET.
-    async fn exchange(&self, realm: &Url) -> Result<Response, Fault> {
+    async fn exchange(&self, realm: &Url) -> Result<String, Fault> {
         let (mut form, username, secret) = match self.credentials {
             Credentials::Password { username, password } => {
                 let form =
@@ -85,22 +89,25 @@ impl TokenRequest<'_> {
             Credentials::IdentityToken(token) => {
                 (vec![("grant_type", "refresh_token"), ("refresh_token", token)], "", token)
             }
-            _ => return self.follow(Method::GET, &self.query(realm), |request| request).await,
+            _ => {
+                let got = self.follow(Method::GET, &self.query(realm), |request| request).await;
+                return self.token_in(got).await;
+            }
         };
         let scope = Vec::from_iter(self.scopes()).join(" ");
         let service = self.service.service.as_deref().unwrap_or_default();
         form.extend([("client_id", "davit"), ("scope", &scope), ("service", service)]);
         form.sort_unstable();
         let posted = self.follow(Method::POST, realm, |request| request.form(&form)).await;
-        let posted = match posted {
-            Ok(response) if response.status().is_success() => return Ok(response),
+        let posted = match self.token_in(posted).await {
+            Ok(token) => return Ok(token),
             refused => refused,
         };
         let log_in = |request: RequestBuilder| request.basic_auth(username, Some(secret));
         match self.follow(Method::GET, &self.query(realm), log_in).await {
             // For an identity token it is the POST's answer that says what is wrong.
             Ok(response) if username.is_empty() && !response.status().is_success() => posted,
-            got => got,
+            got => self.token_in(got).await,
         }
     }
 

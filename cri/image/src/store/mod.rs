@@ -219,7 +219,8 @@ impl Store {
         .await
     }
 
-    /// Adds `reference` to the names of the image called `known_as`, if it is there and undamaged.
+    /// Adds `reference` to the names of the image called `known_as`, if it is there, undamaged, and
+    /// has its whole configuration.
     pub(crate) async fn confirm(
         &self,
         known_as: &Reference,
@@ -228,6 +229,7 @@ impl Store {
         let (known_as, name) = (known_as.to_string(), reference.to_string());
         self.write(move |store| {
             let record = store.catalog().find_sound(&known_as).cloned();
+            let record = record.filter(|record| store.0.disk.document(&record.id).is_some());
             record.map(|record| store.put(record, BTreeSet::from([name]))).transpose()
         })
         .await
@@ -248,7 +250,10 @@ impl Store {
 
     /// Stores `record` with `names` added, and takes those from other images.
     fn put(&self, mut record: ImageRecord, names: BTreeSet<String>) -> Result<Image> {
-        if self.catalog().images.contains_key(&record.id) && record.names.is_superset(&names) {
+        let is_known = self.catalog().images.contains_key(&record.id);
+        let gains_document =
+            record.document.is_some() && self.0.disk.document(&record.id).is_none();
+        if is_known && record.names.is_superset(&names) && !gains_document {
             return Ok(self.describe(&record));
         }
         record.names.extend(names);

@@ -59,13 +59,18 @@ async fn each_kind_of_credentials_gets_its_token_in_its_own_way() {
 
 #[tokio::test]
 async fn a_password_goes_in_a_get_to_a_service_that_lacks_oauth() {
-    let registry = bearer(&Fixture::hello("x"), |request| match request.method.as_str() {
-        "GET" => basic(request, Reply::new(200, r#"{"token": "good"}"#)),
-        _ => Reply::new(404, ""),
-    });
-    Node::new().pull_as(&registry.name(), &password("alice", "secret")).await.unwrap();
-    let methods: Vec<_> = registry.requests("/token").into_iter().map(|it| it.method).collect();
-    assert_eq!(methods, ["POST", "GET"]);
+    fn service<const STATUS: u16>(request: &Request) -> Reply {
+        match request.method.as_str() {
+            "GET" => basic(request, Reply::new(200, r#"{"token": "good"}"#)),
+            _ => Reply::new(STATUS, "{}"),
+        }
+    }
+    for service in [service::<404>, service::<200>] {
+        let registry = bearer(&Fixture::hello("x"), service);
+        Node::new().pull_as(&registry.name(), &password("alice", "secret")).await.unwrap();
+        let methods: Vec<_> = registry.requests("/token").into_iter().map(|it| it.method).collect();
+        assert_eq!(methods, ["POST", "GET"]);
+    }
 }
 
 #[tokio::test]

@@ -84,12 +84,26 @@ async fn a_mirror_gets_only_the_entry_under_its_own_name() {
 }
 
 #[tokio::test]
+async fn an_endpoint_without_a_usable_login_does_not_stop_another() {
+    let (node, fixture) = (node(), Fixture::hello("x"));
+    let (mirror, upstream) = (Scripted::serving(&fixture), Scripted::serving(&fixture));
+    node.configure(
+        "docker.io",
+        &format!("server = '{}'\n[host.'{}']", upstream.url(), mirror.url()),
+    );
+    let file = json!({"credHelpers": {&upstream.host: "cloud"}});
+    assert_eq!(pull_with(&node, &file, "app").await.unwrap().id, fixture.id);
+    assert!(upstream.requests("").is_empty());
+}
+
+#[tokio::test]
 async fn a_file_that_cannot_be_used_stops_the_pull_and_is_not_quoted() {
     let (node, registry) = (node(), Scripted::serving(&Fixture::hello("x")));
     let missing = node.pull(&registry.name()).await;
     assert_fails(missing, ErrorKind::Unavailable, "config.json: No such file");
     for (file, words) in [
         (json!({"auths": "hunter2"}), "auths: expected an object"),
+        (json!({&registry.host: {"auth": ["hunter2"]}}), "auth: expected a string"),
         (json!({"auths": {&registry.host: {"auth": "hunter2"}}}), "not USER:PASSWORD in base64"),
     ] {
         let outcome = pull_with(&node, &file, &registry.name()).await;

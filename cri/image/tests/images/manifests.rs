@@ -198,3 +198,13 @@ async fn a_configuration_may_be_null_or_lowercase() {
         assert_eq!((image.config.user.as_str(), image.size > 0), (user, true));
     }
 }
+
+#[tokio::test]
+async fn a_signed_manifest_of_schema_1_is_not_blamed_for_its_digest() {
+    let registry = Scripted::serving(&Fixture::hello("x")).script(|_, _| {
+        Reply::new(200, r#"{"schemaVersion": 1, "fsLayers": [], "signatures": []}"#)
+            .with("Content-Type", "application/vnd.docker.distribution.manifest.v1+prettyjws")
+            .with("Docker-Content-Digest", format!("sha256:{}", "0".repeat(64)))
+    });
+    assert_fails(Node::new().pull(&registry.name()).await, ErrorKind::Corrupt, "schema 1");
+}

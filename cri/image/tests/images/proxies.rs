@@ -31,7 +31,7 @@ async fn the_proxy_variables_are_obeyed_except_for_loopback() {
     std::fs::write(node.path("hosts"), "127.0.0.1 proxied.test a.exempt.test\n").unwrap();
     let setup = format!("mount --bind {:?} /etc/hosts", node.path("hosts"));
     let mut child = rerun(&setup, registry.host.split_once(':').unwrap().1);
-    child.envs([("HTTP_PROXY", proxy.url()), ("HTTPS_PROXY", proxy.url())]);
+    child.envs([("ALL_PROXY", proxy.url()), ("HTTPS_PROXY", proxy.url())]);
     assert_passes(child.env("NO_PROXY", "other.test, *.exempt.test"));
 
     let manifests = |server: &Scripted| {

@@ -327,6 +327,16 @@ async fn a_torn_record_costs_only_its_own_image_until_the_next_pull() {
 }
 
 #[tokio::test]
+async fn a_pull_gives_a_record_of_an_earlier_release_its_configuration() {
+    let (node, registry) = (Node::new(), Scripted::serving(&Fixture::hello("x")));
+    let image = node.pull(&registry.name()).await.unwrap();
+    run("sed -i s/document/unknown/ images/*", &node.path("store"));
+    assert!(node.store.configuration(&image.id).is_none());
+    assert_eq!(node.pull(&registry.name()).await.unwrap(), image);
+    assert!(node.store.configuration(&image.id).is_some());
+}
+
+#[tokio::test]
 async fn a_pull_notices_a_vanished_layer_by_itself() {
     let (node, registry) = (Node::new(), Scripted::serving(&Fixture::hello("back")));
     node.pull(&registry.name()).await.unwrap();

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use davit_linux::spawn::{find_program, path_of};
@@ -38,6 +39,8 @@ pub struct Handler {
     /// Its `--root`.
     pub root: PathBuf,
     features: OnceCell<Features>,
+    /// When it last failed to tell them.
+    failed_at: Mutex<Option<Instant>>,
 }
 
 /// What a runtime can do, of what the CRI lets a kubelet ask about.
@@ -61,8 +64,8 @@ impl Handlers {
             let (root, own) = (layout.runtime_root(&name), settings.foreign_program().is_none());
             let all = Features { recursive_read_only: true, user_namespaces: true };
             let features = OnceCell::new_with(own.then_some(all));
-            let own_runtime = own_runtime.clone();
-            (name.clone(), Handler { name, settings, own_runtime, own, root, features })
+            let (own_runtime, failed_at) = (own_runtime.clone(), Mutex::default());
+            (name.clone(), Handler { name, settings, own_runtime, own, root, features, failed_at })
         });
         Self { all: all.collect(), own_runtime }
     }
@@ -127,11 +130,18 @@ impl Handler {
         self.settings.foreign_program().map(|path| text(&found(path))).unwrap_or_default()
     }
 
-    /// It is asked once, as soon as it is there.
+    /// For the kubelet's frequent polls. An old runtime never answers, so it is asked less often.
+    pub async fn recent_features(&self) -> Features {
+        let rests = lock(&self.failed_at).is_some_and(|at| at.elapsed() < Duration::from_secs(60));
+        if rests { self.features.get().copied().unwrap_or_default() } else { self.features().await }
+    }
+
+    /// It is asked until it answers, since it may be half installed.
     pub async fn features(&self) -> Features {
         let ask = async || {
             self.program()?;
-            let answer = self.call(&["features"], b"").await.unwrap_or_default();
+            let answer = self.call(&["features"], b"").await;
+            let answer = answer.inspect_err(|_| *lock(&self.failed_at) = Some(Instant::now()))?;
             let all: Value = serde_json::from_slice(&answer).unwrap_or_default();
             let has = |list: &Value, name: &str| {
                 list.as_array().is_some_and(|all| all.contains(&name.into()))

@@ -67,7 +67,7 @@ impl Sandboxes {
         let (mut offers, default) = (Vec::new(), self.handlers.get(default)?);
         for (name, handler) in [("", default)].into_iter().chain(self.handlers.all()) {
             let handlers::Features { recursive_read_only, user_namespaces } =
-                handler.features().await;
+                handler.recent_features().await;
             let user_namespaces = user_namespaces && self.host.user_namespaces;
             offers.push(Offer { name, recursive_read_only, user_namespaces });
         }

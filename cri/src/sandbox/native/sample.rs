@@ -120,13 +120,14 @@ impl Sample {
 
     /// Its processes' open descriptors, and how many of those are sockets.
     pub(super) fn descriptors(&self) -> Option<(u64, u64)> {
+        /// Each takes a system call, and a container's forks multiply them.
+        const MAX_COUNTED: usize = 1 << 20;
         let (mut all, mut sockets) = (0, 0);
-        for pid in self.figures.cgroup().pids().ok()? {
-            let open = crate::layout::entries(format!("/proc/{pid}/fd").as_ref());
-            for target in open.flat_map(std::fs::read_link) {
-                all += 1;
-                sockets += u64::from(target.as_os_str().as_encoded_bytes().starts_with(b"socket:"));
-            }
+        let pids = self.figures.cgroup().pids().ok()?.into_iter();
+        let open = pids.flat_map(|pid| crate::layout::entries(format!("/proc/{pid}/fd").as_ref()));
+        for target in open.take(MAX_COUNTED).flat_map(std::fs::read_link) {
+            all += 1;
+            sockets += u64::from(target.as_os_str().as_encoded_bytes().starts_with(b"socket:"));
         }
         Some((all, sockets))
     }
