@@ -114,7 +114,7 @@ impl Default for Config {
             pinned_images: Vec::new(),
             // Programs that close every descriptor crawl at a billion, and servers fail at 1024.
             open_files_limit: 1 << 20,
-            max_container_log_line_size: davit_proto::shim::USUAL_LOG_LINE.into(),
+            max_container_log_line_size: 16 << 10,
             volatile_roots: true,
             allow_unlabelled_containers: false,
             log_level: LogLevel::Info,

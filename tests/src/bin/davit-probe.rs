@@ -12,9 +12,11 @@ fn main() {
     match args.first().map(String::as_str) {
         // Prints the call's errno, or 0.
         Some("syscall") => {
-            let n: Vec<_> = numbers().take(5).collect();
+            // All six arguments, or the kernel would judge whatever a register last held.
+            let n: Vec<_> = numbers().take(7).collect();
             // SAFETY: tests pass no pointers but null, so the call touches no memory of ours.
-            println!("{}", errno(unsafe { libc::syscall(n[0], n[1], n[2], n[3], n[4]) }));
+            let result = unsafe { libc::syscall(n[0], n[1], n[2], n[3], n[4], n[5], n[6]) };
+            println!("{}", errno(result));
         }
         // Runs a program under a seccomp filter that gives the call with this number that verdict.
         Some("filtered") => {
