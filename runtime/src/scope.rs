@@ -58,7 +58,7 @@ impl Scope {
     }
 
     pub fn start(&self, pid: i32, plan: &Plan) -> Result<()> {
-        let mut all = systemd::delegated_scope("davit-runtime container", &self.slice, &[pid]);
+        let mut all = systemd::container_scope("davit-runtime container", &self.slice, &[pid]);
         all.extend(properties(&plan.limits, None)?);
         let mut manager = self.manager()?;
         if dies_whole(plan) {

@@ -298,11 +298,17 @@ fn each_streamed_list_holds_what_its_plain_form_does() {
             node.runtime()
                 .update_pod_sandbox_resources(cri::UpdatePodSandboxResourcesRequest {
                     pod_sandbox_id: id.into(),
-                    ..Default::default()
+                    resources: Some(cri::LinuxContainerResources {
+                        cpu_shares: 7,
+                        ..Default::default()
+                    }),
+                    overhead: None,
                 })
                 .await
         };
         resize(&pod).await.unwrap();
         assert_refused(resize(&id).await, Code::NotFound, &id);
+        node.restart().await;
+        assert_eq!(node.pod_details(&pod).await["resources"]["linux"]["cpu_shares"], 7);
     });
 }

@@ -4,7 +4,6 @@
 use davit_proto::cri::MountPropagation;
 
 use crate::prelude::*;
-use crate::stats::stats_of;
 
 fn privileged_pod(name: &str) -> cri::PodSandboxConfig {
     pod(name).with(|config| config.security().privileged = true)
@@ -229,11 +228,11 @@ fn stats_have_a_cpu_rate_and_count_a_new_containers_inodes() {
     story(async |node| {
         let busy = container("app", "while :; do :; done");
         let id = node.launch(&node.run_pod(pod("web")).await, busy).await;
-        let rate = async || stats_of(node, &id).await.cpu?.usage_nano_cores;
+        let rate = async || node.listed_stats(&id).await?.cpu?.usage_nano_cores;
         until("a rate", async || rate().await.is_some_and(|rate| rate.value > 0)).await;
         // Measured at all: containerd takes its first figure some seconds after the start.
         let measured =
-            async || stats_of(node, &id).await.writable_layer.filter(|one| one.timestamp > 0);
+            async || node.listed_stats(&id).await?.writable_layer.filter(|one| one.timestamp > 0);
         assert!(eventually("the layer", measured).await.inodes_used.unwrap().value > 0);
     });
 }

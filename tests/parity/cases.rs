@@ -61,6 +61,10 @@ impl Generator {
         }
     }
 
+    pub fn has(&self, controller: &str) -> bool {
+        self.controllers.iter().any(|name| name == controller)
+    }
+
     fn one_in(&self, sides: u64) -> bool {
         self.dice.roll(sides) == 0
     }
@@ -337,7 +341,7 @@ impl Generator {
 
     /// Only what this host has controllers for.
     fn resources(&self) -> LinuxContainerResources {
-        let has = |name: &str| self.controllers.iter().any(|controller| controller == name);
+        let has = |name| self.has(name);
         let number =
             |controller, values: &[i64]| if has(controller) { self.pick(values) } else { 0 };
         let (memory, cpus) = (number("memory", &[0, 64 << 20, 96 << 20]), ["", "0"]);

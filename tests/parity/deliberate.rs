@@ -31,7 +31,10 @@ pub const PODS: &[Row] = &[
         seen.is(&["hook *.state.status"]) && statuses.contains(&(seen.theirs, seen.ours))
             || seen.is_only_ours(&["hook *.state.created", "hook *.state.rootfs"])
     }),
-    ("Names", |seen| seen.is(&["* info.runtimeType", "* info.runtimeOptions.binary_name"])),
+    ("Names", |seen| {
+        seen.is(&["* info.runtimeType", "* info.runtimeOptions.binary_name"])
+            || seen.theirs.replace("cri-containerd.apparmor.d", "davit-default") == seen.ours
+    }),
     ("Fuller statuses", |seen| {
         let pods = ["cgroup", "cni.*", "directory", "netNamespace"];
         let key = seen.key.strip_prefix("pod info.").unwrap_or_default();
@@ -50,7 +53,6 @@ pub const PODS: &[Row] = &[
         let has_image_volume = seen.mounts().any(|mount| mount.image.is_some());
         seen.is_only_theirs(&defaults)
             || seen.is(&of_image_volumes) && has_image_volume
-            || seen.is_only_ours(&["pod info.*.linux.oom_score_adj"])
             || seen.is(&["* status.image.user_specified_image", "* status.image.annotations*"])
                 && ["", "\"\",", "{},"].contains(&seen.theirs)
             || seen.is(&["* status.resources.linux.oom_score_adj"]) && seen.ours == "-997,"
@@ -129,6 +131,12 @@ pub const PODS: &[Row] = &[
     }),
 ];
 
+/// Those that show only on a host with the hugetlb controller.
+pub const HUGEPAGES: &[Row] = &[("Updated hugepage limits", |seen| {
+    seen.is(&["updated limit.hugetlb.*", "stopped status.resources.linux.hugepage_limits*"])
+        && !seen.case().update.hugepage_limits.is_empty()
+})];
+
 pub const PULLS: &[Row] = &[
     ("Names", |seen| {
         seen.is(&["header.user-agent.*"])
@@ -158,7 +166,7 @@ pub const PULLS: &[Row] = &[
 ];
 
 pub const STATUS: &[Row] = &[
-    ("Names", |seen| seen.is_only_ours(&["node.handler \"davit\"*"])),
+    ("Names", |seen| seen.is_only_ours(&["node.handler \"davit\"*", "node.handler \"crun\"*"])),
     ("Mount options", |seen| seen.is(&["node.features.mount_options"]) && seen.ours == "true,"),
     ("containerd's insides", |seen| {
         let keys =
@@ -183,6 +191,7 @@ pub fn is_new_in_2_3(seen: &Seen<'_>) -> bool {
         "node.features.user_namespaces_host_network",
     ];
     seen.is(&fields)
+        || seen.is_only_ours(&["metric *"])
         || calls.split(' ').any(|pattern| matches(pattern, call))
         || seen.is(&["stopped status.exit_code"]) && seen.case().container.stop_signal != 0
         || seen.is(&["outcome"])

@@ -56,7 +56,9 @@ fn side_by_side(body: impl AsyncFnOnce(&Pair, &Registry)) {
 #[ignore = "needs containerd: make parity"]
 fn pods_and_containers_differ_only_on_purpose() {
     side_by_side(async |Pair { theirs, ours }, _| {
-        let (generator, mut verdicts) = (cases::Generator::new(), Verdicts::new(deliberate::PODS));
+        let generator = cases::Generator::new();
+        let of_this_host = if generator.has("hugetlb") { deliberate::HUGEPAGES } else { &[] };
+        let mut verdicts = Verdicts::new(&[deliberate::PODS, of_this_host].concat());
         let (rounds, mut outcomes) = (dice::rounds(CASES, 1000), BTreeMap::<String, u64>::new());
         for round in 0..rounds {
             let case = generator.case();
@@ -110,7 +112,7 @@ fn figures_differ_only_on_purpose() {
     compare_once(deliberate::FIGURES, node_wide::figures);
 }
 
-fn compare_once(rows: &'static [Row], observe: impl AsyncFn(&Client) -> Notes) {
+fn compare_once(rows: &[Row], observe: impl AsyncFn(&Client) -> Notes) {
     side_by_side(async |Pair { theirs, ours }, _| {
         let (expected, found) = (observe(theirs).await, observe(ours).await);
         let mut verdicts = Verdicts::new(rows);
@@ -122,9 +124,10 @@ fn compare_once(rows: &'static [Row], observe: impl AsyncFn(&Client) -> Notes) {
 
 #[test]
 fn the_manual_has_a_row_for_each_deliberate_difference_and_no_other() {
+    use deliberate::{FIGURES, HUGEPAGES, PODS, PULLS, STATUS};
     let page = include_str!("../../docs/containerd.md");
     let rows = page.lines().filter_map(|line| Some(line.strip_prefix("| **")?.split_once("**")?.0));
-    let lists = [deliberate::PODS, deliberate::PULLS, deliberate::STATUS, deliberate::FIGURES];
+    let lists = [PODS, HUGEPAGES, PULLS, STATUS, FIGURES];
     let listed = lists.into_iter().flatten().map(|(name, _)| name).chain(deliberate::UNREACHED);
     assert_eq!(BTreeSet::from_iter(rows), listed.copied().collect());
 }

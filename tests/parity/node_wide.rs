@@ -59,8 +59,7 @@ pub async fn status(client: &Client) -> Notes {
 
 async fn note_stats(client: &Client, pod: &str, id: &str, notes: &mut Notes) {
     let settled = async || {
-        let request = cri::ContainerStatsRequest { container_id: id.into() };
-        let stats = client.runtime().container_stats(request).await.unwrap().into_inner().stats?;
+        let stats = client.listed_stats(id).await?;
         let has_rate = stats.cpu?.usage_nano_cores.is_some();
         (has_rate && stats.writable_layer.as_ref()?.timestamp > 0).then_some(stats)
     };
@@ -86,6 +85,9 @@ async fn note_stats(client: &Client, pod: &str, id: &str, notes: &mut Notes) {
 async fn note_metrics(client: &Client, notes: &mut Notes) {
     let described =
         client.runtime().list_metric_descriptors(cri::ListMetricDescriptorsRequest {}).await;
+    if described.as_ref().is_err_and(|error| error.code() == tonic::Code::Unimplemented) {
+        return;
+    }
     for descriptor in described.unwrap().into_inner().descriptors {
         notes.add(&format!("metric labels.{}", descriptor.name), descriptor.label_keys);
     }

@@ -50,7 +50,7 @@ pub fn matches(pattern: &str, key: &str) -> bool {
 }
 
 pub struct Verdicts {
-    rows: &'static [Row],
+    rows: Vec<Row>,
     is_before_2_3: bool,
     used: BTreeSet<&'static str>,
     /// Each key's cases.
@@ -58,9 +58,9 @@ pub struct Verdicts {
 }
 
 impl Verdicts {
-    pub fn new(rows: &'static [Row]) -> Self {
+    pub fn new(rows: &[Row]) -> Self {
         let is_before_2_3 = containerd::version() < (2, 3);
-        Self { rows, is_before_2_3, used: BTreeSet::new(), unlisted: BTreeMap::new() }
+        Self { rows: rows.into(), is_before_2_3, used: BTreeSet::new(), unlisted: BTreeMap::new() }
     }
 
     pub fn judge(&mut self, place: &str, case: Option<&Case>, differences: Vec<Difference>) {

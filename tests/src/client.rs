@@ -192,6 +192,13 @@ impl Client {
         self.try_status(id).await.unwrap()
     }
 
+    /// By the call that the kubelet uses.
+    pub async fn listed_stats(&self, id: &str) -> Option<ContainerStats> {
+        let filter = Some(ContainerStatsFilter { id: id.into(), ..Default::default() });
+        let all = self.runtime().list_container_stats(ListContainerStatsRequest { filter }).await;
+        all.unwrap().into_inner().stats.pop()
+    }
+
     /// What `crictl inspect` shows under `info`.
     pub async fn details(&self, id: &str) -> serde_json::Value {
         let request = ContainerStatusRequest { container_id: id.into(), verbose: true };

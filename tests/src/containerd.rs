@@ -56,7 +56,8 @@ pub fn command(root: &Path, socket: &str, settings: &str) -> Command {
     let program = on_path("containerd").expect("containerd is not on PATH: see `make parity`");
     let (dir, runc) = (scratch(), on_path("runc").expect("runc is not on PATH"));
     let mut runtime = json!({
-        "restrict_oom_score_adj": true,
+        // davit finds out by itself that it may not lower a score.
+        "restrict_oom_score_adj": shell("choom -n -1000 true 2>/dev/null || echo no") != "",
         "disable_hugetlb_controller": false,
         "cdi_spec_dirs": [dir.join("cdi")],
         "cni": {"bin_dirs": [dir.join("plugins"), "/usr/lib/cni"], "conf_dir": dir.join("net.d")},

@@ -26,6 +26,8 @@ pub struct Host {
     pub architecture: &'static str,
     /// The cgroup v2 controllers.
     pub controllers: Vec<String>,
+    /// What the cgroup v2 tree is mounted with, such as `nsdelegate`.
+    pub cgroup_options: Vec<String>,
     /// The capabilities that the daemon holds, and so can grant, without `CAP_`.
     pub capabilities: BTreeSet<String>,
     /// The lowest `oom_score_adj` that can be set.
@@ -76,6 +78,7 @@ impl Host {
                 && maps_ids(root),
             architecture: std::env::consts::ARCH,
             controllers,
+            cgroup_options: cgroup_options()?,
         })
     }
 
@@ -100,6 +103,12 @@ fn read(path: &str) -> std::io::Result<String> {
 
 pub fn controllers() -> Result<Vec<String>> {
     Tree::find()?.root()?.controllers()
+}
+
+fn cgroup_options() -> Result<Vec<String>> {
+    let tree = davit_linux::mount::table()?.into_iter().find(|mount| mount.kind == "cgroup2");
+    let all = tree.iter().flat_map(|tree| tree.options.split(','));
+    Ok(all.filter(|option| !["rw", "ro", "seclabel"].contains(option)).map(String::from).collect())
 }
 
 /// Of those that pods' limits need.

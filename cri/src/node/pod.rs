@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::Result;
+use davit_proto::cri::UpdatePodSandboxResourcesRequest as Size;
 
 use super::records::{Phase, PodRecord};
 use super::{Change, Container, Event, Events, Node};
@@ -32,6 +33,7 @@ pub struct Pod {
     pub(super) boot_id: String,
     sandbox_version: u32,
     phase: Mutex<Phase>,
+    resized: Mutex<Option<Box<Size>>>,
     containers: Mutex<Vec<Weak<Container>>>,
     events: &'static Events,
     /// Held while the record is written, so that an older one cannot replace a newer.
@@ -59,6 +61,7 @@ impl Pod {
             lifecycle: Default::default(),
             boot_id: node.host.boot_id.clone(),
             phase: Mutex::new(Phase::Starting),
+            resized: Mutex::default(),
             containers: Mutex::default(),
             events: &node.events,
             saving: Default::default(),
@@ -71,12 +74,13 @@ impl Pod {
 
     pub(super) fn restore(node: &'static Node, id: PodId, record: PodRecord) -> Result<Self> {
         let phase = Mutex::new(record.phase());
+        let resized = Mutex::new(record.resized.map(Box::new));
         let PodRecord { created_at, boot_id, sandbox_version, attachment, ips, .. } = record;
         let request = PodRequest::stored(record.config, record.handler, record.by_default)?;
         let trace = node.traces.begin(id.clone(), request.metadata.clone());
         let new = Self::new(node, id, request, Some(record.placement), trace);
         let link = new.link.restored(attachment, ips);
-        Ok(Self { created_at, boot_id, sandbox_version, phase, link, ..new })
+        Ok(Self { created_at, boot_id, sandbox_version, phase, resized, link, ..new })
     }
 
     /// Writes the record as it now stands.
@@ -93,9 +97,25 @@ impl Pod {
             ips: self.link.ips(),
             attachment: self.link.added(),
             sandbox_version: self.sandbox_version,
+            resized: self.resized(),
         };
         let path = self.record_path.clone();
         self.trace.blocking_step(step, move || record::save(&path, &record)).await
+    }
+
+    /// Only takes note: the kubelet has already resized the pod's cgroup, which is its own. A pod
+    /// that has stopped has no size, and its record may be gone.
+    pub async fn resize(&self, size: Size) -> Result<()> {
+        let _stays = self.lifecycle.read().await;
+        if !self.is_ready() {
+            return Ok(());
+        }
+        *lock(&self.resized) = Some(size.into());
+        self.save("record the pod's size").await
+    }
+
+    pub fn resized(&self) -> Option<Size> {
+        lock(&self.resized).as_deref().cloned()
     }
 
     pub(super) fn phase(&self) -> Phase {

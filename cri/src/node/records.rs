@@ -30,6 +30,9 @@ pub struct PodRecord {
     /// Whether `handler` was the node's default, and not named by the request.
     #[prost(bool, tag = 10)]
     pub by_default: bool,
+    /// The kubelet's last word on the pod's size, if it has changed since the request.
+    #[prost(message, optional, tag = 11)]
+    pub resized: Option<cri::UpdatePodSandboxResourcesRequest>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration)]

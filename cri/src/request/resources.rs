@@ -17,6 +17,10 @@ pub fn merge(
         }
         (total, _) => total,
     };
+    let mut hugepage_limits = old.hugepage_limits;
+    hugepage_limits
+        .retain(|old| new.hugepage_limits.iter().all(|new| new.page_size != old.page_size));
+    hugepage_limits.extend(new.hugepage_limits);
     LinuxContainerResources {
         cpu_period: pick(old.cpu_period, new.cpu_period),
         cpu_quota: pick(old.cpu_quota, new.cpu_quota),
@@ -26,13 +30,15 @@ pub fn merge(
         oom_score_adj: old.oom_score_adj,
         cpuset_cpus: pick(old.cpuset_cpus, new.cpuset_cpus),
         cpuset_mems: pick(old.cpuset_mems, new.cpuset_mems),
-        hugepage_limits: pick(old.hugepage_limits, new.hugepage_limits),
+        hugepage_limits,
         unified: old.unified.into_iter().chain(new.unified).collect(),
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use davit_proto::cri::HugepageLimit;
+
     use super::*;
 
     #[test]
@@ -51,5 +57,19 @@ mod tests {
             (merged.cpu_quota, merged.memory_limit_in_bytes, merged.memory_swap_limit_in_bytes),
             (5, 200, 210)
         );
+    }
+
+    #[test]
+    fn a_hugepage_limit_replaces_only_that_of_its_size() {
+        let with = |limits: &[(&str, u64)]| {
+            let one =
+                |&(size, limit): &(&str, u64)| HugepageLimit { page_size: size.into(), limit };
+            LinuxContainerResources {
+                hugepage_limits: limits.iter().map(one).collect(),
+                ..Default::default()
+            }
+        };
+        let merged = merge(with(&[("1GB", 1), ("2MB", 2)]), with(&[("2MB", 3)]));
+        assert_eq!(merged, with(&[("1GB", 1), ("2MB", 3)]));
     }
 }

@@ -73,13 +73,14 @@ impl Spec {
         let granted = capabilities::Granted::new(security, host, ranges.is_some())?;
         let hidden = |paths: &[String]| if security.privileged { Vec::new() } else { paths.into() };
         let binds = mounts::binds(security, &facts);
+        let own_cgroups = !security.privileged || ranges.is_some();
         let bare = Self {
             process: process::build(request, &facts, &granted)?,
-            mounts: mounts::standard(security, &facts),
+            mounts: mounts::standard(security, &facts, own_cgroups),
             annotations: annotations(request, &facts),
             root: Root { path: ROOT.into(), readonly: security.readonly_rootfs },
             linux: Linux {
-                namespaces: namespaces(&facts.place, !security.privileged || ranges.is_some()),
+                namespaces: namespaces(&facts.place, own_cgroups),
                 cgroups_path: facts.place.cgroup,
                 uid_mappings: ranges.map(|ranges| mounts::id_mappings(&[ranges.uids])),
                 gid_mappings: ranges.map(|ranges| mounts::id_mappings(&[ranges.gids])),

@@ -21,7 +21,11 @@ impl Mount {
 }
 
 /// The kernel's file systems. They are mounted before any volume, which may so cover them.
-pub fn standard(security: &LinuxContainerSecurityContext, facts: &Facts<'_>) -> Vec<Mount> {
+pub fn standard(
+    security: &LinuxContainerSecurityContext,
+    facts: &Facts<'_>,
+    own_cgroups: bool,
+) -> Vec<Mount> {
     let new = |path, kind, options: &str| Mount::new(Path::new(path), kind, kind.as_ref(), options);
     let mode = |writable| if writable { "rw" } else { "ro" };
     // Only the owner of a network namespace may mount the sysfs that shows it.
@@ -36,13 +40,15 @@ pub fn standard(security: &LinuxContainerSecurityContext, facts: &Facts<'_>) -> 
         new("/sys", "sysfs", &format!("nosuid noexec nodev {}", mode(security.privileged)))
     };
     let cgroups = mode(security.privileged || facts.handler.cgroup_writable);
+    // Outside a cgroup namespace, runc's new mount would clear the host's options that it leaves out.
+    let hosts = if own_cgroups { String::new() } else { facts.host.cgroup_options.join(" ") };
     let all = [
         new("/proc", "proc", "nosuid noexec nodev"),
         new("/dev", "tmpfs", "nosuid strictatime mode=755 size=65536k"),
         new("/dev/pts", "devpts", "nosuid noexec newinstance ptmxmode=0666 mode=0620 gid=5"),
         new("/dev/mqueue", "mqueue", "nosuid noexec nodev"),
         sys,
-        new("/sys/fs/cgroup", "cgroup", &format!("nosuid noexec nodev relatime {cgroups}")),
+        new("/sys/fs/cgroup", "cgroup", &format!("nosuid noexec nodev relatime {cgroups} {hosts}")),
     ];
     all.map(|mount| Mount { is_standard: true, ..mount }).into()
 }

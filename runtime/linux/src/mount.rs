@@ -128,6 +128,8 @@ pub struct Entry {
     pub shared: bool,
     /// Whether it receives mounts from elsewhere.
     pub slave: bool,
+    /// Those of the file system, which all of its mounts share, separated by commas.
+    pub options: String,
 }
 
 /// This process's mount table.
@@ -148,6 +150,7 @@ fn entry(line: &str) -> Option<Entry> {
         kind: filesystem.split(' ').next()?.to_owned(),
         shared: tagged("shared:"),
         slave: tagged("master:"),
+        options: filesystem.rsplit(' ').next()?.to_owned(),
     })
 }
 
@@ -158,7 +161,7 @@ mod tests {
     #[test]
     fn a_table_line_gives_its_point_and_propagation() {
         let parsed = entry(r"36 35 98:0 / /a\040-\040b rw master:1 - ext4 /dev/root rw").unwrap();
-        let (point, kind) = ("/a - b".into(), "ext4".into());
-        assert_eq!(parsed, Entry { id: 36, point, kind, shared: false, slave: true });
+        let (point, kind, options) = ("/a - b".into(), "ext4".into(), "rw".into());
+        assert_eq!(parsed, Entry { id: 36, point, kind, shared: false, slave: true, options });
     }
 }

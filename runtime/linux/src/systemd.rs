@@ -59,7 +59,14 @@ pub enum Value {
 pub type Property = (&'static str, Value);
 
 /// The properties of a scope around these processes, whose subtree systemd leaves to us.
+/// They may have any number of threads.
 pub fn delegated_scope(description: &str, slice: &str, pids: &[i32]) -> Vec<Property> {
+    let unlimited = ("TasksMax", Value::Number(u64::MAX));
+    [container_scope(description, slice, pids), vec![unlimited]].concat()
+}
+
+/// The same, but under systemd's `DefaultTasksMax`, which keeps a fork bomb from taking the node.
+pub fn container_scope(description: &str, slice: &str, pids: &[i32]) -> Vec<Property> {
     vec![
         ("Description", Value::Text(description.into())),
         ("Slice", Value::Text(slice.into())),
@@ -67,8 +74,6 @@ pub fn delegated_scope(description: &str, slice: &str, pids: &[i32]) -> Vec<Prop
         ("Delegate", Value::Bool(true)),
         ("DefaultDependencies", Value::Bool(false)),
         ("CollectMode", Value::Text("inactive-or-failed".into())),
-        // Otherwise systemd sets a limit that nobody asked for.
-        ("TasksMax", Value::Number(u64::MAX)),
     ]
 }
 

@@ -18,6 +18,9 @@ const LINKS: [(&str, &str); 5] = [
     ("ptmx", "pts/ptmx"),
 ];
 
+/// runc adds this link where the kernel has the file.
+const CORE: (&str, &str) = ("core", "/proc/kcore");
+
 /// Makes the nodes and the usual links. A user namespace cannot make nodes, and binds the host's.
 pub fn create(root: &RootDir, nodes: &[Node], user_namespace: bool) -> Result<()> {
     if nodes.is_empty() {
@@ -33,7 +36,8 @@ pub fn create(root: &RootDir, nodes: &[Node], user_namespace: bool) -> Result<()
         made.with_context(|| format!("create the device {:?}", node.path))?;
     }
     let dev = root.ensure_dir("/dev")?;
-    for (name, target) in LINKS {
+    let core = Some(CORE).filter(|(_, target)| fs::stat(*target).is_ok());
+    for (name, target) in LINKS.into_iter().chain(core) {
         match fs::symlinkat(target, &dev, name) {
             Ok(()) | Err(Errno::EXIST) => {}
             Err(error) => {

@@ -102,13 +102,13 @@ impl RuntimeService for Cri {
         }))
     }
 
-    /// Only a notice: the kubelet has already resized the pod's cgroup, which is its own.
     async fn update_pod_sandbox_resources(
         &self,
         request: Request<UpdatePodSandboxResourcesRequest>,
     ) -> Reply<UpdatePodSandboxResourcesResponse> {
-        let pod = self.pod(&request.get_ref().pod_sandbox_id);
-        reply(pod.map(|_| UpdatePodSandboxResourcesResponse {}))
+        let pod = self.pod(&request.get_ref().pod_sandbox_id).map_err(status_of)?;
+        let noted = detached(async move { pod.resize(request.into_inner()).await }).await;
+        reply(noted.map(|()| UpdatePodSandboxResourcesResponse {}))
     }
 
     async fn list_pod_sandbox(

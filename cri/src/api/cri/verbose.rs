@@ -77,11 +77,9 @@ pub fn pod(node: &Node, pod: &Pod) -> Value {
         "directory": details.directory,
         "cni": attachment,
     });
-    let linux = config.linux.clone().unwrap_or_default();
-    for (key, figures) in [("overhead", linux.overhead), ("resources", linux.resources)] {
-        if let Some(figures) = figures {
-            info[key] = json!({"linux": figures});
-        }
+    if let Some(size) = pod.resized() {
+        info["overhead"] = json!({"linux": size.overhead});
+        info["resources"] = json!({"linux": size.resources});
     }
     info
 }

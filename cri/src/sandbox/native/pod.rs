@@ -100,7 +100,7 @@ impl Sandbox {
 
     /// Its namespaces and its own cgroup, as an OCI configuration would name them.
     pub fn as_spec(&self) -> (Vec<Namespace>, PathBuf) {
-        (self.shared_namespaces(), self.placement().child(&self.id))
+        (self.shared_namespaces(), self.placement().cgroups_path(&self.id))
     }
 
     /// It changes nothing.
