@@ -175,7 +175,19 @@ pub const STATUS: &[Row] = &[
     }),
 ];
 
-pub const FIGURES: &[Row] = &[];
+pub const FIGURES: &[Row] = &[
+    ("More figures", |seen| {
+        let metrics = [
+            "metric labels.*.name",
+            "metric *.container_pressure_*",
+            "metric *.container_spec_*",
+            "metric of a container.container_ulimits_soft",
+            "metric of a pod.*",
+        ];
+        seen.is_only_ours(&["stats.swap*", "pod stats.io*"]) || seen.is_only_ours(&metrics)
+    }),
+    ("Available memory", |seen| seen.is_only_theirs(&["*stats.memory.available_bytes"])),
+];
 
 /// What containerd has gained since 2.1, which is Debian's. davit follows 2.3.
 pub fn is_new_in_2_3(seen: &Seen<'_>) -> bool {
@@ -190,8 +202,15 @@ pub fn is_new_in_2_3(seen: &Seen<'_>) -> bool {
         "spec.linux.devices./dev/gpu0.fileMode",
         "node.features.user_namespaces_host_network",
     ];
+    let figures = [
+        "metric *",
+        "*stats.*.psi*",
+        "stats.io",
+        "pod stats.cpu.usage_nano_cores",
+        "pod stats.network.interfaces.*",
+    ];
     seen.is(&fields)
-        || seen.is_only_ours(&["metric *"])
+        || seen.is_only_ours(&figures)
         || calls.split(' ').any(|pattern| matches(pattern, call))
         || seen.is(&["stopped status.exit_code"]) && seen.case().container.stop_signal != 0
         || seen.is(&["outcome"])

@@ -2,8 +2,8 @@
 
 use davit_proto::cri;
 use davit_tests::client::Client;
+use davit_tests::eventually;
 use davit_tests::request::{self, Config};
-use davit_tests::{eventually, until};
 use serde_json::{Value, json};
 
 use crate::fixtures;
@@ -77,7 +77,8 @@ async fn note_stats(client: &Client, pod: &str, id: &str, notes: &mut Notes) {
             .linux
             .unwrap()
     };
-    until("the pod's rate", async || stats().await.cpu.unwrap().usage_nano_cores.is_some()).await;
+    // A rate takes two samples.
+    stats().await;
     let own = cri::LinuxPodSandboxStats { containers: Vec::new(), ..stats().await };
     notes.add_presence("pod stats", &own);
 }
@@ -89,7 +90,9 @@ async fn note_metrics(client: &Client, notes: &mut Notes) {
         return;
     }
     for descriptor in described.unwrap().into_inner().descriptors {
-        notes.add(&format!("metric labels.{}", descriptor.name), descriptor.label_keys);
+        for label in descriptor.label_keys {
+            notes.add(&format!("metric labels.{}.{label}", descriptor.name), true);
+        }
     }
     let pods =
         client.runtime().list_pod_sandbox_metrics(cri::ListPodSandboxMetricsRequest {}).await;

@@ -185,7 +185,12 @@ fn metric(
     (name, extra, number): (String, Vec<String>, u64),
     labels: impl Iterator<Item = String>,
 ) -> cri::Metric {
-    let kind = if name.ends_with("_total") { MetricType::Counter } else { MetricType::Gauge };
+    let counts = match &*name {
+        "container_memory_failcnt" => true,
+        "container_fs_inodes_total" => false,
+        name => name.ends_with("_total"),
+    };
+    let kind = if counts { MetricType::Counter } else { MetricType::Gauge };
     let label_values = labels.chain(extra).collect();
     // A timestamp of zero means "just now".
     cri::Metric { name, timestamp: 0, metric_type: kind.into(), label_values, value: value(number) }
