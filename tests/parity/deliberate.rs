@@ -232,6 +232,7 @@ pub const UNREACHED: &[&str] = &[
     "ExecSync and background children",
     "CDI's `netDevices` and `intelRdt`",
     "`ALL_PROXY`",
+    "Stats of what has stopped",
 ];
 
 /// Whether the key is that of a namespace which the case shares with the host.

@@ -25,8 +25,13 @@ const TESTS: &str = "
     SharedPidMultiProcessContainerStop TruncIndex UpdateContainerResources_StatusUpdated
     UsernsVolumeCopyUp VolumeCopyUp VolumeOwnership";
 
-/// Those that must fail on davit, each with what it then prints. docs/testing.md has the reasons.
-const DIFFERENT: &[(&str, &str)] = &[];
+/// Those that must fail on davit, each with its one complaint. docs/testing.md has the reasons.
+const DIFFERENT: &[(&str, &str)] = &[
+    ("ContainerDrainExecIOAfterExit", "An error is expected but got nil"),
+    ("ContainerStopCancellation", "get false"),
+    ("ContainerSysfsStatsWithPrivilegedPod", "does not contain \"failed to generate spec opts"),
+    ("TruncIndex", "An error is expected but got nil"),
+];
 
 fn main() -> ExitCode {
     let filter = std::env::args().nth(1).unwrap_or_default();
@@ -48,9 +53,12 @@ async fn judge(filter: &str) -> bool {
         node.delete_all_pods().await;
         let listed = DIFFERENT.iter().find(|(test, _)| *test == name && !containerd::is_chosen());
         let says = |verdict| output.contains(&format!("--- {verdict}: Test{name} "));
+        let complaints = output.matches("Error Trace:").count();
         match listed {
             None if says("PASS") && !output.contains("--- SKIP") => passed += 1,
-            Some((_, words)) if says("FAIL") && output.contains(words) => different += 1,
+            Some((_, words)) if says("FAIL") && complaints == 1 && output.contains(words) => {
+                different += 1
+            }
             _ => {
                 println!("{output}");
                 failed.push(name);
@@ -94,7 +102,7 @@ fn stand_ins() -> [(&'static str, Image); 7] {
     let declared = serde_json::Value::from_iter(volumes.map(|(dir, _)| (dir, json!({}))));
     let nobodys = Layer::default().owned_by(65534).dir("test_dir", 0o755);
     [
-        ("pause:3.10.2", running("")),
+        ("pause:3.10.2", running("").layer(Layer::default().file("pause", ""))),
         ("containerd/nginx:1.27.0", running("echo start worker processes >/dev/stderr")),
         (
             "containerd/alpine:3.14.0",
