@@ -17,7 +17,8 @@ fn the_daemon_answers_what_a_kubelet_asks_at_start() {
         );
         let config =
             runtime.runtime_config(cri::RuntimeConfigRequest {}).await.unwrap().into_inner();
-        assert_eq!(config.linux.unwrap().cgroup_driver(), cri::CgroupDriver::Cgroupfs);
+        let is_systemd = config.linux.unwrap().cgroup_driver() == cri::CgroupDriver::Systemd;
+        assert_eq!(is_systemd, davit_linux::systemd::is_running());
         runtime.update_runtime_config(cri::UpdateRuntimeConfigRequest::default()).await.unwrap();
 
         let status =

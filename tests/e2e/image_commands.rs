@@ -14,7 +14,7 @@ fn archives_load_from_a_file_a_directory_or_a_pipe_and_run() {
             "oci:layout:example.test/app:1",
         ] {
             operator(&format!(
-                "skopeo copy -q --tmpdir . --src-tls-verify=false docker://{ADDRESS}/app:1 {target}"
+                "skopeo --insecure-policy copy -q --tmpdir . --src-tls-verify=false docker://{ADDRESS}/app:1 {target}"
             ));
         }
         let pod = node.run_pod(host_pod("web")).await;

@@ -71,6 +71,9 @@ fn without_a_daemon_it_still_checks_the_files_and_the_disk() {
             ("root = 'small'", ["FAIL  disk", "davit df"]),
             ("cgroup_driver = 'systemd'", ["FAIL  cgroups", "cgroupfs"]),
         ] {
+            if settings.contains("systemd") && davit_linux::systemd::is_running() {
+                continue;
+            }
             let defaults = if settings.starts_with("root") { "" } else { "root = 'root'" };
             std::fs::write(scratch().join("other.toml"), format!("{settings}\n{defaults}"))
                 .unwrap();

@@ -4,7 +4,7 @@
 //! Usage: e2e.test --list-images | davit-e2e-images ADDRESS
 
 use davit_tests::image::{Compression, Image, Layer, probe};
-use davit_tests::process::on_path;
+use davit_tests::process::{on_path, shell};
 use davit_tests::registry::push;
 use serde_json::json;
 
@@ -54,8 +54,11 @@ fn agnhost() -> Image {
         ("curl", "bin/curl"),
         ("nc.openbsd", "bin/nc"),
     ];
+    // Each file holds both the key and the certificate, and its reader takes the one that it needs.
+    let pem = shell("openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout -");
+    let tls = Layer::default().file("localhost.crt", &pem).file("localhost.key", &pem);
     with_programs(&programs)
-        .layer(Layer::default().symlink("agnhost-2", "agnhost"))
+        .layer(tls.symlink("agnhost-2", "agnhost"))
         .with("Entrypoint", json!(["/agnhost"]))
         .with("Cmd", json!(["pause"]))
 }

@@ -44,6 +44,8 @@ fn main() -> ExitCode {
 
 async fn judge(filter: &str) -> bool {
     let node = Node::start(scratch().join("root")).await;
+    // Some skip themselves unless they can map the ids of this directory.
+    std::fs::create_dir_all("/var/lib/containerd-test").unwrap();
     for (name, image) in stand_ins() {
         node.registry.push(name, &image).await;
     }
