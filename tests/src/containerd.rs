@@ -57,7 +57,7 @@ pub fn command(root: &Path, socket: &str, settings: &str) -> Command {
     let (dir, runc) = (scratch(), on_path("runc").expect("runc is not on PATH"));
     let mut runtime = json!({
         // davit finds out by itself that it may not lower a score.
-        "restrict_oom_score_adj": shell("choom -n -1000 true 2>/dev/null || echo no") != "",
+        "restrict_oom_score_adj": shell("choom -n -1000 true 2>/dev/null || printf refused") == "refused",
         "disable_hugetlb_controller": false,
         "cdi_spec_dirs": [dir.join("cdi")],
         "cni": {"bin_dirs": [dir.join("plugins"), "/usr/lib/cni"], "conf_dir": dir.join("net.d")},
