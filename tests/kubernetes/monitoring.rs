@@ -79,6 +79,8 @@ fn series(namespace: &Namespace) -> BTreeSet<String> {
     }
     // The sandbox's other series measure the pause container, or the shim.
     all.retain(|line| !line.contains("image=*") || line.contains("container_network_"));
+    // A 1.36 kubelet has these by itself.
+    all.retain(|line| !line.contains("_cfs_burst_") && !line.contains("container_health_state"));
     add_fields("/stats/summary ", &summary(namespace), &mut all);
     all
 }

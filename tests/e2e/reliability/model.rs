@@ -29,6 +29,8 @@ struct Model {
     /// In the order of their making, with the last that was removed, so that a seed repeats.
     pod_ids: Vec<String>,
     container_ids: Vec<String>,
+    /// The sleepers that were there first. Under systemd the node is a whole machine.
+    bystanders: usize,
 }
 
 /// Returns the answer of a call that was to succeed.
@@ -161,9 +163,13 @@ impl Model {
             self.containers.iter().map(|(id, container)| (id, container.state)).collect()
         );
         let running = states.values().filter(|state| **state == ContainerRunning).count();
-        let sleepers = || process::all().iter().filter(|process| process.name == "sleep").count();
-        until("as many processes as running containers", async || sleepers() == running).await;
+        let expected = self.bystanders + running;
+        until("as many processes as running containers", async || sleepers() == expected).await;
     }
+}
+
+fn sleepers() -> usize {
+    process::all().iter().filter(|process| process.name == "sleep").count()
 }
 
 /// Stops and removals must all succeed. The other calls may lose the race.
@@ -194,8 +200,12 @@ async fn race_on_pod(node: &Node, pod: &str, any: &str) {
 fn random_calls_get_the_answers_and_leave_the_states_that_the_model_predicts() {
     story(async |node| {
         let (dice, unknown) = (Dice::new(3), vec!["0".repeat(64)]);
-        let mut model =
-            Model { pod_ids: unknown.clone(), container_ids: unknown, ..Model::default() };
+        let mut model = Model {
+            pod_ids: unknown.clone(),
+            container_ids: unknown,
+            bystanders: sleepers(),
+            ..Model::default()
+        };
         for _ in 0..rounds(1_000, 20_000) {
             model.take_a_turn(node, &dice).await;
             model.assert_matches(node).await;
