@@ -39,8 +39,9 @@ fn cpu_time_and_the_writable_layer_grow() {
 fn a_pod_with_an_exited_container_has_whole_stats_and_metrics() {
     story(async |node| {
         let pod = node.run_pod(pod("web")).await;
-        node.exit_of(&node.launch(&pod, container("init", "ping -c1 -s5000 10.88.0.1")).await)
-            .await;
+        let init = node.launch(&pod, container("init", "ping -c1 -s5000 10.88.0.1")).await;
+        node.exit_of(&init).await;
+        assert!(stats_of(node, &init).await.writable_layer.is_some());
         node.launch(&pod, sleeper("app")).await;
         let mut runtime = node.runtime();
         let stats = runtime
@@ -62,6 +63,9 @@ fn a_pod_with_an_exited_container_has_whole_stats_and_metrics() {
             (2, 1)
         );
         assert!(linux.cpu.unwrap().usage_core_nano_seconds.unwrap().value > 0);
+        let request = cri::PodSandboxStatsRequest { pod_sandbox_id: pod.clone() };
+        let second = runtime.pod_sandbox_stats(request).await.unwrap().into_inner().stats.unwrap();
+        assert!(second.linux.unwrap().cpu.unwrap().usage_nano_cores.is_some());
 
         let descriptors = runtime
             .list_metric_descriptors(cri::ListMetricDescriptorsRequest {})
@@ -99,6 +103,9 @@ fn a_pod_with_an_exited_container_has_whole_stats_and_metrics() {
                 && has("container_cpu_usage_seconds_total", "app")
                 && has("container_fs_usage_bytes", "init")
         );
+        let kind = |name| metrics.iter().find(|metric| metric.name == name).unwrap().metric_type();
+        assert_eq!(kind("container_cpu_usage_seconds_total"), cri::MetricType::Counter);
+        assert_eq!(kind("container_fs_inodes_total"), cri::MetricType::Gauge);
     });
 }
 
