@@ -3,6 +3,7 @@
 
 mod bundle;
 mod cgroups;
+mod exec_sync;
 mod handlers;
 pub mod interfaces;
 mod pod;
@@ -19,9 +20,9 @@ use davit_linux::cgroup::Tree;
 use davit_proto::shim::VERSION;
 
 pub use self::cgroups::Placement;
+pub use self::exec_sync::Finished;
 use self::handlers::Handlers;
 pub use self::pod::{Launch, Sandbox};
-pub use self::session::Finished;
 use self::shim::Shim;
 pub use self::task::Task;
 pub use self::trial::Programs;

@@ -7,38 +7,30 @@ use std::sync::Arc;
 use std::task::{Context as TaskContext, Poll, ready};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use davit_proto::shim::session::{self, Descriptors};
 use davit_proto::shim::session_event::Event;
 use davit_proto::shim::{Exec, SessionEvent, SessionRequest};
 use davit_stream::{Process, Size, Streams};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
-use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
+use tokio::io::{AsyncRead, ReadBuf};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
-use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Task;
-use crate::fault::fault;
 use crate::spec;
 use crate::text::text;
-
-/// How much of ExecSync's two streams together is kept. The reply must fit in 16 MiB.
-const MAX_SYNC_OUTPUT: usize = (16 << 20) - 1024;
 
 /// How long output may go on after the exit, unless a client streams it from pipes. A child left
 /// in the background can hold it for ever.
 const LINGER: Duration = Duration::from_millis(200);
 
-/// How long a command that timed out gets to die.
-const KILL_PATIENCE: Duration = Duration::from_secs(2);
-
 type Exit = Shared<BoxFuture<'static, Result<i32, String>>>;
 
 /// When a process's output ends.
 #[derive(Clone, Copy, PartialEq)]
-enum End {
+pub(super) enum End {
     SoonAfterExit,
     LastWriter,
 }
@@ -47,13 +39,6 @@ enum End {
 #[derive(serde::Deserialize)]
 struct ProcessOnly {
     process: spec::Process,
-}
-
-/// What a command that ran to its end has left.
-pub struct Finished {
-    pub stdout: Vec<u8>,
-    pub stderr: Vec<u8>,
-    pub exit_code: i32,
 }
 
 impl Task {
@@ -74,37 +59,8 @@ impl Task {
         join(self.request_session(streams, None).await?, size, End::SoonAfterExit).await
     }
 
-    /// Runs a command to its end. A timeout, or a caller that leaves, kills its process group.
-    pub async fn exec_sync(
-        &self,
-        command: Vec<String>,
-        limit: Option<Duration>,
-    ) -> Result<Finished> {
-        let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-        let process = self.exec_process(command, false, None)?;
-        let exec = Exec { process, kill_on_hangup: true, spare_children: true };
-        let streams = Streams { stdout: true, stderr: true, stdin: false, tty: false };
-        let connection = self.request_session(streams, Some(exec)).await?;
-        let hangup = connection.as_fd().try_clone_to_owned()?;
-
-        let mut collecting = std::pin::pin!(async {
-            let process = join(connection, None, End::SoonAfterExit).await?;
-            let (stdout, stderr) =
-                tokio::try_join!(read_bounded(process.stdout), read_bounded(process.stderr))?;
-            let exit_code = process.exit.await.map_err(|message| anyhow!(message))?;
-            Ok(fit(Finished { stdout, stderr, exit_code }))
-        });
-        let Some(deadline) = deadline else { return collecting.await };
-        if let Ok(result) = timeout_at(deadline, &mut collecting).await {
-            return result;
-        }
-        rustix::net::shutdown(hangup, rustix::net::Shutdown::Write)?;
-        let _ = timeout(KILL_PATIENCE, collecting).await;
-        Err(fault!(DeadlineExceeded, "the command timed out after {:?}", limit.unwrap_or_default()))
-    }
-
     /// The container's own process, with another command.
-    fn exec_process(
+    pub(super) fn exec_process(
         &self,
         command: Vec<String>,
         terminal: bool,
@@ -115,7 +71,11 @@ impl Task {
         Ok(spec::to_json(&process.for_exec(command, terminal, size))?)
     }
 
-    async fn request_session(&self, streams: Streams, exec: Option<Exec>) -> Result<UnixStream> {
+    pub(super) async fn request_session(
+        &self,
+        streams: Streams,
+        exec: Option<Exec>,
+    ) -> Result<UnixStream> {
         let mut connection = self.shim()?.open_session()?;
         let Streams { stdin, stdout, stderr, tty: terminal } = streams;
         let streams = davit_proto::shim::Streams { stdin, stdout, stderr, terminal };
@@ -138,7 +98,11 @@ async fn next_event(connection: &mut UnixStream) -> Result<(Event, Vec<OwnedFd>)
 }
 
 /// Takes over the streams. Dropping the result closes the connection, which is the hangup.
-async fn join(mut connection: UnixStream, size: Option<Size>, end: End) -> Result<Process> {
+pub(super) async fn join(
+    mut connection: UnixStream,
+    size: Option<Size>,
+    end: End,
+) -> Result<Process> {
     let (Event::Opened(streams), fds) = next_event(&mut connection).await? else {
         bail!("the session ended before it began")
     };
@@ -241,20 +205,4 @@ impl AsyncRead for Output {
             return Poll::Ready(Ok(()));
         }
     }
-}
-
-/// Reads a stream to its end, so that the command is never blocked, and keeps the start of it.
-async fn read_bounded(stream: Option<Box<dyn AsyncRead + Send + Unpin>>) -> io::Result<Vec<u8>> {
-    let (Some(mut stream), mut kept) = (stream, Vec::new()) else { return Ok(Vec::new()) };
-    if (&mut stream).take(MAX_SYNC_OUTPUT as u64).read_to_end(&mut kept).await? == MAX_SYNC_OUTPUT {
-        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
-    }
-    Ok(kept)
-}
-
-/// Cuts the streams until both fit. Neither loses anything of its half.
-fn fit(mut reply: Finished) -> Finished {
-    reply.stdout.truncate(MAX_SYNC_OUTPUT - reply.stderr.len().min(MAX_SYNC_OUTPUT / 2));
-    reply.stderr.truncate(MAX_SYNC_OUTPUT - reply.stdout.len());
-    reply
 }

@@ -1,0 +1,75 @@
+//! ExecSync: a command whose output is kept until it ends.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use davit_proto::shim::Exec;
+use davit_stream::Streams;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::Task;
+use super::session::{End, join};
+use crate::fault::fault;
+
+/// How much of ExecSync's two streams together is kept. The reply must fit in 16 MiB.
+const MAX_SYNC_OUTPUT: usize = (16 << 20) - 1024;
+
+/// How long a command that timed out gets to die.
+const KILL_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What a command that ran to its end has left.
+pub struct Finished {
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+    pub exit_code: i32,
+}
+
+impl Task {
+    /// Runs a command to its end. A timeout, or a caller that leaves, kills its process group.
+    pub async fn exec_sync(
+        &self,
+        command: Vec<String>,
+        limit: Option<Duration>,
+    ) -> Result<Finished> {
+        let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        let process = self.exec_process(command, false, None)?;
+        let exec = Exec { process, kill_on_hangup: true, spare_children: true };
+        let streams = Streams { stdout: true, stderr: true, stdin: false, tty: false };
+        let connection = self.request_session(streams, Some(exec)).await?;
+        let hangup = connection.as_fd().try_clone_to_owned()?;
+
+        let mut collecting = std::pin::pin!(async {
+            let process = join(connection, None, End::SoonAfterExit).await?;
+            let (stdout, stderr) =
+                tokio::try_join!(read_bounded(process.stdout), read_bounded(process.stderr))?;
+            let exit_code = process.exit.await.map_err(|message| anyhow!(message))?;
+            Ok(fit(Finished { stdout, stderr, exit_code }))
+        });
+        let Some(deadline) = deadline else { return collecting.await };
+        if let Ok(result) = timeout_at(deadline, &mut collecting).await {
+            return result;
+        }
+        rustix::net::shutdown(hangup, rustix::net::Shutdown::Write)?;
+        let _ = timeout(KILL_PATIENCE, collecting).await;
+        Err(fault!(DeadlineExceeded, "the command timed out after {:?}", limit.unwrap_or_default()))
+    }
+}
+
+/// Reads a stream to its end, so that the command is never blocked, and keeps the start of it.
+async fn read_bounded(stream: Option<Box<dyn AsyncRead + Send + Unpin>>) -> io::Result<Vec<u8>> {
+    let (Some(mut stream), mut kept) = (stream, Vec::new()) else { return Ok(Vec::new()) };
+    if (&mut stream).take(MAX_SYNC_OUTPUT as u64).read_to_end(&mut kept).await? == MAX_SYNC_OUTPUT {
+        tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
+    }
+    Ok(kept)
+}
+
+/// Cuts the streams until both fit. Neither loses anything of its half.
+fn fit(mut reply: Finished) -> Finished {
+    reply.stdout.truncate(MAX_SYNC_OUTPUT - reply.stderr.len().min(MAX_SYNC_OUTPUT / 2));
+    reply.stderr.truncate(MAX_SYNC_OUTPUT - reply.stdout.len());
+    reply
+}
