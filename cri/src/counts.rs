@@ -26,6 +26,7 @@ pub static COUNTS: Mutex<Counts> = Mutex::new(Counts {
     pulled_bytes: 0,
     reloads: Outcomes::NONE,
     dropped_by_removed: 0,
+    dropped_log_lines: 0,
     warnings: 0,
     errors: 0,
 });
@@ -39,6 +40,8 @@ pub struct Counts {
     pub reloads: Outcomes,
     /// What containers that have been removed could not write to their logs, in bytes.
     pub dropped_by_removed: u64,
+    /// Of the daemon's own log.
+    pub dropped_log_lines: u64,
     pub warnings: u64,
     pub errors: u64,
 }

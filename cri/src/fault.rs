@@ -1,6 +1,7 @@
 //! Errors that a CRI client can act on. Everything else is an `anyhow` error, and UNKNOWN.
 
 use std::fmt;
+use std::time::Duration;
 
 pub use davit_proto::admin::{Diagnosis, Reason};
 pub use tonic::Code;
@@ -42,8 +43,31 @@ impl From<&anyhow::Error> for Fault {
     fn from(error: &anyhow::Error) -> Self {
         let code = error.chain().find_map(code_of).unwrap_or(Code::Unknown);
         let diagnosis = error.chain().find_map(|one| one.downcast_ref::<Self>()?.diagnosis.clone());
-        Self { code, diagnosis, message: davit_linux::error::describe(error) }
+        let message = davit_linux::error::describe(error);
+        let code = if tells_of_shortage(code, &message) { Code::ResourceExhausted } else { code };
+        Self { code, diagnosis, message }
     }
+}
+
+/// Whether the node, or a limit of ours, has no room for what was tried.
+pub fn is_shortage(error: &anyhow::Error) -> bool {
+    Fault::from(error).code == Code::ResourceExhausted
+}
+
+/// The error may have come from a shim, a runtime or a
+/// plugin, which pass on only the system's words. Other codes go with messages that quote a request.
+fn tells_of_shortage(code: Code, message: &str) -> bool {
+    const WORDS: [&str; 5] = [
+        "too many open files",
+        "no space left on device",
+        "disk quota exceeded",
+        "cannot allocate memory",
+        "resource temporarily unavailable",
+    ];
+    let message = message.to_ascii_lowercase();
+    WORDS
+        .iter()
+        .any(|it| if code == Code::Unknown { message.contains(it) } else { message.ends_with(it) })
 }
 
 fn code_of(cause: &(dyn std::error::Error + 'static)) -> Option<Code> {
@@ -68,14 +92,17 @@ fn code_of(cause: &(dyn std::error::Error + 'static)) -> Option<Code> {
     cause.downcast_ref::<Fault>().map(|fault| fault.code)
 }
 
-/// Gives any error a code.
+/// Gives any error but a shortage a code.
 pub trait WithCode<T> {
     fn code(self, code: Code) -> anyhow::Result<T>;
 }
 
 impl<T, E: Into<anyhow::Error>> WithCode<T> for Result<T, E> {
     fn code(self, code: Code) -> anyhow::Result<T> {
-        self.map_err(|error| Fault { code, ..Fault::from(&error.into()) }.into())
+        self.map_err(|error| match Fault::from(&error.into()) {
+            shortage @ Fault { code: Code::ResourceExhausted, .. } => shortage.into(),
+            fault => Fault { code, ..fault }.into(),
+        })
     }
 }
 
@@ -91,5 +118,19 @@ impl std::error::Error for Fault {}
 pub fn report<T>(id: &str, what: &str, result: anyhow::Result<T>) {
     if let Err(error) = result {
         tracing::warn!(id, error = davit_linux::error::describe(&error), "cannot {what}");
+    }
+}
+
+/// Repeats work that nobody else will ask for, ever less often, until it succeeds.
+pub async fn persevere<F: Future<Output = anyhow::Result<()>>>(
+    id: &str,
+    what: &str,
+    attempt: impl Fn() -> F,
+) {
+    let mut pause = Duration::from_millis(250);
+    while let failed @ Err(_) = attempt().await {
+        report(id, what, failed);
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_secs(300));
     }
 }

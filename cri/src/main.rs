@@ -36,6 +36,8 @@ mod record;
 mod task;
 mod text;
 
+mod threads;
+
 fn main() -> std::process::ExitCode {
     cli::main(serve::serve)
 }

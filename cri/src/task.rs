@@ -12,6 +12,8 @@ use davit_linux::job::Job;
 use nix::sched::CloneFlags;
 use rustix::mount::{MountPropagationFlags, mount_change};
 
+pub use crate::threads::blocking;
+
 /// Runs a mutation to its end even if the caller hangs up, which drops the handler.
 pub async fn detached<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
@@ -19,17 +21,19 @@ pub async fn detached<T: Send + 'static>(
     tokio::spawn(work).await?
 }
 
-/// Runs work that touches a disk or a mount, which may hang, away from the threads that serve.
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
+/// As [`blocking`], for async work that also blocks. It runs to its end.
+pub async fn aside<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await?
+    let work = Box::pin(work);
+    blocking(|| tokio::runtime::Handle::current().block_on(work)).await
 }
 
 /// Runs work that changes its thread, as entering a namespace does, on a thread that then ends.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        let thread =
+            std::thread::Builder::new().spawn_scoped(scope, work).context("start a thread")?;
         thread.join().map_err(|_| anyhow::anyhow!("the thread panicked"))?
     })
 }

@@ -49,6 +49,12 @@ impl Attachment {
         self.result.as_ref().map(|result| result.ips.clone()).unwrap_or_default()
     }
 
+    /// The pod's namespace and name.
+    pub fn pod(&self) -> Option<(&str, &str)> {
+        let arg = |key| self.args.split(';').find_map(|pair| pair.strip_prefix(key));
+        arg("K8S_POD_NAMESPACE=").zip(arg("K8S_POD_NAME="))
+    }
+
     /// Whether ADD succeeded.
     pub fn is_complete(&self) -> bool {
         self.complete

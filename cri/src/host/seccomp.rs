@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::fault::{Code, WithCode};
+use crate::fault::{Code, WithCode, require};
 use crate::request::{ContainerRequest, Profile};
 
 const MAX_PROFILE: u64 = 4 << 20;
@@ -20,10 +20,9 @@ pub fn named_profile(request: &ContainerRequest) -> Result<Option<Value>> {
 fn read(path: &Path) -> Result<Value> {
     ensure!(path.is_absolute(), "its path is not absolute");
     let metadata = path.metadata()?;
-    ensure!(
-        metadata.is_file() && metadata.len() <= MAX_PROFILE,
-        "it is not a file of at most {MAX_PROFILE} bytes"
-    );
+    ensure!(metadata.is_file(), "it is not a file");
+    let fits = metadata.len() <= MAX_PROFILE;
+    require!(fits, ResourceExhausted, "it is over the limit of {MAX_PROFILE} bytes");
     let profile: Value = serde_json::from_slice(&davit_linux::file::read_text(path)?)?;
     // The runtime matches names in any case, as Go does.
     let mut members = profile.as_object().into_iter().flatten();

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
-use davit_cni::Attachment;
+use davit_cni::{Attachment, Cni};
 use davit_linux::error::describe;
 
 use super::{Network, NetworkRecord, cache, namespace, orphans};
-use crate::fault::{Code, Diagnosis, Fault, Reason, WithCode, fault, report};
+use crate::fault::{Code, Diagnosis, Fault, Reason, WithCode, fault, is_shortage, report};
 use crate::id::PodId;
 use crate::request::PodRequest;
 use crate::task::{self, lock};
@@ -71,9 +71,10 @@ impl Link {
     }
 
     /// `None` on the host's network. It changes nothing.
-    pub fn plan(&self, pod: &PodRequest) -> Result<Option<Plan>> {
+    pub async fn plan(&self, pod: &PodRequest) -> Result<Option<Plan>> {
         let Some(netns) = self.namespace_as_plugins_know_it() else { return Ok(None) };
-        let network = self.network.cni().network().map_err(|error| {
+        let cni = self.network.cni();
+        let network = task::blocking(move || Ok(cni.network())).await?.map_err(|error| {
             let message = format!("the pod network is not ready: {}", describe(&error.into()));
             let diagnosis = Diagnosis { reason: Reason::NetworkNotReady, words: message.clone() };
             Fault::error(Code::FailedPrecondition, Some(diagnosis), message)
@@ -113,7 +114,7 @@ impl Link {
     pub async fn create_namespace(&self, pod: &PodRequest) -> Result<()> {
         let Some(pin) = self.pin.clone() else { return Ok(()) };
         if pod.isolation.user.is_some() {
-            return namespace::prepare_directory(&pin);
+            return task::blocking(move || namespace::prepare_directory(&pin)).await;
         }
         let create =
             move || namespace::prepare_directory(&pin).and_then(|()| namespace::create(&pin));
@@ -136,22 +137,35 @@ impl Link {
     }
 
     /// Declares that no DEL is owed.
-    pub fn withdraw(&self) -> Result<()> {
-        if let Ok(Some(attachment)) = self.owed() {
-            report(&self.id, "take the pod out of CNI's cache", cache::remove(&attachment));
-        }
-        layout::remove_file(&self.record())
+    pub async fn withdraw(&self) -> Result<()> {
+        self.forget(self.owed().await.ok().flatten()).await
+    }
+
+    async fn forget(&self, attachment: Option<Attachment>) -> Result<()> {
+        let (id, path) = (self.id.clone(), self.record());
+        task::blocking(move || {
+            davit_linux::failure::point("before 'forget the network'")?;
+            let uncached = attachment.as_ref().map(cache::remove).transpose();
+            report(&id, "take the pod out of CNI's cache", uncached);
+            layout::remove_file(&path)
+        })
+        .await
     }
 
     pub async fn attach(&self, plan: Option<Plan>) -> Result<()> {
         let Some(Plan(mut attachment)) = plan else { return Ok(()) };
-        let (_no_gc, cni) = (self.network.calls.read().await, self.network.cni());
-        let add = async { Ok(cni.add_observed(&mut attachment, Some(&self.trace)).await?) };
+        let (trace, mut own) = (self.trace.clone(), attachment.clone());
+        let add = async move |cni: Cni| Ok((cni.add_observed(&mut own, Some(&trace)).await, own));
+        let add = async {
+            let outcome;
+            (outcome, attachment) = self.network.call(add).await?;
+            Ok(outcome?)
+        };
         let added = self.trace.step("set up the network", add).await;
         let cause = added.as_ref().err().and_then(|error| error.downcast_ref());
         if matches!(cause, Some(davit_cni::Error::MissingPlugin { .. })) {
             // No plugin ran, and DEL would fail for the same reason.
-            self.withdraw()?;
+            self.withdraw().await?;
         }
         *lock(&self.added) = serde_json::to_vec(&attachment)?;
         added.context("set up the pod's network")?;
@@ -164,12 +178,12 @@ impl Link {
     /// Waits for the plugins that an earlier daemon left at work on this pod.
     pub async fn settle(&self) -> Result<()> {
         let id = self.id.clone();
-        Ok(tokio::task::spawn_blocking(move || orphans::outwait(&id)).await?)
+        task::blocking(move || orphans::outwait(&id)).await
     }
 
     /// Runs DEL if it is still owed, and returns whether the pod had addresses until now. With
     /// `forgive`, a failure is let go if ADD is known to have failed: a broken configuration would
-    /// fail it for ever.
+    /// fail it for ever. A shortage passes, and is not forgiven.
     pub async fn detach(&self, forgive: bool) -> Result<bool> {
         if self.pin.is_some() {
             self.trace.step("tear down the network", self.delete(forgive)).await?;
@@ -178,36 +192,43 @@ impl Link {
     }
 
     /// The attachment for which a DEL is owed, with ADD's result if that is known.
-    fn owed(&self) -> Result<Option<Attachment>> {
-        let Some(before) = record::load::<NetworkRecord>(&self.record())? else { return Ok(None) };
-        let added = self.added();
+    async fn owed(&self) -> Result<Option<Attachment>> {
+        let (path, added) = (self.record(), self.added());
+        let before = task::blocking(move || record::load::<NetworkRecord>(&path)).await?;
+        let Some(before) = before else { return Ok(None) };
         Ok(serde_json::from_slice(if added.is_empty() { &before.attachment } else { &added })?)
     }
 
+    /// The namespace and name of a pod that has lost its own record. Blocks.
+    pub fn owner(&self) -> Option<(String, String)> {
+        let record = record::read::<NetworkRecord>(&self.record()).ok()??;
+        let attachment: Attachment = serde_json::from_slice(&record.attachment).ok()?;
+        attachment.pod().map(|(namespace, name)| (namespace.into(), name.into()))
+    }
+
     async fn delete(&self, forgive: bool) -> Result<()> {
-        let Some(attachment) = self.owed()? else { return Ok(()) };
-        let (id, path, added) = (self.id.clone(), self.record(), self.added());
-        let _no_gc = self.network.calls.read().await;
-        let deleted = self.network.cni().del_observed(&attachment, Some(&self.trace)).await;
-        match deleted.context("tear down the pod's network") {
-            failed @ Err(_) if forgive && !added.is_empty() && !attachment.is_complete() => {
-                report(&self.id, "undo a failed network set-up", failed)
+        let Some(attachment) = self.owed().await? else { return Ok(()) };
+        let (trace, copy, added) = (self.trace.clone(), attachment.clone(), self.added());
+        let del = async move |cni: Cni| Ok(cni.del_observed(&copy, Some(&trace)).await?);
+        match self.network.call(del).await.context("tear down the pod's network") {
+            Err(error)
+                if forgive
+                    && !added.is_empty()
+                    && !attachment.is_complete()
+                    && !is_shortage(&error) =>
+            {
+                report(&self.id, "undo a failed network set-up", Err::<(), _>(error))
             }
             result => result?,
         }
-        task::blocking(move || {
-            davit_linux::failure::point("before 'forget the network'")?;
-            report(&id, "take the pod out of CNI's cache", cache::remove(&attachment));
-            layout::remove_file(&path)
-        })
-        .await
+        self.forget(Some(attachment)).await
     }
 
     /// Gives up on the DEL that has failed with this error.
-    pub fn abandon(&self, error: &anyhow::Error) -> Result<Abandoned> {
+    pub async fn abandon(&self, error: &anyhow::Error) -> Result<Abandoned> {
         let (cause, ips) = (describe(error), self.ips());
         tracing::warn!(pod = &*self.id, ?ips, error = cause, "giving up on the pod's network");
-        self.withdraw().map(|()| Abandoned { ips, cause })
+        self.withdraw().await.map(|()| Abandoned { ips, cause })
     }
 }
 

@@ -59,14 +59,16 @@ pub fn prepare_directory(pin: &Path) -> Result<()> {
 /// Dials the loopback of a namespace, or of the host, over IPv4 and then IPv6.
 pub async fn dial(pin: Option<&Path>, port: u16) -> io::Result<TcpStream> {
     // A socket stays in the namespace in which it was made, whichever thread then uses it.
+    let pin = pin.map(Path::to_owned);
     let make = || {
         if let Some(pin) = pin {
             setns(File::open(pin)?, CloneFlags::CLONE_NEWNET)?;
         }
         Ok((TcpSocket::new_v4()?, TcpSocket::new_v6()))
     };
-    let (v4, v6) = task::on_own_thread(make)
-        .map_err(|error| io::Error::other(format!("enter the pod's network: {error}")))?;
+    let (v4, v6) = task::blocking(|| task::on_own_thread(make))
+        .await
+        .map_err(|error| io::Error::other(format!("enter the pod's network: {error:#}")))?;
     match v4.connect((Ipv4Addr::LOCALHOST, port).into()).await {
         Ok(stream) => Ok(stream),
         Err(error) => {

@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use anyhow::{Result, ensure};
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 
@@ -12,7 +13,7 @@ use crate::id::PodId;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Returns once no plugin is working on the pod. They are known by their environment.
-pub fn outwait(pod: &PodId) {
+pub fn outwait(pod: &PodId) -> Result<()> {
     let deadline = Instant::now() + PATIENCE;
     let marker = format!("CNI_CONTAINERID={pod}");
     let mounts = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/mnt")).ok();
@@ -34,10 +35,10 @@ pub fn outwait(pod: &PodId) {
     };
     // Each may start others, so the search is repeated.
     while let Some(process) = pids().find_map(plugin) {
-        if !process.exits_within(deadline.saturating_duration_since(Instant::now()))
-            && (process.signal(Signal::KILL).is_err() || !process.exits_within(PATIENCE))
-        {
-            return;
+        if !process.exits_within(deadline.saturating_duration_since(Instant::now())) {
+            process.signal(Signal::KILL)?;
+            ensure!(process.exits_within(PATIENCE), "process {} does not die", process.pid());
         }
     }
+    Ok(())
 }

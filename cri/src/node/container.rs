@@ -107,6 +107,20 @@ impl Container {
         self.task.details(None).directory.join("environment")
     }
 
+    /// Tells a later daemon that the container may no longer be as it was created. Blocks.
+    pub(super) fn announce_start(&self) -> Result<()> {
+        std::fs::File::create(self.start_mark()).map(drop).context("record the intent to start")
+    }
+
+    /// Blocks.
+    pub(super) fn was_asked_to_start(&self) -> bool {
+        self.start_mark().exists()
+    }
+
+    fn start_mark(&self) -> PathBuf {
+        self.task.details(None).directory.join("starting")
+    }
+
     /// Runs work on it that blocks, away from the threads that serve.
     pub(super) async fn blocking<T: Send + 'static>(
         self: &Arc<Self>,

@@ -9,7 +9,7 @@ use davit_proto::cri;
 
 use super::records::ContainerRecord;
 use super::{Change, Container, Node, Pod};
-use crate::fault::{report, require};
+use crate::fault::require;
 use crate::id::ContainerId;
 use crate::request::{ContainerRequest, PidChoice, container_name, host_signal};
 use crate::spec::{Edits, Facts, Spec};
@@ -44,7 +44,7 @@ async fn create(
     };
     let container = Container::new(node, ContainerId::random()?, pod.clone(), record);
     if let Err(error) = assemble(node, &container, request).await {
-        report(&container.id, "remove a half-made container", container.undo().await);
+        container.discard("remove a half-made container").await;
         return Err(error);
     }
     node.list_container(&container);

@@ -2,6 +2,7 @@
 
 use davit_linux::error::describe;
 
+use crate::fault::is_shortage;
 use crate::sandbox::{Programs, Sandboxes};
 use crate::storage::Storage;
 use crate::{host, task};
@@ -19,7 +20,8 @@ pub struct Problem {
 pub struct Health(tokio::sync::Mutex<Option<(Programs, Option<Problem>)>>);
 
 impl Health {
-    /// A good verdict stands until one of the programs changes. A bad one is tried again.
+    /// A good verdict stands until one of the programs changes. A bad one is tried again, and
+    /// so is a trial for which the node had no room.
     pub async fn problem(
         &self,
         sandboxes: &'static Sandboxes,
@@ -33,7 +35,12 @@ impl Health {
         if before.is_some() {
             sandboxes.reopen_runtime();
         }
-        let problem = examine(sandboxes, storage).await.err();
+        let problem = match examine(sandboxes, storage).await {
+            // The kubelet stops evicting pods while its runtime is not ready.
+            Err((_, error)) if is_shortage(&error) => return before,
+            Err((reason, error)) => Some(Problem { reason, message: describe(&error) }),
+            Ok(()) => None,
+        };
         match &problem {
             _ if problem == before => {}
             Some(Problem { message, .. }) => {
@@ -45,8 +52,11 @@ impl Health {
     }
 }
 
-async fn examine(sandboxes: &'static Sandboxes, storage: &'static Storage) -> Result<(), Problem> {
-    let because = |reason| move |error| Problem { reason, message: describe(&error) };
+async fn examine(
+    sandboxes: &'static Sandboxes,
+    storage: &'static Storage,
+) -> Result<(), (&'static str, anyhow::Error)> {
+    let because = |reason| move |error| (reason, error);
     host::shim_path().map_err(because("ShimMissing"))?;
     sandboxes.check_shim().await.map_err(because("ShimUnusable"))?;
     sandboxes.check_runtime().map_err(because("RuntimeMissing"))?;

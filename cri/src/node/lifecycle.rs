@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use davit_linux::signal::Signal;
 use davit_proto::cri::LinuxContainerResources;
 use tokio::time::timeout;
 
 use super::container::Remains;
 use super::{Container, State};
-use crate::fault::{Code, Fault, report, require};
+use crate::fault::{Code, Fault, fault, persevere, report, require};
 use crate::host::Host;
 use crate::request::resources;
 use crate::sandbox::Exit;
@@ -22,11 +22,14 @@ use crate::spec::{self, Edits, Spec};
 /// log included, or of its start after a restart of ours.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// How long a stop with little or no grace lets a start go on, before it takes that for hung.
+const START_PATIENCE: Duration = Duration::from_secs(5);
+
 impl Container {
     pub async fn start(self: &Arc<Self>) -> Result<()> {
         let _pod_stays = self.pod.lifecycle.read().await;
         // A repeated call that finds the first still at work shares its outcome.
-        let joined = self.state() == State::Created;
+        let joined = matches!(self.state(), State::Created | State::Unknown);
         let remains = self.lifecycle.lock().await;
         let (id, state) = (&self.id, self.state());
         require!(*remains != Remains::Nothing, NotFound, "container {id} has been removed");
@@ -38,6 +41,7 @@ impl Container {
         );
         if state == State::Created {
             self.pod.require_ready()?;
+            self.blocking(Self::announce_start).await?;
             let record = self.record().clone();
             self.advance(self.task.start(&record.config, record.log_path).await?);
             tokio::spawn(self.clone().monitor());
@@ -54,7 +58,7 @@ impl Container {
             let ((), settled) = tokio::join!(follow, self.settle());
             report(&self.id, "record the start", settled);
         }
-        report(&self.id, "clean up after the container", self.release().await);
+        persevere(&self.id, "clean up after the container", || self.release()).await;
     }
 
     /// After a start: every later container would have to copy and drop this one's mounts, so they
@@ -75,7 +79,7 @@ impl Container {
     /// container wait for the answer, which a sound sandbox gives at once, but not for ever.
     pub(super) async fn find_out(self: Arc<Self>) {
         let mut turn = Some(self.lifecycle.lock().await);
-        if self.state() != State::Created {
+        if !matches!(self.state(), State::Created | State::Unknown) {
             return;
         }
         let mut asking = pin!(self.task.find_out());
@@ -97,12 +101,16 @@ impl Container {
         }
     }
 
-    /// Waits out a start in flight, and stops the container if it runs.
+    /// Stops the container if it runs. A start in flight is waited for, and ended if it hangs.
     pub async fn stop(&self, grace: Duration) -> Result<()> {
+        let began = Instant::now();
         if self.state() == State::Created {
-            drop(self.lifecycle.lock().await);
+            let mut started = pin!(self.lifecycle.lock());
+            if timeout(grace.max(START_PATIENCE), &mut started).await.is_err() {
+                self.kill_until(started).await?;
+            }
         }
-        self.signal_and_wait(grace).await
+        self.signal_and_wait(grace.saturating_sub(began.elapsed())).await
     }
 
     /// It holds no lock, so a later stop with less grace is not kept waiting.
@@ -111,7 +119,6 @@ impl Container {
         if is_still(&self.state()) {
             return Ok(());
         }
-        let signal = async |step, signal| self.trace.step(step, self.task.signal(signal)).await;
         let ends_within = async |limit| timeout(limit, self.reaches(is_still)).await.is_ok();
 
         // A signal does not reach a container that is still starting, as an unknown one may be.
@@ -122,7 +129,7 @@ impl Container {
                 && !self.stop_signal_sent.swap(true, Ordering::Relaxed)
             {
                 let stop = Signal::from_number(self.record().stop_signal).unwrap_or(Signal::TERM);
-                let sent = signal("send the stop signal", stop).await;
+                let sent = self.trace.step("send the stop signal", self.task.signal(stop)).await;
                 self.stop_signal_sent.store(sent.is_ok(), Ordering::Relaxed);
                 report(&self.id, "send the stop signal", sent);
             }
@@ -130,18 +137,40 @@ impl Container {
                 return Ok(());
             }
         }
-        let in_doubt = self.state() == State::Unknown;
-        let killed = signal("kill the container", Signal::KILL).await;
-        if in_doubt || killed.is_err() {
+        self.kill_until(self.reaches(is_still)).await
+    }
+
+    /// A start in flight can outrun a kill, and a shortage can defeat one, so it is repeated.
+    async fn kill_until(&self, ended: impl Future) -> Result<()> {
+        let mut killed = self.kill().await;
+        let again = async {
+            loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                killed = self.kill().await;
+            }
+        };
+        let has_ended = tokio::select! {
+            ended = timeout(PATIENCE, ended) => ended.is_ok(),
+            never = again => never,
+        };
+        if has_ended {
+            return Ok(());
+        }
+        let id = &self.id;
+        killed.with_context(|| format!("kill container {id}"))?;
+        Err(fault!(
+            DeadlineExceeded,
+            "container {id} was killed, but its exit was not reported within {PATIENCE:?}"
+        ))
+    }
+
+    async fn kill(&self) -> Result<()> {
+        let is_starting = self.state().running().is_none();
+        let killed = self.trace.step("kill the container", self.task.signal(Signal::KILL)).await;
+        if is_starting || killed.is_err() {
             report(&self.id, "kill the container through its shim", killed);
             self.task.kill_all();
         }
-        require!(
-            ends_within(PATIENCE).await,
-            DeadlineExceeded,
-            "container {} was killed, but its exit was not reported within {PATIENCE:?}",
-            self.id
-        );
         Ok(())
     }
 

@@ -22,6 +22,7 @@ mod run;
 mod table;
 mod teardown;
 mod transition;
+mod unfinished;
 
 use std::sync::{Arc, Mutex};
 
@@ -38,6 +39,7 @@ pub use self::pod::Pod;
 pub use self::pull::pull;
 pub use self::run::run_pod;
 use self::table::Table;
+use self::unfinished::Unfinished;
 use crate::config::Config;
 use crate::host::Host;
 use crate::id::{ContainerId, PodId};
@@ -67,6 +69,7 @@ pub struct Node {
     layout: &'static Layout,
     pod_names: Names<PodId>,
     container_names: Names<ContainerId>,
+    unfinished: Unfinished,
     health: Health,
 }
 
@@ -94,6 +97,7 @@ impl Node {
             layout,
             pod_names: Names::new("pod", MAX_PODS),
             container_names: Names::new("container", MAX_CONTAINERS),
+            unfinished: Unfinished::default(),
             health: Health::default(),
         }));
         recovery::recover(node, stored)?;

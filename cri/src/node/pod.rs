@@ -1,5 +1,6 @@
 //! A pod: a sandbox, a place on the network and a few shared files. It has no pause container.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
@@ -9,7 +10,7 @@ use davit_proto::cri::UpdatePodSandboxResourcesRequest as Size;
 use super::records::{Phase, PodRecord};
 use super::{Change, Container, Event, Events, Node};
 use crate::fault::require;
-use crate::id::PodId;
+use crate::id::{ContainerId, PodId};
 use crate::network::Link;
 use crate::record;
 use crate::request::PodRequest;
@@ -34,7 +35,8 @@ pub struct Pod {
     sandbox_version: u32,
     phase: Mutex<Phase>,
     resized: Mutex<Option<Box<Size>>>,
-    containers: Mutex<Vec<Weak<Container>>>,
+    /// Oldest first.
+    containers: Mutex<BTreeMap<(i64, ContainerId), Weak<Container>>>,
     events: &'static Events,
     /// Held while the record is written, so that an older one cannot replace a newer.
     saving: tokio::sync::Mutex<()>,
@@ -144,14 +146,16 @@ impl Pod {
     }
 
     pub fn containers(&self) -> Vec<Arc<Container>> {
-        lock(&self.containers).iter().filter_map(Weak::upgrade).collect()
+        lock(&self.containers).values().filter_map(Weak::upgrade).collect()
     }
 
     pub(super) fn adopt(&self, container: &Arc<Container>) {
-        lock(&self.containers).push(Arc::downgrade(container));
+        let key = (container.record().created_at, container.id.clone());
+        lock(&self.containers).insert(key, Arc::downgrade(container));
     }
 
     pub(super) fn disown(&self, container: &Container) {
-        lock(&self.containers).retain(|known| !std::ptr::eq(known.as_ptr(), container));
+        let key = (container.record().created_at, container.id.clone());
+        lock(&self.containers).remove(&key);
     }
 }

@@ -5,14 +5,14 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::join_all;
 
 use super::records::{ContainerRecord, Phase, PodRecord};
+use super::unfinished::{Hold, name_of};
 use super::{Container, Node, Pod, State, run};
-use crate::fault::report;
+use crate::fault::{persevere, report};
 use crate::id::{ContainerId, Id, PodId};
 use crate::layout::{self, Layout};
 use crate::request::PodRequest;
@@ -28,9 +28,9 @@ pub struct Stored {
 /// What was found, and cannot be listed.
 #[derive(Default)]
 struct Unlisted {
-    half_made: Vec<Arc<Pod>>,
+    half_made: Vec<(Arc<Pod>, Option<Hold>)>,
     /// These have no record.
-    pods: Vec<Arc<Pod>>,
+    pods: Vec<(Arc<Pod>, Option<Hold>)>,
     containers: Vec<Arc<Container>>,
 }
 
@@ -62,11 +62,16 @@ pub fn recover(node: &'static Node, Stored { pods, containers }: Stored) -> Resu
     for (id, record) in pods {
         let Some(record) = record else {
             record::set_aside(&node.layout.pod_record(&id));
-            unlisted.pods.push(stand_in(node, id));
+            let pod = stand_in(node, id);
+            let hold = pod.link.owner().and_then(|name| node.unfinished.hold(name));
+            unlisted.pods.push((pod, hold));
             continue;
         };
         match Arc::new(Pod::restore(node, id, record)?) {
-            pod if pod.phase() == Phase::Starting => unlisted.half_made.push(pod),
+            pod if pod.phase() == Phase::Starting => {
+                let hold = node.unfinished.hold(name_of(&pod.request.metadata));
+                unlisted.half_made.push((pod, hold));
+            }
             pod => list_pod(node, pod)?,
         }
     }
@@ -83,6 +88,9 @@ pub fn recover(node: &'static Node, Stored { pods, containers }: Stored) -> Resu
     // Only now, so that a pod whose sandbox has broken knows all its containers.
     node.pods.all().into_iter().for_each(|pod| drop(tokio::spawn(pod.watch())));
     tokio::spawn(clear_away(node, unlisted));
+    let mut old = node.containers.all();
+    old.retain(|container| container.record().boot_id != node.host.boot_id);
+    tokio::spawn(discard_writes(old));
     Ok(())
 }
 
@@ -111,30 +119,42 @@ fn list_container(node: &'static Node, id: ContainerId, record: ContainerRecord,
     let recorded_exit = container.state().exit().is_some();
     if !same_boot {
         container.conclude("the node rebooted");
-        let own = container.clone();
-        tokio::task::spawn_blocking(move || own.root.discard_writes());
     } else {
         container.advance(container.task.recorded());
+        if container.was_asked_to_start() {
+            container.advance(State::Unknown);
+        }
     }
     match container.state() {
-        State::Created => drop(tokio::spawn(container.find_out())),
+        State::Created | State::Unknown => drop(tokio::spawn(container.find_out())),
         _ if recorded_exit => {}
         _ => drop(tokio::spawn(container.monitor())),
     }
 }
 
+/// One at a time, which leaves the disk to the pods that are starting. What cannot be deleted now
+/// goes with its container.
+async fn discard_writes(of_an_earlier_boot: Vec<Arc<Container>>) {
+    for container in of_an_earlier_boot {
+        let _not_removed = container.lifecycle.lock().await;
+        let deleted = container.blocking(|own| own.root.discard_writes()).await;
+        report(&container.id, "delete the writable layer", deleted);
+    }
+}
+
 async fn clear_away(node: &'static Node, unlisted: Unlisted) {
     for container in unlisted.containers {
-        report(&container.id, "remove a container that has no record", container.undo().await);
+        container.discard("remove a container that has no record").await;
     }
     node.storage.images.collect_garbage();
-    let rollbacks = unlisted.half_made.iter().map(async |pod| {
-        settle(node, pod).await;
-        run::roll_back(node, pod).await;
+    let rollbacks = unlisted.half_made.into_iter().map(async |(pod, _hold)| {
+        settle(node, &pod).await;
+        run::roll_back(node, &pod).await;
     });
-    tokio::join!(join_all(unlisted.pods.iter().map(|pod| undo_unrecorded(node, pod))), async {
+    let unrecorded = unlisted.pods.into_iter().map(|(pod, hold)| undo_unrecorded(node, pod, hold));
+    tokio::join!(join_all(unrecorded), async {
         join_all(rollbacks).await;
-        report("", "collect the network's garbage", node.network.collect_garbage().await);
+        persevere("", "collect the network's garbage", || node.network.collect_garbage()).await;
     });
 }
 
@@ -147,13 +167,13 @@ async fn settle(node: &Node, pod: &Pod) {
 }
 
 /// Nobody else knows of its address, and just after a boot the network's agent is often down. So
-/// this goes on trying.
-async fn undo_unrecorded(node: &Node, pod: &Arc<Pod>) {
-    settle(node, pod).await;
-    let mut pause = Duration::from_secs(1);
-    while let failed @ Err(_) = pod.undo().await {
-        report(&pod.id, "remove a pod that has no record", failed);
-        tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(Duration::from_secs(600));
+/// this goes on trying. Only the first try holds up a new pod of its name, as DEL may never succeed.
+async fn undo_unrecorded(node: &Node, pod: Arc<Pod>, hold: Option<Hold>) {
+    const WHAT: &str = "remove a pod that has no record";
+    settle(node, &pod).await;
+    if let failed @ Err(_) = pod.undo().await {
+        drop(hold);
+        report(&pod.id, WHAT, failed);
+        persevere(&pod.id, WHAT, || pod.undo()).await;
     }
 }

@@ -18,12 +18,13 @@ pub async fn run_pod(node: &'static Node, request: PodRequest) -> Result<PodId> 
 
 async fn run(node: &'static Node, request: PodRequest) -> Result<PodId> {
     let (id, name) = (PodId::random()?, request.name());
+    node.unfinished.outwait(&request.metadata).await;
     let placement = node.sandboxes.place(&id, &request).await?;
     let trace = node.traces.begin(id.clone(), request.metadata.clone());
     let pod = Arc::new(Pod::new(node, id.clone(), request, Some(placement), trace));
     let refused = |error: &_| pod.trace.refusal("check the request", pod.created_at, error);
     let launch = pod.sandbox.plan(&pod.request).inspect_err(refused)?;
-    let network = pod.link.plan(&pod.request).inspect_err(refused)?;
+    let network = pod.link.plan(&pod.request).await.inspect_err(refused)?;
 
     if let Err(error) = build(&pod, launch, network).await {
         tracing::warn!(pod = &*id, name, "pod did not start");
@@ -53,7 +54,7 @@ async fn build(pod: &Arc<Pod>, launch: Launch, network: Option<Plan>) -> Result<
     );
     if let Err(error) = started.and(files).and(announced) {
         // ADD never ran.
-        return link.withdraw().and(Err(error));
+        return link.withdraw().await.and(Err(error));
     }
     let attach = async {
         link.attach(network).await?;

@@ -11,7 +11,7 @@ use super::container::Remains;
 use super::records::Phase;
 use super::{Change, Container, Node, Pod};
 use crate::counts::COUNTS;
-use crate::fault::report;
+use crate::fault::{persevere, report};
 use crate::network::{self, Abandoned};
 use crate::{layout, task};
 
@@ -33,7 +33,7 @@ impl Pod {
         self.sandbox.broken().await;
         if self.mark_not_ready() {
             tracing::warn!(pod = &*self.id, "the pod's shim or reaper has died");
-            report(&self.id, "end the pod's processes", self.end_processes().await);
+            persevere(&self.id, "end the pod's processes", || self.end_processes()).await;
         }
     }
 
@@ -109,8 +109,15 @@ impl Container {
         self.advance(self.task.last_known(self.state().running(), why));
     }
 
-    /// Leaves nothing of a container that is not listed.
-    pub(super) async fn undo(self: &Arc<Self>) -> Result<()> {
+    /// Leaves nothing of a container that is not listed. If that fails, it goes on in the background.
+    pub(super) async fn discard(self: Arc<Self>, what: &'static str) {
+        if let failed @ Err(_) = self.undo().await {
+            report(&self.id, what, failed);
+            tokio::spawn(async move { persevere(&self.id, what, || self.undo()).await });
+        }
+    }
+
+    async fn undo(self: &Arc<Self>) -> Result<()> {
         self.free().await?;
         self.erase().await
     }
@@ -155,7 +162,7 @@ impl Node {
         match pod.stop().await {
             Err(error) if network::is_to_blame(&error) => {
                 let _alone = pod.lifecycle.write().await;
-                abandoned = pod.link.abandon(&error)?;
+                abandoned = pod.link.abandon(&error).await?;
             }
             stopped => stopped?,
         }

@@ -3,26 +3,23 @@
 mod notify;
 mod reload;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::Mode;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
 use crate::api::{self, metrics};
 use crate::config::{Config, LogFormat, LogLevel, Sources};
-use crate::log;
 use crate::node::Node;
-
-/// The daemon mostly waits. More threads would only cost memory on a large node.
-const WORKERS: usize = 2;
+use crate::{log, threads};
 
 pub fn serve(sources: &Sources) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "davit serve must run as root; try sudo");
     let config = sources.read()?;
     rustix::process::umask(Mode::from(0o022));
     configure_log(&config);
-    let executor =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(WORKERS).enable_all().build()?;
+    log::start().context("start the log")?;
+    let executor = threads::executor()?;
     let result = executor.block_on(run(config));
     // Work in flight is safe to abandon at any point: the next start finishes or undoes it.
     std::mem::forget(executor);

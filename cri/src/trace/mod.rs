@@ -6,6 +6,7 @@ mod span;
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
@@ -23,12 +24,15 @@ const MAX_STEPS: usize = 192;
 /// How many traces outlive their pods, be those removed or never started.
 const MAX_ENDED: usize = 64;
 
-/// How much of an error or a container's name is kept, in characters.
+/// How much of an error or a container's name is kept, in bytes.
 const MAX_TEXT: usize = 512;
 
 /// The traces of all pods, oldest first.
 #[derive(Default)]
-pub struct Traces(Mutex<Vec<Arc<Trace>>>);
+pub struct Traces {
+    all: Mutex<Vec<Arc<Trace>>>,
+    begun: AtomicUsize,
+}
 
 pub struct Trace {
     pub pod: PodId,
@@ -62,28 +66,35 @@ pub struct Tracer {
 impl Traces {
     pub fn begin(&self, pod: PodId, metadata: PodSandboxMetadata) -> Tracer {
         let tracer = Tracer::new(pod, metadata);
-        let mut all = lock(&self.0);
-        let has_ended = |trace: &Arc<Trace>| Arc::strong_count(trace) == 1;
-        let mut excess =
-            all.iter().filter(|trace| has_ended(trace)).count().saturating_sub(MAX_ENDED);
-        all.retain(|trace| {
-            let goes = excess > 0 && has_ended(trace);
-            excess -= usize::from(goes);
-            !goes
-        });
+        let mut all = lock(&self.all);
+        // The more there are to look through, the less often.
+        if self.begun.fetch_add(1, Ordering::Relaxed) >= all.len() / 128 {
+            self.begun.store(0, Ordering::Relaxed);
+            forget_the_oldest(&mut all);
+        }
         all.push(tracer.trace.clone());
         tracer
     }
 
     /// Writes to the latest trace that fits.
     pub fn find(&self, fits: impl Fn(&Trace) -> bool) -> Option<Tracer> {
-        let trace = lock(&self.0).iter().rfind(|trace| fits(trace))?.clone();
+        let trace = lock(&self.all).iter().rfind(|trace| fits(trace))?.clone();
         Some(Tracer { trace, container: "".into() })
     }
 
     pub fn all(&self) -> Vec<Arc<Trace>> {
-        lock(&self.0).clone()
+        lock(&self.all).clone()
     }
+}
+
+fn forget_the_oldest(all: &mut Vec<Arc<Trace>>) {
+    let has_ended = |trace: &Arc<Trace>| Arc::strong_count(trace) == 1;
+    let mut excess = all.iter().filter(|trace| has_ended(trace)).count().saturating_sub(MAX_ENDED);
+    all.retain(|trace| {
+        let goes = excess > 0 && has_ended(trace);
+        excess -= usize::from(goes);
+        !goes
+    });
 }
 
 impl Trace {
@@ -171,7 +182,7 @@ impl Tracer {
 }
 
 fn excerpt(text: &str) -> String {
-    text.chars().take(MAX_TEXT).collect()
+    text[..text.floor_char_boundary(MAX_TEXT)].into()
 }
 
 #[cfg(test)]

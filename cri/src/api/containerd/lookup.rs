@@ -22,6 +22,7 @@ const SANDBOX_IMAGE: &str = "davit-shim";
 /// cAdvisor attends to no other new cgroup while it waits for an answer.
 const START_PATIENCE: Duration = Duration::from_secs(5);
 
+/// Blocks.
 pub fn container(node: &Node, id: &str) -> Result<Container> {
     if let Some(container) = node.containers.find(&parse::<'c'>(id)?)? {
         let spec: serde_json::Value = container.task.spec()?;

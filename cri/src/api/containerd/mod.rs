@@ -18,6 +18,7 @@ use tonic::{Request, Response, Status};
 
 use super::{Answer, reply};
 use crate::node::Node;
+use crate::task;
 
 pub fn route(node: &'static Node, request: hyper::Request<Body>) -> Answer {
     match request.uri().path() {
@@ -27,7 +28,8 @@ pub fn route(node: &'static Node, request: hyper::Request<Body>) -> Answer {
             })
         }),
         api::GET_CONTAINER => unary(request, async move |asked: api::GetContainerRequest| {
-            Ok(api::GetContainerResponse { container: Some(lookup::container(node, &asked.id)?) })
+            let container = task::blocking(move || lookup::container(node, &asked.id)).await?;
+            Ok(api::GetContainerResponse { container: Some(container) })
         }),
         api::GET_TASK => unary(request, async move |asked: api::GetTaskRequest| {
             let process = lookup::task(node, &asked.container_id).await?;

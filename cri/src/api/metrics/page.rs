@@ -61,6 +61,8 @@ impl Page {
         self.family("davit_log_messages_total", "counter", "Warnings and errors in the log.");
         self.sample("level=\"warn\"", &counts.warnings);
         self.sample("level=\"error\"", &counts.errors);
+        self.family("davit_log_messages_dropped_total", "counter", "Lines that the log has lost.");
+        self.sample("", &counts.dropped_log_lines);
     }
 
     fn objects(&mut self, node: &Node) {

@@ -41,7 +41,9 @@ impl NetworkSysctls {
             })?,
             None => value.into(),
         };
-        self.0.retain(|(known, _)| *known != path);
+        if [LOW_PORTS, PING_GROUPS].contains(&&*path) {
+            self.0.retain(|(known, _)| *known != path);
+        }
         self.0.push((path, value));
         Ok(true)
     }

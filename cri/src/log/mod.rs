@@ -2,8 +2,9 @@
 //!
 //! `tracing-subscriber` would add spans, which nothing here uses, and would let a newline through.
 
+mod sink;
+
 use std::fmt::{Debug, Write as _};
-use std::io::Write as _;
 use std::sync::Mutex;
 
 use davit_linux::clock;
@@ -13,6 +14,7 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber};
 
+use self::sink::Sink;
 use crate::task::lock;
 use crate::text::inert;
 
@@ -27,10 +29,20 @@ pub enum Format {
 
 static STYLE: Mutex<(Level, Format)> = Mutex::new((Level::INFO, Format::Text));
 
-/// Starts the log, or changes its level and format.
+static SINK: Sink = Sink::new();
+
+pub fn start() -> std::io::Result<()> {
+    let gap = |dropped: u64| {
+        let message = "dropped lines of this log, as standard error had stalled".into();
+        let format = lock(&STYLE).1;
+        Fields { message, others: vec![("lines", dropped.into())] }.into_line(Level::WARN, format)
+    };
+    std::thread::Builder::new().name("log".into()).spawn(move || SINK.drain(gap))?;
+    tracing::subscriber::set_global_default(Log).map_err(std::io::Error::other)
+}
+
 pub fn configure(level: Level, format: Format) {
     *lock(&STYLE) = (level, format);
-    let _already_set = tracing::subscriber::set_global_default(Log);
 }
 
 struct Log;
@@ -50,8 +62,7 @@ impl Subscriber for Log {
         event.record(&mut fields);
         crate::counts::count_log_line(level);
         let format = lock(&STYLE).1;
-        // One write, so that lines from different threads stay whole.
-        let _ = std::io::stderr().write_all(fields.into_line(level, format).as_bytes());
+        SINK.send(fields.into_line(level, format));
     }
 
     fn new_span(&self, _: &Attributes<'_>) -> Id {
