@@ -27,6 +27,8 @@ pub struct Options {
     /// The Unix socket that receives a pidfd of the process.
     pub pidfd_socket: Option<PathBuf>,
     pub pid_file: Option<PathBuf>,
+    /// The hidden `--log-pid`. Unlike a pid file, the log need not be in a directory.
+    pub log_pid: bool,
     /// How many descriptors after standard error the process inherits.
     pub preserve_fds: u32,
     pub detach: bool,
@@ -163,6 +165,9 @@ impl<'a> Launch<'a> {
         if let Some(path) = &self.options.pid_file {
             let written = davit_linux::file::replace(path, child.pid.to_string().as_bytes(), 0o644);
             written.with_context(|| format!("write the pid file {}", path.display()))?;
+        }
+        if self.options.log_pid {
+            log::started(child.pid)?;
         }
         let process = child.release()?;
         match (self.foreground, readiness) {

@@ -50,6 +50,16 @@ pub fn step(name: &'static str) {
     }
 }
 
+/// For `--log-pid`: notes, as JSON, the pid of the process that has been started.
+pub fn started(pid: i32) -> Result<()> {
+    let time = clock::rfc3339(clock::now());
+    let line = format!(
+        "{{\"level\":\"info\",\"msg\":\"started\",\"time\":\"{time}\",\"started\":{pid}}}\n"
+    );
+    let mut file = LOG.get().and_then(|log| log.file.as_ref()).context("--log-pid needs --log")?;
+    file.write_all(line.as_bytes()).context("log the pid")
+}
+
 pub fn warn(message: impl Display) {
     write("warning", &message.to_string());
 }

@@ -7,21 +7,23 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use davit_linux::cgroup::Cgroup;
-use davit_linux::process::Process;
+use davit_linux::error::describe;
 use davit_linux::signal::Signal;
+use davit_proto::shim::report::{MAX_WARNINGS, Report};
 use davit_proto::shim::session::Descriptors;
-use davit_proto::shim::{Exit, StartRequest, Status, Step, Streams};
+use davit_proto::shim::{Exit, StartRequest, Status, Streams};
+use rustix::io::Errno;
 use rustix::pty::OpenptFlags;
 use tokio::sync::{oneshot, watch};
 
-use crate::lock;
 use crate::log::{Log, Stream};
 use crate::oom::{Slice, Tally};
 use crate::output::{Output, pump};
-use crate::reaper::Child;
+use crate::reaper::{Child, Handle};
 use crate::runtime::Runtime;
+use crate::{lock, spare};
 
 /// How long output may go on once a container's processes have been killed. Only a pipe that was
 /// handed to some other process stays open so long.
@@ -43,12 +45,15 @@ pub struct Container {
     /// `None` while it is starting.
     status: watch::Sender<Option<Status>>,
     running: Mutex<Option<Running>>,
+    /// Whether the daemon has asked for SIGKILL.
+    killed: watch::Sender<bool>,
+    /// The runtime's warnings that the daemon has been told.
+    warned: Mutex<Vec<String>>,
 }
 
 /// What is held from a successful start to the exit.
 pub struct Running {
-    process: Option<Process>,
-    cgroup: Option<Cgroup>,
+    process: Handle,
     oom: Tally,
     pub stdin: Option<OwnedFd>,
     pub terminal: Option<OwnedFd>,
@@ -75,60 +80,78 @@ impl Pod {
     }
 
     /// Begins to start the container, unless that was done before.
-    pub fn start(self: &Arc<Self>, request: StartRequest) {
+    pub fn start(self: &Arc<Self>, request: StartRequest) -> Result<()> {
         let bundle = request.bundle.clone();
-        if self.find(&bundle).is_some() || Status::load(bundle.as_ref()).is_some() {
-            return;
+        if self.find(&bundle).is_some() || recorded(&bundle)?.is_some() {
+            return Ok(());
         }
         let container = Arc::new(Container {
             request,
             status: watch::Sender::new(None),
             running: Mutex::default(),
+            killed: watch::Sender::new(false),
+            warned: Mutex::default(),
         });
         lock(&self.containers).insert(bundle.clone(), container.clone());
         let pod = self.clone();
         tokio::spawn(async move {
-            let mut steps = Vec::new();
-            let lived = container.live(&pod, &mut steps).await;
-            let last = Status { steps, ..lived.unwrap_or_else(|error| never_started(&error)) };
+            let mut report = Report::default();
+            let lived = container.live(&pod, &mut report).await;
+            let last = lived.unwrap_or_else(|error| container.never_started(&error));
+            let last = Status { steps: report.steps, warnings: report.warnings, ..last };
             // If the file cannot be written, memory is the only place that holds the exit.
             if container.publish(last) {
                 lock(&pod.containers).remove(&bundle);
             }
         });
+        Ok(())
     }
 
-    fn tally(&self, request: &StartRequest) -> Tally {
+    fn tally(&self, request: &StartRequest) -> Result<Tally> {
         let cgroup = Path::new(&request.cgroup);
-        let slice = cgroup.parent().filter(|_| request.scope);
-        Tally::begin(
-            cgroup,
-            slice.and_then(|dir| self.slice.get_or_init(|| Slice::follow(dir)).clone()),
-        )
+        let slice = match (cgroup.parent().filter(|_| request.scope), self.slice.get()) {
+            (None, _) => None,
+            (Some(_), Some(followed)) => followed.clone(),
+            (Some(dir), None) => {
+                Slice::follow(dir).map(|new| self.slice.get_or_init(|| new))?.clone()
+            }
+        };
+        Ok(Tally::begin(cgroup, slice))
     }
 
     /// Resolves once every container's exit has been recorded.
     pub async fn all_exited(&self) {
         let bundles: Vec<_> = lock(&self.containers).keys().cloned().collect();
         for bundle in bundles {
-            self.status(&bundle, |status| status.exit.is_some()).await;
+            let _ = self.status(&bundle, |status| status.exit.is_some()).await;
         }
     }
 
     /// The container's status once it satisfies `wanted`, or `None` if it was never started.
-    pub async fn status(&self, bundle: &str, wanted: fn(&Status) -> bool) -> Option<Status> {
-        let Some(container) = self.find(bundle) else { return Status::load(bundle.as_ref()) };
+    pub async fn status(
+        &self,
+        bundle: &str,
+        wanted: fn(&Status) -> bool,
+    ) -> Result<Option<Status>> {
+        let Some(container) = self.find(bundle) else { return recorded(bundle) };
         let mut updates = container.status.subscribe();
-        let status =
-            updates.wait_for(|status| status.as_ref().is_some_and(wanted)).await.ok()?.clone()?;
+        let mut status =
+            updates.wait_for(|status| status.as_ref().is_some_and(wanted)).await?.clone();
         let dropped = container.while_running(|running| Ok(lock(&running.output).log.dropped));
-        Some(Status { dropped_log_bytes: dropped.unwrap_or(status.dropped_log_bytes), ..status })
+        if let (Some(status), Ok(dropped)) = (&mut status, dropped) {
+            status.dropped_log_bytes = dropped;
+        }
+        Ok(status)
     }
+}
+
+fn recorded(bundle: &str) -> Result<Option<Status>> {
+    spare::with(|| Status::read(bundle.as_ref())).context("read the container's status")
 }
 
 impl Container {
     /// Runs the container, and returns its final status.
-    async fn live(&self, pod: &Pod, steps: &mut Vec<Step>) -> Result<Status> {
+    async fn live(&self, pod: &Pod, report: &mut Report) -> Result<Status> {
         let request = &self.request;
         let path = Some(Path::new(&request.log_path)).filter(|_| !request.log_path.is_empty());
         let log = Log::open(path, request.max_log_line)?;
@@ -138,9 +161,9 @@ impl Container {
             stderr: true,
             terminal: request.terminal,
         };
-        let (started_at, oom) = (davit_linux::clock::now(), pod.tally(request));
+        let (started_at, oom) = (davit_linux::clock::now(), pod.tally(request)?);
         let (mut child, Descriptors { stdin, mut stdout, mut stderr, terminal }) =
-            pod.runtime.start(request, streams, steps).await?;
+            self.unless_killed(pod.runtime.start(request, streams, report)).await?;
         oom.kills();
 
         let output = Arc::new(Mutex::new(Output::new(log)));
@@ -151,20 +174,17 @@ impl Container {
             _waiting,
         });
         *lock(&self.running) = Some(Running {
-            process: child.process.take(),
-            cgroup: Cgroup::open(request.cgroup.as_ref()).ok(),
+            process: child.handle.clone(),
             oom,
-            _terminal_peer: terminal.as_ref().and_then(|master| {
-                let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-                rustix::pty::ioctl_tiocgptpeer(master, flags).ok()
-            }),
+            _terminal_peer: terminal.as_ref().map(open_peer).transpose()?.flatten(),
             stdin,
             terminal,
             output: output.clone(),
             unclaimed,
         });
-        let status = Status { pid: child.pid, started_at, ..Status::default() };
-        self.publish(Status { steps: steps.clone(), ..status.clone() });
+        let status = Status { pid: child.handle.pid, started_at, ..Status::default() };
+        let (steps, warnings) = (report.steps.clone(), self.news_among(report.warnings.clone()));
+        self.publish(Status { steps, warnings, ..status.clone() });
         let _ = tokio::time::timeout(CLIENT, claimed).await;
 
         let mut copying = pin!(async {
@@ -186,20 +206,62 @@ impl Container {
         Ok(Status { exit: Some(exit), dropped_log_bytes: output.log.dropped, ..status })
     }
 
+    /// Does a part of the start, which SIGKILL ends.
+    async fn unless_killed<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.is_killed() => Err(anyhow!("the container was stopped while it was starting")),
+            done = work => done,
+        }
+    }
+
+    async fn is_killed(&self) {
+        let _ = self.killed.subscribe().wait_for(|killed| *killed).await;
+    }
+
     async fn wait_for_exit(&self, child: &mut Child) -> Exit {
         let exit = child.exit().await;
         let running = lock(&self.running).take();
-        let oom_killed = running.as_ref().is_some_and(|running| running.oom.explains(exit.code));
+        let oom_killed = running.is_some_and(|running| running.oom.explains(exit.code));
         // In a shared PID namespace the container's other processes outlive its first.
-        if let Some(cgroup) = running.and_then(|running| running.cgroup) {
-            let _ = cgroup.kill();
-        }
-        Exit { code: exit.code, finished_at: exit.time, oom_killed, start_error: String::new() }
+        Exit { code: exit.code, finished_at: exit.time, oom_killed, ..self.kill_the_rest() }
+    }
+
+    fn never_started(&self, error: &anyhow::Error) -> Status {
+        let (finished_at, start_error) = (davit_linux::clock::now(), describe(error));
+        let exit = Exit { code: 128, finished_at, start_error, ..self.kill_the_rest() };
+        Status { exit: Some(exit), ..Status::default() }
+    }
+
+    /// Kills what is left in its cgroup. The result holds only a warning, if that fails.
+    fn kill_the_rest(&self) -> Exit {
+        let killed = spare::with(|| Cgroup::kill_at(self.request.cgroup.as_ref()));
+        let failure = killed.context("cannot kill what is left of the container").err();
+        Exit { warnings: failure.iter().map(describe).collect(), ..Exit::default() }
+    }
+
+    /// Signals its first process, if that runs.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        self.killed.send_modify(|killed| *killed |= signal == Signal::KILL);
+        let Some(Running { process, oom, unclaimed, .. }) = &mut *lock(&self.running) else {
+            return Ok(());
+        };
+        *unclaimed = None;
+        process.signal(signal, || oom.note(signal))
+    }
+
+    /// Those warnings that have not been told before, since a probe would repeat them for ever.
+    pub fn news_among(&self, mut warnings: Vec<String>) -> Vec<String> {
+        let mut warned = lock(&self.warned);
+        warnings.retain(|warning| !warned.contains(warning));
+        warnings.truncate(2 * MAX_WARNINGS - warned.len());
+        warned.extend(warnings.iter().cloned());
+        warnings
     }
 
     /// Records the status and tells those who wait. Returns whether the file was written.
     fn publish(&self, status: Status) -> bool {
-        let saved = status.save(self.request.bundle.as_ref()).is_ok();
+        let saved = spare::with(|| status.save(self.request.bundle.as_ref())).is_ok();
         self.status.send_replace(Some(status));
         saved
     }
@@ -209,22 +271,13 @@ impl Container {
     }
 }
 
-impl Running {
-    pub fn signal(&mut self, signal: Signal) -> Result<()> {
-        self.unclaimed = None;
-        let process = self
-            .process
-            .as_ref()
-            .filter(|process| !process.has_exited())
-            .context("container not running")?;
-        self.oom.note(signal);
-        Ok(process.signal(signal)?)
+/// `None` if what a runtime has sent is no terminal's master.
+fn open_peer(master: &OwnedFd) -> Result<Option<OwnedFd>> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    match rustix::pty::ioctl_tiocgptpeer(master, flags) {
+        Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {
+            Err(error).context("open the terminal")
+        }
+        opened => Ok(opened.ok()),
     }
-}
-
-fn never_started(error: &anyhow::Error) -> Status {
-    let start_error = davit_linux::error::describe(error);
-    let exit =
-        Exit { code: 128, finished_at: davit_linux::clock::now(), oom_killed: false, start_error };
-    Status { exit: Some(exit), ..Status::default() }
 }

@@ -5,6 +5,7 @@
 //! ends it, once the pod's containers have gone, by killing its cgroup.
 
 mod container;
+mod family;
 mod log;
 mod oom;
 mod output;
@@ -12,6 +13,7 @@ mod reaper;
 mod runtime;
 mod service;
 mod session;
+mod spare;
 
 use std::os::unix::net::UnixListener;
 use std::process::ExitCode;
@@ -27,7 +29,7 @@ const ABOUT: &str =
     "davit-shim holds one pod's containers. `davit serve` starts it; it is not run by hand.";
 
 fn main() -> ExitCode {
-    // Otherwise the argument is the pod's id, which is there only to be seen in `ps`.
+    // Otherwise the first argument is the pod's id, which is there only to be seen in `ps`.
     match std::env::args_os().nth(1).unwrap_or("--help".into()).to_str() {
         Some("--version") => {
             println!(
@@ -61,6 +63,7 @@ fn serve() -> Result<()> {
         .max_io_events_per_tick(32)
         .build()?;
     executor.block_on(async {
+        spare::refill();
         let runtime = runtime::Runtime::new(own_runtime, host_network, reaper::Reaper::start()?);
         let pod = Arc::new(container::Pod::new(runtime));
         let _server = service::serve(UnixListener::from(control), &pod).await?;

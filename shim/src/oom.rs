@@ -11,13 +11,15 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use anyhow::{Context, Result};
 use davit_linux::cgroup;
+use davit_linux::error::found;
 use davit_linux::signal::Signal;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use tokio::net::unix::pipe;
 
-use crate::lock;
+use crate::{lock, spare};
 
 const EVENTS: &str = "memory.events";
 
@@ -42,7 +44,7 @@ impl Tally {
     /// Looks at the cgroup. Until its scope has been seen, a container could pass for one whose
     /// scope has gone.
     pub fn kills(&self) -> u64 {
-        let exact = kills_in(&self.cgroup);
+        let exact = spare::with(|| kills_in(&self.cgroup));
         let Some(mut slice) = self.slice.as_deref().map(lock) else { return exact.unwrap_or(0) };
         slice.account();
         let known = slice.containers.entry(self.cgroup.clone()).or_default();
@@ -84,25 +86,31 @@ pub struct Slice {
 impl Slice {
     /// Accounts for each kill as it happens, so that few scopes can have gone since the last.
     /// `None` without the memory controller.
-    pub fn follow(dir: &Path) -> Option<Arc<Mutex<Self>>> {
-        let events = File::open(dir.join(EVENTS)).ok()?;
+    pub fn follow(dir: &Path) -> Result<Option<Arc<Mutex<Self>>>> {
+        // The file is always readable, and tokio hears of that afresh at each change.
+        let open = || pipe::Receiver::from_owned_fd_unchecked(File::open(dir.join(EVENTS))?.into());
+        let changes =
+            found(open()).with_context(|| format!("follow {}/{EVENTS}", dir.display()))?;
+        let Some(changes) = changes else { return Ok(None) };
         let (scopes, containers) = Default::default();
         let slice =
             Arc::new(Mutex::new(Self { dir: dir.into(), accounted: 0, scopes, containers }));
         let own = slice.clone();
         tokio::spawn(async move {
-            // The file is always readable, and tokio hears of that afresh at each change.
-            let changes = pipe::Receiver::from_owned_fd_unchecked(events.into());
-            let Ok(changes) = changes else { return };
             while changes.readable().await.is_ok() {
                 let _ = changes.try_io(|| Err::<(), _>(io::ErrorKind::WouldBlock.into()));
                 lock(&own).account();
             }
         });
-        Some(slice)
+        Ok(Some(slice))
     }
 
+    /// A file that could not be opened would pass for a scope that has gone.
     fn account(&mut self) {
+        spare::with(|| self.account_for_new_kills());
+    }
+
+    fn account_for_new_kills(&mut self) {
         let Some(mut total) = kills_in(&self.dir).filter(|total| *total > self.accounted) else {
             return;
         };

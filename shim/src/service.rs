@@ -7,11 +7,12 @@ use anyhow::{Context, Result};
 use davit_linux::signal::Signal;
 use davit_proto::shim::{SERVICE, START_IN_SCOPE, SignalRequest, StartRequest, Status, Target};
 use prost::Message;
+use ttrpc::asynchronous::transport::Listener;
 use ttrpc::asynchronous::{MethodHandler, Server, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response, get_status};
 
 use crate::container::Pod;
-use crate::lock;
+use crate::{lock, spare};
 
 const METHODS: [&str; 6] = ["Start", START_IN_SCOPE, "State", "Wait", "Signal", "ReopenLog"];
 
@@ -20,8 +21,12 @@ pub async fn serve(listener: UnixListener, pod: &Arc<Pod>) -> Result<Server> {
     let methods = METHODS.map(|name| (name.to_owned(), Box::new(Handler(pod.clone())) as _));
     let service = Service { methods: methods.into(), streams: Default::default() };
     let listener = tokio::net::UnixListener::from_std(listener)?;
+    // The crate's own loop would spin while there are no descriptors.
+    let connections = futures_util::stream::unfold(listener, |listener| async {
+        Some((Ok(spare::accept(&listener).await), listener))
+    });
     let mut server = Server::new()
-        .add_listener(listener.into())
+        .add_listener(Listener::new(connections))
         .register_service([(SERVICE.to_owned(), service)].into());
     server.start().await?;
     Ok(server)
@@ -56,20 +61,17 @@ async fn call(pod: &Arc<Pod>, method: &str, payload: &[u8]) -> Result<Option<Vec
         "Start" | START_IN_SCOPE => {
             let request = StartRequest::decode(payload)?;
             let bundle = request.bundle.clone();
-            pod.start(request);
-            encoded(pod.status(&bundle, |_| true).await)
+            pod.start(request)?;
+            encoded(pod.status(&bundle, |_| true).await?)
         }
-        "State" => encoded(pod.status(&Target::decode(payload)?.bundle, |_| true).await),
+        "State" => encoded(pod.status(&Target::decode(payload)?.bundle, |_| true).await?),
         "Wait" => encoded(
-            pod.status(&Target::decode(payload)?.bundle, |status| status.exit.is_some()).await,
+            pod.status(&Target::decode(payload)?.bundle, |status| status.exit.is_some()).await?,
         ),
         "Signal" => {
             let request = SignalRequest::decode(payload)?;
             let signal = Signal::from_number(request.signal).context("no such signal")?;
-            if let Some(container) = pod.find(&request.bundle) {
-                // It fails only for a process that has exited, which is what the caller wants.
-                let _ = container.while_running(|running| running.signal(signal));
-            }
+            pod.find(&request.bundle).map(|container| container.signal(signal)).transpose()?;
             done
         }
         "ReopenLog" => {

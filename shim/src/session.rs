@@ -5,12 +5,12 @@ use std::convert::Infallible;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use davit_proto::shim::report::Report;
 use davit_proto::shim::session::{self, Descriptors};
 use davit_proto::shim::session_event::Event;
 use davit_proto::shim::{Exec, SessionEvent, SessionRequest, Streams};
 use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
-use rustix::process::{Pid, Signal};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 use tokio::net::{UnixListener, UnixStream};
@@ -18,9 +18,9 @@ use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 
 use crate::container::{Container, Pod};
-use crate::lock;
 use crate::log::{Log, Stream};
 use crate::output::{Chunk, Output, pump};
+use crate::{lock, spare};
 
 pub async fn serve(
     listener: std::os::unix::net::UnixListener,
@@ -29,20 +29,15 @@ pub async fn serve(
     listener.set_nonblocking(true)?;
     let listener = UnixListener::from_std(listener)?;
     loop {
-        let Ok((mut connection, _)) = listener.accept().await else {
-            // Out of descriptors or memory. Exiting would abandon the pod, and no event says when
-            // there will be more.
-            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
-            continue;
-        };
-        let pod = pod.clone();
+        let (mut connection, pod) = (spare::accept(&listener).await, pod.clone());
         tokio::spawn(async move {
-            let mut outputs = [None, None];
-            let event = match run(&pod, &mut connection, &mut outputs).await {
+            let mut left = Left::default();
+            let event = Some(match run(&pod, &mut connection, &mut left).await {
                 Ok(code) => Event::Exited(code),
                 Err(error) => Event::Failed(davit_linux::error::describe(&error)),
-            };
-            let _ = session::send(&mut connection, &SessionEvent { event: Some(event) }).await;
+            });
+            let Left { warnings, outputs } = left;
+            let _ = session::send(&mut connection, &SessionEvent { event, warnings }).await;
             if outputs.iter().any(Option::is_some) {
                 hangup(&mut connection).await;
                 drop((connection, pod));
@@ -53,16 +48,27 @@ pub async fn serve(
     }
 }
 
-/// Our copies of the pipes of an exec that has exited. Its children may still write to them, and
-/// would be killed for it if nobody read.
-type Outputs = [Option<OwnedFd>; 2];
+/// What a session leaves, however it ends.
+#[derive(Default)]
+struct Left {
+    warnings: Vec<String>,
+    /// Our copies of the pipes of an exec that has exited. Its children may still write to them,
+    /// and would be killed for it if nobody read.
+    outputs: [Option<OwnedFd>; 2],
+}
 
-async fn run(pod: &Pod, connection: &mut UnixStream, outputs: &mut Outputs) -> Result<i32> {
-    let (request, _) = session::receive::<SessionRequest>(connection).await?;
+async fn run(pod: &Pod, connection: &mut UnixStream, left: &mut Left) -> Result<i32> {
+    let (request, mut fds) =
+        session::receive::<SessionRequest>(connection).await.context("read the request")?;
+    if request.new_runtime {
+        let offered = fds.pop().context("no runtime came with the request")?;
+        left.warnings.extend(pod.runtime.replace_own(offered).await?);
+        return Ok(0);
+    }
     let container = pod.find(&request.bundle).context("container not running")?;
     let streams = request.streams.unwrap_or_default();
     match request.exec {
-        Some(command) => exec(pod, &container, command, streams, connection, outputs).await,
+        Some(command) => exec(pod, &container, command, streams, connection, left).await,
         None => attach(&container, streams, connection).await.map(|()| 0),
     }
 }
@@ -78,31 +84,39 @@ async fn exec(
     command: Exec,
     streams: Streams,
     connection: &mut UnixStream,
-    outputs: &mut Outputs,
+    left: &mut Left,
 ) -> Result<i32> {
     container.while_running(|_| Ok(()))?;
     let Exec { process, kill_on_hangup, spare_children } = command;
-    let (mut child, descriptors) = pod.runtime.exec(&container.request, &process, streams).await?;
-    drop(process);
-    let copies = [&descriptors.stdout, &descriptors.stderr]
-        .map(|pipe| pipe.as_ref().filter(|_| spare_children)?.try_clone().ok());
-    // If the daemon has gone, that shows as a hangup below.
-    let _ = descriptors.send(connection).await;
+    // Until the client has its streams, returning kills whatever has been started.
+    let mut report = Report::default();
+    let started = tokio::select! {
+        biased;
+        () = hangup(connection) => Err(anyhow!("the client hung up while the command was starting")),
+        started = pod.runtime.exec(&container.request, process, streams, &mut report) => started,
+    };
+    left.warnings = container.news_among(report.warnings);
+    let (mut child, descriptors) = started?;
+    descriptors.send(connection).await.context("hand over the command's streams")?;
+    let outputs = outputs_of(descriptors).map(|pipe| pipe.filter(|_| spare_children));
     tokio::select! {
         biased;
         exit = child.exit() => {
-            *outputs = copies;
+            left.outputs = outputs;
             return Ok(exit.code);
         }
         () = hangup(connection) => {}
     }
-    anyhow::ensure!(kill_on_hangup, "the client hung up");
-    // The process is not yet reaped, so its pid still names the group that it leads.
-    if let Some(pid) = Pid::from_raw(child.pid) {
-        let _ = rustix::process::kill_process_group(pid, Signal::KILL);
-        let _ = rustix::process::kill_process(pid, Signal::KILL);
+    if !kill_on_hangup {
+        child.release();
+        bail!("the client hung up");
     }
-    Ok(child.exit().await.code)
+    Ok(child.kill().await.context("the command was killed, but does not die")?.code)
+}
+
+/// Closes the rest: while we hold a process's input, the client cannot end it.
+fn outputs_of(descriptors: Descriptors) -> [Option<OwnedFd>; 2] {
+    [descriptors.stdout, descriptors.stderr]
 }
 
 async fn discard(pipe: Option<OwnedFd>) {
@@ -134,6 +148,7 @@ async fn attach(
         Ok((Descriptors { stdin, stdout, stderr, terminal: copy(&running.terminal)? }, chunks))
     })?;
     descriptors.send(connection).await?;
+    drop(descriptors);
     tokio::select! {
         result = relay(chunks, [to_stdout, to_stderr]) => result,
         () = hangup(connection) => Ok(()),

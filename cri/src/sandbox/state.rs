@@ -96,7 +96,7 @@ impl State {
             return Self::Created;
         };
         let run = Run { started_at, dropped_log_bytes, pid };
-        let Some(shim::Exit { code, finished_at, oom_killed, start_error }) = exit else {
+        let Some(shim::Exit { code, finished_at, oom_killed, start_error, .. }) = exit else {
             return Self::Running(run);
         };
         let cause = match (lost.is_empty(), start_error.is_empty(), oom_killed) {

@@ -1,5 +1,6 @@
 //! The shim's protocol, generated from `shim.proto`, and the names that both sides agree on.
 
+pub mod report;
 pub mod session;
 
 use std::path::Path;
@@ -37,9 +38,15 @@ pub const HOST_NETWORK_FD: i32 = 6;
 const STATUS_FILE: &str = "status";
 
 impl Status {
-    /// What the shim last recorded in a bundle.
+    /// What the shim last recorded in a bundle, or `None` if it has recorded nothing.
+    pub fn read(bundle: &Path) -> std::io::Result<Option<Self>> {
+        let bytes = davit_linux::error::found(std::fs::read(bundle.join(STATUS_FILE)))?;
+        Ok(bytes.map(|bytes| Self::decode(bytes.as_slice())).transpose()?)
+    }
+
+    /// As [`Self::read`], for a caller that will ask the shim if it learns nothing here.
     pub fn load(bundle: &Path) -> Option<Self> {
-        Self::decode(std::fs::read(bundle.join(STATUS_FILE)).ok()?.as_slice()).ok()
+        Self::read(bundle).ok()?
     }
 
     /// Records it, for a daemon that is not there to hear it.
@@ -62,10 +69,11 @@ mod tests {
     /// Shims of this version will run under later daemons, so these bytes keep their meaning.
     #[test]
     fn version_1_has_these_bytes() {
-        let exit = Exit { code: 3, finished_at: 4, oom_killed: true, start_error: "e".into() };
+        let (start_error, warnings) = ("e".into(), Vec::new());
+        let exit = Some(Exit { code: 3, finished_at: 4, oom_killed: true, start_error, warnings });
         let steps = vec![Step { name: "s".into(), began_at: 6 }];
         let status =
-            Status { pid: 1, started_at: 2, exit: Some(exit), dropped_log_bytes: 5, steps };
+            Status { pid: 1, started_at: 2, exit, dropped_log_bytes: 5, steps, warnings: vec![] };
         assert_eq!(
             status.encode_to_vec(),
             b"\x08\x01\x10\x02\x1a\x09\x08\x03\x10\x04\x18\x01\x22\x01e\x20\x05\x2a\x05\x0a\x01s\x10\x06"
@@ -97,13 +105,13 @@ mod tests {
 
         let streams = Some(Streams { stdin: true, stdout: false, stderr: true, terminal: true });
         let exec = Some(Exec { process: b"p".into(), kill_on_hangup: true, spare_children: false });
-        let session = SessionRequest { bundle: "b".into(), streams, exec };
+        let session = SessionRequest { bundle: "b".into(), streams, exec, new_runtime: false };
         assert_eq!(
             session.encode_to_vec(),
             b"\x0a\x01b\x12\x06\x08\x01\x18\x01\x20\x01\x1a\x05\x0a\x01p\x10\x01"
         );
         assert_eq!(
-            SessionEvent { event: Some(session_event::Event::Exited(7)) }.encode_to_vec(),
+            SessionEvent::from(session_event::Event::Exited(7)).encode_to_vec(),
             b"\x10\x07"
         );
     }

@@ -1,7 +1,7 @@
 //! The framing of sessions: messages behind their length, with descriptors alongside.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use davit_linux::socket;
 use prost::Message;
@@ -12,7 +12,7 @@ use super::session_event::Event;
 use super::{SessionEvent, Streams};
 
 /// The longest message. An exec carries its command and environment.
-const MAX_MESSAGE: usize = 16 << 20;
+pub const MAX_MESSAGE: usize = 16 << 20;
 
 /// The client's ends of a process's streams.
 #[derive(Debug, Default)]
@@ -29,40 +29,51 @@ pub struct Descriptors {
 
 impl Descriptors {
     /// Matches what came with an `opened` event to its streams.
-    pub fn received(streams: Streams, fds: Vec<OwnedFd>) -> Self {
+    pub fn received(streams: Streams, fds: Vec<OwnedFd>) -> io::Result<Self> {
+        let sent = [streams.stdin, streams.stdout, streams.stderr, streams.terminal];
+        let (expected, came) = (sent.iter().filter(|sent| **sent).count(), fds.len());
+        if came != expected {
+            return Err(io::Error::other(format!(
+                "{came} descriptors came for {expected} streams"
+            )));
+        }
         let mut fds = fds.into_iter();
         let [stdin, stdout, stderr, terminal] =
-            [streams.stdin, streams.stdout, streams.stderr, streams.terminal]
-                .map(|sent| if sent { fds.next() } else { None });
-        Self { stdin, stdout, stderr, terminal }
+            sent.map(|sent| if sent { fds.next() } else { None });
+        Ok(Self { stdin, stdout, stderr, terminal })
     }
 
-    /// Hands them over in an `opened` event.
-    pub async fn send(self, stream: &mut UnixStream) -> io::Result<()> {
-        let all = [self.stdin, self.stdout, self.stderr, self.terminal];
-        let [stdin, stdout, stderr, terminal] = all.each_ref().map(Option::is_some);
-        let event = SessionEvent {
-            event: Some(Event::Opened(Streams { stdin, stdout, stderr, terminal })),
-        };
-        send_with(stream, &event, all.into_iter().flatten().collect()).await
+    /// Sends copies of them in an `opened` event.
+    pub async fn send(&self, stream: &mut UnixStream) -> io::Result<()> {
+        let all = [&self.stdin, &self.stdout, &self.stderr, &self.terminal];
+        let [stdin, stdout, stderr, terminal] = all.map(Option::is_some);
+        let event = SessionEvent::from(Event::Opened(Streams { stdin, stdout, stderr, terminal }));
+        let fds: Vec<_> = all.into_iter().flatten().map(AsFd::as_fd).collect();
+        send_with(stream, &event, &fds).await
+    }
+}
+
+impl From<Event> for SessionEvent {
+    fn from(event: Event) -> Self {
+        Self { event: Some(event), warnings: Vec::new() }
     }
 }
 
 /// Sends one message.
 pub async fn send(stream: &mut UnixStream, message: &impl Message) -> io::Result<()> {
-    send_with(stream, message, Vec::new()).await
+    send_with(stream, message, &[]).await
 }
 
-async fn send_with(
+/// Sends one message, and descriptors with it.
+pub async fn send_with(
     stream: &mut UnixStream,
     message: &impl Message,
-    fds: Vec<OwnedFd>,
+    fds: &[BorrowedFd<'_>],
 ) -> io::Result<()> {
     let mut frame =
         u32::try_from(message.encoded_len()).map_err(io::Error::other)?.to_be_bytes().to_vec();
     message.encode(&mut frame)?;
-    let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-    let sent = stream.async_io(Interest::WRITABLE, || socket::send(&*stream, &frame, &fds)).await?;
+    let sent = stream.async_io(Interest::WRITABLE, || socket::send(&*stream, &frame, fds)).await?;
     stream.write_all(&frame[sent..]).await
 }
 

@@ -172,7 +172,11 @@ impl Cgroup {
         while let Some(path) = pending.pop() {
             let Some(cgroup) = found(Self::open(&path))? else { continue };
             // A threaded cgroup cannot be read; its processes are listed by its parent.
-            let procs = cgroup.read("cgroup.procs").unwrap_or_default();
+            let procs =
+                cgroup.read("cgroup.procs").or_else(|error| match error.raw_os_error() {
+                    Some(libc::EOPNOTSUPP | libc::ENOENT | libc::ENODEV) => Ok(String::new()),
+                    _ => Err(error),
+                })?;
             pids.extend(procs.lines().filter_map(|line| line.parse::<i32>().ok()));
             pending.extend(children(&cgroup.dir)?.iter().map(|child| path.join(child)));
         }
@@ -184,6 +188,13 @@ impl Cgroup {
     /// Having been removed meanwhile is fine.
     pub fn kill(&self) -> Result<()> {
         unless_removed(self.write("cgroup.kill", "1"))
+    }
+
+    /// As [`Self::kill`], given a [`Tree::path`]. Having no such cgroup is fine.
+    pub fn kill_at(path: &Path) -> Result<()> {
+        let cgroup =
+            Self::open(path).with_context(|| format!("open the cgroup {}", path.display()));
+        unless_removed(cgroup.and_then(|cgroup| cgroup.kill()))
     }
 
     /// Kills its processes, waits for them to go, and removes it with all beneath it.

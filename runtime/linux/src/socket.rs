@@ -55,7 +55,7 @@ pub fn send(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Resu
     Ok(rustix::io::retry_on_intr(send)?)
 }
 
-/// Receives bytes, and the descriptors that came with them.
+/// Receives bytes, and the descriptors that came with them. It fails unless all of those arrive.
 pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -67,6 +67,10 @@ pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Vec<O
         if let RecvAncillaryMessage::ScmRights(rights) = item {
             fds.extend(rights);
         }
+    }
+    // The kernel drops those for which we have no room, and gives no other sign of it.
+    if message.flags.contains(net::ReturnFlags::CTRUNC) && fds.len() < MAX_FDS {
+        return Err(rustix::io::Errno::MFILE.into());
     }
     Ok((message.bytes, fds))
 }

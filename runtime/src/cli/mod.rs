@@ -17,6 +17,13 @@ use crate::state::{Container, OCI_VERSION};
 use crate::{launch, log, rootless, service};
 use args::{Args, HelpWanted};
 
+/// The version of all that a pod's shim relies on: the command line, the log, and the containers'
+/// state under `--root`. A shim takes a new runtime unless this has fallen, so a runtime must serve
+/// every earlier version. Raise it when an earlier runtime could not take over from this one.
+///
+/// Version 2 has `--log-pid`, and the hidden command `interface`, which prints this.
+pub const INTERFACE: u32 = 2;
+
 /// The flags before the command.
 pub struct Global {
     pub root: PathBuf,
@@ -121,6 +128,7 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
         "features" => plain(args).and_then(|()| features::features()),
         "pod" => pod::pod(&pod_options(args)?),
         "become" => plain(args).and_then(|()| host::become_program(&args.words)),
+        "interface" => plain(args).and_then(|()| print(INTERFACE)),
         "reaper" => reaper::reaper(),
         "checkpoint" | "restore" => {
             args.flags(|_, _| Ok(true))?;
@@ -145,6 +153,7 @@ fn launch_flag(options: &mut launch::Options, flag: &str, args: &mut Args) -> Re
         "--console-socket" => options.console_socket = optional(args.path()?),
         "--pidfd-socket" => options.pidfd_socket = optional(args.path()?),
         "--pid-file" => options.pid_file = optional(args.path()?),
+        "--log-pid" => options.log_pid = args.switch()?,
         "--preserve-fds" => options.preserve_fds = args.value()?,
         _ => return Ok(false),
     }

@@ -16,6 +16,7 @@ use davit_linux::spawn::{c_strings, own_environment};
 use nix::sched::CloneFlags;
 
 use crate::channel::{Channel, Request};
+use crate::cli::INTERFACE;
 use crate::fork::{Child, Joins};
 use crate::netlink::Netlink;
 use crate::plan::namespaces::{IdMaps, KINDS};
@@ -36,6 +37,7 @@ pub struct Options {
     pub cgroup: Option<PathBuf>,
     /// The keeper's path and arguments. It runs on the host, but in the pod's network namespace,
     /// and inherits our descriptors from 2 on. The reaper lives as long as it keeps descriptor 0 open.
+    /// It gets one more argument, which tells it the version of our interface.
     pub keeper: Vec<OsString>,
 }
 
@@ -144,9 +146,11 @@ fn pin(pid: i32, options: &Options) -> Result<()> {
 }
 
 fn start_keeper(options: &Options, cgroup: Option<&Cgroup>, lifeline: &OwnedFd) -> Result<Child> {
-    let args = c_strings(&options.keeper)?;
+    ensure!(!options.keeper.is_empty(), "no program was given");
+    let interface = format!("--runtime-interface={INTERFACE}").into();
+    let args = c_strings(&[&options.keeper[..], &[interface]].concat())?;
     let env = c_strings(&own_environment())?;
-    let program = args.first().context("no program was given")?;
+    let program = &args[0];
     let network = options.pins.iter().find(|(kind, _)| *kind == CloneFlags::CLONE_NEWNET);
     let keeper =
         Child::start(&Joins::default(), CloneFlags::CLONE_PARENT, cgroup.map(AsFd::as_fd), |_| {

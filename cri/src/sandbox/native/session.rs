@@ -1,6 +1,7 @@
 //! Exec and attach. The shim hands over the streams' descriptors, and later the exit code.
 
 use std::io;
+use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -81,7 +82,12 @@ impl Task {
         let streams = davit_proto::shim::Streams { stdin, stdout, stderr, terminal };
         session::send(
             &mut connection,
-            &SessionRequest { bundle: text(&self.bundle), streams: Some(streams), exec },
+            &SessionRequest {
+                bundle: text(&self.bundle),
+                streams: Some(streams),
+                exec,
+                new_runtime: false,
+            },
         )
         .await?;
         Ok(connection)
@@ -89,8 +95,12 @@ impl Task {
 }
 
 async fn next_event(connection: &mut UnixStream) -> Result<(Event, Vec<OwnedFd>)> {
-    let (event, fds) =
-        session::receive::<SessionEvent>(connection).await.context("the pod's shim hung up")?;
+    let (event, fds) = match session::receive::<SessionEvent>(connection).await {
+        Err(error) if matches!(error.kind(), UnexpectedEof | ConnectionReset) => {
+            return Err(error).context("the pod's shim hung up");
+        }
+        received => received.context("hear from the pod's shim")?,
+    };
     match event.event.context("the pod's shim sent an unknown event")? {
         Event::Failed(message) => bail!(message),
         event => Ok((event, fds)),
@@ -106,7 +116,7 @@ pub(super) async fn join(
     let (Event::Opened(streams), fds) = next_event(&mut connection).await? else {
         bail!("the session ended before it began")
     };
-    let Descriptors { stdin, stdout, stderr, terminal } = Descriptors::received(streams, fds);
+    let Descriptors { stdin, stdout, stderr, terminal } = Descriptors::received(streams, fds)?;
     // The shim takes over the output at the hangup, so that must wait until we have done with it.
     let session = Arc::new(connection.as_fd().try_clone_to_owned()?);
     let exit = async move {

@@ -178,8 +178,10 @@ impl Task {
     }
 
     /// Kills all its processes without the shim, which may be dead, frozen or still starting it.
-    pub fn kill_all(&self) {
-        self.cgroup.as_ref().and_then(|path| Cgroup::open(path).ok()).map(|cgroup| cgroup.kill());
+    pub async fn kill_all(&self) {
+        let Some(cgroup) = self.cgroup.clone() else { return };
+        let killed = task::blocking(move || Cgroup::kill_at(&cgroup)).await;
+        report(&self.id, "kill the container's cgroup", killed);
     }
 
     pub async fn reopen_log(&self) -> Result<()> {

@@ -1,0 +1,200 @@
+//! Calling the OCI runtime, through runc's command line, with the new process's streams set up.
+//!
+//! Any runtime but ours gets the command lines that containerd's shim would give it. Wrappers look
+//! for them: NVIDIA's edits the bundle when it sees `create`, and passes all else on.
+//!
+//! A call that fails or is dropped leaves no process: the runtime, its hooks and what it was
+//! starting are all killed.
+
+mod files;
+mod own;
+mod streams;
+
+use std::ffi::OsString;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result, anyhow};
+use davit_linux::spawn::{Spawn, own_environment};
+use davit_proto::shim::report::Report;
+use davit_proto::shim::session::Descriptors;
+use davit_proto::shim::{StartRequest, Streams};
+
+use self::files::{Files, path_for_others};
+use self::own::Own;
+use self::streams::{Console, last_words, pipes};
+use crate::reaper::{Child, Reaper, Watch};
+
+pub struct Runtime {
+    own: Own,
+    /// Where runtimes run, so that their hooks see the host's interfaces. `None` if we are there.
+    host_network: Option<OwnedFd>,
+    reaper: Reaper,
+    calls: AtomicU64,
+}
+
+/// One start or exec. However it ends, `report` gets what the runtime has logged.
+struct Launch<'a> {
+    container: &'a StartRequest,
+    files: Files,
+    report: &'a mut Report,
+    /// Until the new process has been claimed.
+    watch: Option<Watch>,
+}
+
+impl Drop for Launch<'_> {
+    fn drop(&mut self) {
+        // A runtime that was given up on may have just finished, and left us the process.
+        if let Some((watch, Ok(pid))) =
+            self.watch.take().map(|watch| (watch, self.files.read_pid()))
+        {
+            watch.kill_unclaimed(pid);
+        }
+        *self.report = self.files.report();
+    }
+}
+
+impl Runtime {
+    pub fn new(own: OwnedFd, host_network: Option<OwnedFd>, reaper: Reaper) -> Self {
+        Self { own: Own::inherited(own), host_network, reaper, calls: AtomicU64::new(0) }
+    }
+
+    /// See [`Own::replace`].
+    pub async fn replace_own(&self, offered: OwnedFd) -> Result<Option<String>> {
+        self.own.replace(offered, &self.reaper).await
+    }
+
+    /// Starts the container's first process. By the time this returns the runtime has exited, and
+    /// the process is our child.
+    pub async fn start(
+        &self,
+        container: &StartRequest,
+        streams: Streams,
+        report: &mut Report,
+    ) -> Result<(Child, Descriptors)> {
+        let (mut launch, bundle) = (self.prepare(container, report)?, &*container.bundle);
+        if container.runtime.is_empty() {
+            let run = ["--debug", "run", "--bundle", bundle, "--detach"];
+            return self.launch(&mut launch, &run, streams).await;
+        }
+
+        launch.files.log = Path::new(bundle).join("log.json");
+        launch.files.pid = Some(Path::new(bundle).join("init.pid"));
+        let created = self.launch(&mut launch, &["create", "--bundle", bundle], streams).await?;
+        let (theirs, ours) = pipes(Streams { stderr: true, ..Streams::default() })?;
+        if let Err(error) = self.call(&launch, vec!["start".into()], theirs, &ours).await {
+            created.0.kill().await;
+            return Err(error);
+        }
+        Ok(created)
+    }
+
+    /// As [`Self::start`], for a further process, given as JSON.
+    pub async fn exec(
+        &self,
+        container: &StartRequest,
+        process: Vec<u8>,
+        streams: Streams,
+        report: &mut Report,
+    ) -> Result<(Child, Descriptors)> {
+        let mut launch = self.prepare(container, report)?;
+        let path = launch.files.write_process(&process)?;
+        drop(process);
+        let exec = ["exec", "--process", &path.to_string_lossy(), "--detach"];
+        self.launch(&mut launch, &exec, streams).await
+    }
+
+    fn prepare<'a>(
+        &self,
+        container: &'a StartRequest,
+        report: &'a mut Report,
+    ) -> Result<Launch<'a>> {
+        let call = self.calls.fetch_add(1, Ordering::Relaxed);
+        let scratch = Path::new(&container.bundle).join(format!("call-{call}"));
+        let files = if container.runtime.is_empty() && self.own.logs_pids() {
+            Files::in_memory(scratch)?
+        } else {
+            Files::in_bundle(scratch)
+        };
+        Ok(Launch { container, files, report, watch: None })
+    }
+
+    /// Runs a command that leaves a process behind.
+    async fn launch(
+        &self,
+        launch: &mut Launch<'_>,
+        command: &[&str],
+        streams: Streams,
+    ) -> Result<(Child, Descriptors)> {
+        let console =
+            streams.terminal.then(|| Console::listen(&launch.files.console())).transpose()?;
+        let mut command: Vec<OsString> = command.iter().map(Into::into).collect();
+        match &launch.files.pid {
+            Some(path) => command.extend(["--pid-file".into(), path.into()]),
+            None => command.push("--log-pid".into()),
+        }
+        if let Some(console) = &console {
+            command.extend(["--console-socket".into(), console.address.clone().into()]);
+        }
+
+        let (theirs, ours) = pipes(if streams.terminal { Streams::default() } else { streams })?;
+        launch.watch = Some(self.reaper.watch());
+        self.call(launch, command, theirs, &ours).await?;
+        let watch = launch.watch.take().context("the process was claimed twice")?;
+        let child = watch.claim(launch.files.read_pid()?)?;
+        Ok((child, console.map_or(Ok(ours), |console| console.accept(streams))?))
+    }
+
+    /// Runs the runtime to its end, on `streams`, of which `ours` are the other ends.
+    async fn call(
+        &self,
+        Launch { container, files, .. }: &Launch<'_>,
+        command: Vec<OsString>,
+        streams: [OwnedFd; 3],
+        ours: &Descriptors,
+    ) -> Result<()> {
+        let name = Some(&*container.runtime).filter(|name| !name.is_empty()).unwrap_or(own::NAME);
+        let (program, mut args) = self.command_line(container, &files.log);
+        args.extend(command.into_iter().chain([container.id.clone().into()]));
+        let (watch, env) = (self.reaper.watch(), own_environment());
+        let fds = streams.each_ref().map(AsFd::as_fd);
+        let spawned = Spawn { program: &program, args: &args, env: &env, fds: &fds }.start();
+        drop((streams, args, env));
+        let code = watch.claim(spawned.with_context(|| format!("run {name}"))?)?.exit().await.code;
+        if code == 0 {
+            return Ok(());
+        }
+        if let Some(logged) = files.report().error {
+            return Err(anyhow!(logged));
+        }
+        let exited = format!("{name} exited with code {code}");
+        Err(match (ours.stderr.as_ref().and_then(last_words), files.check_space()) {
+            (Some(words), _) => anyhow!("{exited}: {words}"),
+            (None, Err(error)) => error.context(format!("{exited}, and could not log why")),
+            (None, Ok(())) => anyhow!(exited),
+        })
+    }
+
+    /// The program, and its arguments up to the command.
+    ///
+    /// We never enter the host's network ourselves, even for an instant: monitoring reads the pod's
+    /// counters through our pid. Our own runtime enters it, and may then become another.
+    fn command_line(&self, container: &StartRequest, log: &Path) -> (PathBuf, Vec<OsString>) {
+        let log: [OsString; 4] = ["--log".into(), log.into(), "--log-format".into(), "json".into()];
+        let (mut program, mut args) = (self.own.path(), vec![own::NAME.into()]);
+        if let Some(network) = &self.host_network {
+            args.extend(["--network".into(), path_for_others(network).into()]);
+        }
+        match (&*container.runtime, &self.host_network) {
+            ("", _) => {}
+            (other, None) => (program, args) = (other.into(), vec![other.into()]),
+            (other, Some(_)) => {
+                args.extend(log.iter().cloned().chain(["become".into(), other.into()]))
+            }
+        }
+        args.extend(["--root".into(), container.runtime_root.clone().into()]);
+        args.extend(log.into_iter().chain(container.scope.then(|| "--systemd-cgroup".into())));
+        (program, args)
+    }
+}
