@@ -18,16 +18,15 @@ use rustix::io::Errno;
 use rustix::pty::OpenptFlags;
 use tokio::sync::{oneshot, watch};
 
-use crate::log::{Log, Stream};
+use crate::log::Log;
 use crate::oom::{Slice, Tally};
-use crate::output::{Output, pump};
+use crate::output::{Output, Sources};
 use crate::reaper::{Child, Handle};
 use crate::runtime::Runtime;
 use crate::{lock, spare};
 
-/// How long output may go on once a container's processes have been killed. Only a pipe that was
-/// handed to some other process stays open so long.
-const DRAIN: Duration = Duration::from_secs(2);
+/// How long a log may take to reopen. The daemon waits a little longer, and so hears why it failed.
+const REOPEN: Duration = Duration::from_secs(4);
 
 /// How long output that is kept for a client waits for it.
 const CLIENT: Duration = Duration::from_secs(60);
@@ -45,6 +44,7 @@ pub struct Container {
     /// `None` while it is starting.
     status: watch::Sender<Option<Status>>,
     running: Mutex<Option<Running>>,
+    pub output: Mutex<Output>,
     /// Whether the daemon has asked for SIGKILL.
     killed: watch::Sender<bool>,
     /// The runtime's warnings that the daemon has been told.
@@ -57,7 +57,6 @@ pub struct Running {
     oom: Tally,
     pub stdin: Option<OwnedFd>,
     pub terminal: Option<OwnedFd>,
-    pub output: Arc<Mutex<Output>>,
     pub unclaimed: Option<Unclaimed>,
     /// Keeps the terminal from ending while the container has it closed, as systemd does for a time.
     _terminal_peer: Option<OwnedFd>,
@@ -89,6 +88,7 @@ impl Pod {
             request,
             status: watch::Sender::new(None),
             running: Mutex::default(),
+            output: Mutex::default(),
             killed: watch::Sender::new(false),
             warned: Mutex::default(),
         });
@@ -137,10 +137,7 @@ impl Pod {
         let mut updates = container.status.subscribe();
         let mut status =
             updates.wait_for(|status| status.as_ref().is_some_and(wanted)).await?.clone();
-        let dropped = container.while_running(|running| Ok(lock(&running.output).log.dropped));
-        if let (Some(status), Ok(dropped)) = (&mut status, dropped) {
-            status.dropped_log_bytes = dropped;
-        }
+        status.iter_mut().for_each(|status| status.dropped_log_bytes = container.dropped());
         Ok(status)
     }
 }
@@ -154,7 +151,7 @@ impl Container {
     async fn live(&self, pod: &Pod, report: &mut Report) -> Result<Status> {
         let request = &self.request;
         let path = Some(Path::new(&request.log_path)).filter(|_| !request.log_path.is_empty());
-        let log = Log::open(path, request.max_log_line)?;
+        let log = self.unless_killed(Log::open(path, request.max_log_line)).await?;
         let streams = Streams {
             stdin: request.stdin,
             stdout: true,
@@ -166,44 +163,34 @@ impl Container {
             self.unless_killed(pod.runtime.start(request, streams, report)).await?;
         oom.kills();
 
-        let output = Arc::new(Mutex::new(Output::new(log)));
         let (_waiting, claimed) = oneshot::channel();
         let unclaimed = request.await_client.then(|| Unclaimed {
             stdout: stdout.take(),
             stderr: stderr.take(),
             _waiting,
         });
+        let mut sources = Sources::new([stdout, stderr]).context("watch the container's output")?;
         *lock(&self.running) = Some(Running {
             process: child.handle.clone(),
             oom,
             _terminal_peer: terminal.as_ref().map(open_peer).transpose()?.flatten(),
             stdin,
             terminal,
-            output: output.clone(),
             unclaimed,
         });
+        *lock(&self.output) = Output::new(log);
         let status = Status { pid: child.handle.pid, started_at, ..Status::default() };
         let (steps, warnings) = (report.steps.clone(), self.news_among(report.warnings.clone()));
         self.publish(Status { steps, warnings, ..status.clone() });
         let _ = tokio::time::timeout(CLIENT, claimed).await;
 
-        let mut copying = pin!(async {
-            tokio::join!(
-                pump(stdout, Stream::Stdout, &output),
-                pump(stderr, Stream::Stderr, &output)
-            )
-        });
         let mut exiting = pin!(self.wait_for_exit(&mut child));
-        let exit = tokio::select! {
-            _ = &mut copying => exiting.await,
-            exit = &mut exiting => {
-                let _ = tokio::time::timeout(DRAIN, copying).await;
-                exit
-            }
+        let mut exit = tokio::select! {
+            () = sources.copy(&self.output) => exiting.await,
+            exit = &mut exiting => exit,
         };
-        let mut output = lock(&output);
-        output.end();
-        Ok(Status { exit: Some(exit), dropped_log_bytes: output.log.dropped, ..status })
+        exit.warnings.extend(sources.drain(&self.output, self.is_killed()).await);
+        Ok(Status { exit: Some(exit), dropped_log_bytes: self.dropped(), ..status })
     }
 
     /// Does a part of the start, which SIGKILL ends.
@@ -248,6 +235,18 @@ impl Container {
         };
         *unclaimed = None;
         process.signal(signal, || oom.note(signal))
+    }
+
+    pub async fn reopen_log(&self) -> Result<()> {
+        self.while_running(|_| Ok(()))?;
+        let Some(writer) = lock(&self.output).writer() else { return Ok(()) };
+        tokio::time::timeout(REOPEN, writer.open()).await.unwrap_or_else(|_| {
+            Err(anyhow!("the log {} has not answered for {REOPEN:?}", writer.path().display()))
+        })
+    }
+
+    fn dropped(&self) -> u64 {
+        lock(&self.output).writer().map_or(0, |writer| writer.dropped())
     }
 
     /// Those warnings that have not been told before, since a probe would repeat them for ever.

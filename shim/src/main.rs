@@ -1,8 +1,8 @@
 //! `davit-shim`: the parent of one pod's containers.
 //!
 //! It owns what must outlive the daemon: the containers' standard streams, their logs and their
-//! exit statuses. It runs on one thread, and has one place where children are reaped. The daemon
-//! ends it, once the pod's containers have gone, by killing its cgroup.
+//! exit statuses. It has one place where children are reaped, and one thread, apart from those that
+//! only write a log. The daemon ends it, once the pod's containers have gone, by killing its cgroup.
 
 mod container;
 mod family;
@@ -62,6 +62,7 @@ fn serve() -> Result<()> {
         .enable_all()
         .max_io_events_per_tick(32)
         .build()?;
+    log::note_lasting_descriptors()?;
     executor.block_on(async {
         spare::refill();
         let runtime = runtime::Runtime::new(own_runtime, host_network, reaper::Reaper::start()?);
@@ -81,8 +82,8 @@ fn serve() -> Result<()> {
     })
 }
 
-/// With one thread, and panics that abort, a lock is never contended or poisoned. Locks exist
-/// only because ttrpc wants its handlers to be `Sync`.
+/// Panics abort, so a lock is never poisoned. Only a log's is shared by two threads. The others
+/// exist because ttrpc wants its handlers to be `Sync`.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -12,7 +12,7 @@ use ttrpc::asynchronous::{MethodHandler, Server, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response, get_status};
 
 use crate::container::Pod;
-use crate::{lock, spare};
+use crate::spare;
 
 const METHODS: [&str; 6] = ["Start", START_IN_SCOPE, "State", "Wait", "Signal", "ReopenLog"];
 
@@ -77,7 +77,7 @@ async fn call(pod: &Arc<Pod>, method: &str, payload: &[u8]) -> Result<Option<Vec
         "ReopenLog" => {
             let container =
                 pod.find(&Target::decode(payload)?.bundle).context("container not running")?;
-            container.while_running(|running| lock(&running.output).log.reopen())?;
+            container.reopen_log().await?;
             done
         }
         other => anyhow::bail!("unknown method {other}"),

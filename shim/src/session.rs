@@ -18,8 +18,7 @@ use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 
 use crate::container::{Container, Pod};
-use crate::log::{Log, Stream};
-use crate::output::{Chunk, Output, pump};
+use crate::output::{Chunk, Sources};
 use crate::{lock, spare};
 
 pub async fn serve(
@@ -41,8 +40,9 @@ pub async fn serve(
             if outputs.iter().any(Option::is_some) {
                 hangup(&mut connection).await;
                 drop((connection, pod));
-                let [stdout, stderr] = outputs.map(discard);
-                tokio::join!(stdout, stderr);
+                if let Ok(mut sources) = Sources::new(outputs) {
+                    sources.copy(&Mutex::default()).await;
+                }
             }
         });
     }
@@ -119,13 +119,6 @@ fn outputs_of(descriptors: Descriptors) -> [Option<OwnedFd>; 2] {
     [descriptors.stdout, descriptors.stderr]
 }
 
-async fn discard(pipe: Option<OwnedFd>) {
-    let nowhere = Log::open(None, 0).map(|log| Mutex::new(Output::new(log)));
-    if let Ok(nowhere) = nowhere {
-        let _ = pump(pipe, Stream::Stdout, &nowhere).await;
-    }
-}
-
 async fn attach(
     container: &Container,
     streams: Streams,
@@ -142,7 +135,7 @@ async fn attach(
                 (true, true) => running.stdin.take(),
                 (true, false) => copy(&running.stdin)?,
             };
-        let chunks = lock(&running.output).subscribe().context("container not running")?;
+        let chunks = lock(&container.output).subscribe().context("container not running")?;
         let (stdout, stderr) =
             running.unclaimed.take().map_or((stdout, stderr), |own| (own.stdout, own.stderr));
         Ok((Descriptors { stdin, stdout, stderr, terminal: copy(&running.terminal)? }, chunks))

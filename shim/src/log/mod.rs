@@ -1,14 +1,17 @@
 //! The container's log, in the format that the kubelet reads: one record per line, made of a
 //! time, the stream, `F` for the end of a line or `P` for a part of one, and the content.
 
-use std::fs::{File, OpenOptions};
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+mod file;
+mod writer;
 
-use anyhow::{Context, Result};
+use std::path::Path;
+
+use anyhow::Result;
 use davit_linux::clock;
 use davit_proto::shim::USUAL_LOG_LINE;
+
+pub use self::file::note_lasting_descriptors;
+pub use self::writer::Writer;
 
 /// Records are written once this many bytes are ready, however short the lines were.
 const MAX_BATCH: usize = 96 << 10;
@@ -19,33 +22,36 @@ pub enum Stream {
     Stderr,
 }
 
+/// By default it discards the output.
+#[derive(Default)]
 pub struct Log {
-    /// `None` discards the output.
-    file: Option<(PathBuf, File)>,
+    pub writer: Option<Writer>,
     /// A longer line is split into parts.
     max_line: usize,
     /// Each stream's unfinished line.
     unfinished: [Vec<u8>; 2],
-    /// Bytes of records that could not be written.
-    pub dropped: u64,
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.writer.iter().for_each(Writer::close);
+    }
 }
 
 impl Log {
-    pub fn open(path: Option<&Path>, max_line: u32) -> Result<Self> {
-        let file = path.map(|path| anyhow::Ok((path.into(), open(path)?))).transpose()?;
+    pub async fn open(path: Option<&Path>, max_line: u32) -> Result<Self> {
         let max_line = if max_line == 0 { USUAL_LOG_LINE } else { max_line } as usize;
-        Ok(Self { file, max_line, unfinished: Default::default(), dropped: 0 })
-    }
-
-    /// Writes and reopening share one thread, so each record lands whole in one file or the other.
-    pub fn reopen(&mut self) -> Result<()> {
-        self.file.iter_mut().try_for_each(|(path, file)| open(path).map(|fresh| *file = fresh))
-    }
-
-    pub fn write(&mut self, stream: Stream, bytes: &[u8]) {
-        if self.file.is_none() {
-            return;
+        let writer = path.map(Writer::start).transpose()?;
+        let log = Self { writer, max_line, unfinished: Default::default() };
+        if let Some(writer) = &log.writer {
+            writer.open().await?;
         }
+        Ok(log)
+    }
+
+    /// It never waits. [`Writer::has_room`] says when to call it.
+    pub fn write(&mut self, stream: Stream, bytes: &[u8]) {
+        let Some(writer) = &self.writer else { return };
         let (unfinished, max_line) = (&mut self.unfinished[stream as usize], self.max_line);
         // A long line that comes in many pieces is not searched again for each.
         if unfinished.len() + bytes.len() <= max_line && memchr::memchr(b'\n', bytes).is_none() {
@@ -71,10 +77,10 @@ impl Log {
                 break;
             }
             if batch.records.len() >= MAX_BATCH {
-                self.append(&mut batch);
+                std::mem::replace(&mut batch, Batch::new(stream, rest.len())).send(writer);
             }
         }
-        self.append(&mut batch);
+        batch.send(writer);
         self.unfinished[stream as usize] = rest.to_vec();
     }
 
@@ -82,45 +88,17 @@ impl Log {
     /// add to a full line a newline that the container never wrote.
     pub fn finish(&mut self, stream: Stream) {
         let rest = std::mem::take(&mut self.unfinished[stream as usize]);
-        if !rest.is_empty() {
+        if let Some(writer) = self.writer.as_ref().filter(|_| !rest.is_empty()) {
             let mut batch = Batch::new(stream, rest.len());
             batch.push(b"P ", &rest);
-            self.append(&mut batch);
+            batch.send(writer);
         }
     }
-
-    /// A failure, such as a full disk, loses these records and no later ones.
-    fn append(&mut self, batch: &mut Batch) {
-        let Some((_, file)) = &mut self.file else { return };
-        let records = &batch.records;
-        let mut written = 0;
-        while let Some(Ok(length @ 1..)) =
-            (written < records.len()).then(|| file.write(&records[written..]))
-        {
-            written += length;
-        }
-        if written < records.len() {
-            // Half a record would swallow the start of the next.
-            let whole = memchr::memrchr(b'\n', &records[..written]).map_or(0, |end| end + 1);
-            let _ = file.metadata().and_then(|file_info| {
-                file.set_len(file_info.len().saturating_sub((written - whole) as u64))
-            });
-            self.dropped += (records.len() - whole) as u64;
-        }
-        batch.records.clear();
-    }
-}
-
-fn open(path: &Path) -> Result<File> {
-    let open = || {
-        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-        OpenOptions::new().create(true).append(true).mode(0o640).open(path)
-    };
-    open().with_context(|| format!("open the log {}", path.display()))
 }
 
 /// Records that share a time and a stream.
 struct Batch {
+    stream: Stream,
     prefix: String,
     records: Vec<u8>,
 }
@@ -129,12 +107,18 @@ impl Batch {
     fn new(stream: Stream, content: usize) -> Self {
         let prefix =
             format!("{} {} ", clock::rfc3339(clock::now()), ["stdout", "stderr"][stream as usize]);
-        Self { prefix, records: Vec::with_capacity(content + content / 2) }
+        Self { stream, prefix, records: Vec::with_capacity(content + content / 2) }
     }
 
     fn push(&mut self, tag: &[u8], content: &[u8]) {
         for part in [self.prefix.as_bytes(), tag, content, b"\n"] {
             self.records.extend_from_slice(part);
+        }
+    }
+
+    fn send(self, writer: &Writer) {
+        if !self.records.is_empty() {
+            writer.push(self.stream, self.records);
         }
     }
 }
@@ -147,12 +131,22 @@ mod tests {
 
     const MAX_CONTENT: usize = USUAL_LOG_LINE as usize;
 
+    /// Logs the chunks, and returns how many bytes were dropped.
+    fn log_to<'a>(path: &Path, chunks: impl IntoIterator<Item = (Stream, &'a [u8])>) -> u64 {
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+            let mut log = Log::open(Some(path), 0).await.unwrap();
+            chunks.into_iter().for_each(|(stream, bytes)| log.write(stream, bytes));
+            log.finish(Stream::Stdout);
+            let writer = log.writer.as_ref().unwrap();
+            writer.is_flushed().await;
+            writer.dropped()
+        })
+    }
+
     /// Logs the chunks, and returns the records without their times.
     fn records<'a>(chunks: impl IntoIterator<Item = (Stream, &'a [u8])>) -> Vec<Vec<u8>> {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let mut log = Log::open(Some(file.path()), 0).unwrap();
-        chunks.into_iter().for_each(|(stream, bytes)| log.write(stream, bytes));
-        log.finish(Stream::Stdout);
+        log_to(file.path(), chunks);
         let text = std::fs::read(file.path()).unwrap();
         text.split_inclusive(|byte| *byte == b'\n')
             .map(|line| line[31..line.len() - 1].to_vec())
@@ -168,9 +162,7 @@ mod tests {
 
     #[test]
     fn a_log_that_cannot_be_written_counts_its_loss() {
-        let mut log = Log::open(Some("/dev/full".as_ref()), 0).unwrap();
-        log.write(Stream::Stdout, b"lost\n");
-        assert_eq!(log.dropped, 45);
+        assert_eq!(log_to("/dev/full".as_ref(), [(Stream::Stdout, &b"lost\n"[..])]), 45);
     }
 
     proptest! {
