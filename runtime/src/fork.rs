@@ -11,6 +11,7 @@ use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns};
+use rustix::process::{Pid, WaitOptions, kill_process, waitpid};
 
 use crate::channel::{Channel, Request};
 use crate::plan::namespaces::{CLONE_NEWTIME, IdMaps, KINDS};
@@ -122,7 +123,12 @@ impl Child {
             let Err(error) = joins.enter(late).and_then(|()| body(&inside));
             inside.fail(&error)
         };
-        Ok(Self { process: Some(Process::open(pid)?), pid, channel: outside })
+        // This frees the descriptor that the pidfd needs.
+        drop(inside);
+        let process = Process::open(pid).context("hold the new process").inspect_err(|_| {
+            Pid::from_raw(pid).map(|pid| kill_process(pid, rustix::process::Signal::KILL));
+        })?;
+        Ok(Self { process: Some(process), pid, channel: outside })
     }
 
     pub fn pidfd(&self) -> Result<BorrowedFd<'_>> {
@@ -180,7 +186,8 @@ fn clone_through(
     if let Some(go_between) = clone(CloneFlags::empty(), None)? {
         drop(inside);
         let report = outside.next();
-        Process::open(go_between)?.reap()?;
+        let wait = || waitpid(Pid::from_raw(go_between), WaitOptions::empty());
+        rustix::io::retry_on_intr(wait)?;
         let Some((Request::Forked(pid), _)) = report? else {
             bail!("killed while joining namespaces")
         };

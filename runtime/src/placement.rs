@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::plan::Plan;
 use crate::plan::limits::{self, Setting};
 use crate::scope::Scope;
-use crate::{device_filter, log, rootless};
+use crate::{device_filter, log, rootless, sys};
 
 /// It is recorded before anything is made, so that `delete` always finds what there is.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -70,8 +70,12 @@ impl Placement {
 
     /// Deleting a container kills all that is in its cgroup, so that must be the container's alone.
     pub fn check_vacant(&self) -> Result<()> {
-        let Some(cgroup) = self.dir.as_deref().and_then(|dir| Cgroup::open(dir).ok()) else {
-            return Ok(());
+        let cgroup = match self.dir.as_deref().map(Cgroup::open) {
+            Some(Ok(cgroup)) => cgroup,
+            Some(Err(error)) if sys::is_shortage(&error) => {
+                return Err(error).context("open the cgroup");
+            }
+            _ => return Ok(()),
         };
         ensure!(
             !cgroup.is_populated(),

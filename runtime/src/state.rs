@@ -16,6 +16,7 @@ use davit_linux::file;
 use davit_linux::process::Process;
 use oci_spec::runtime::Hooks;
 use rustix::fs::{FileType, Mode, OFlags};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::hooks::Stage;
@@ -163,8 +164,9 @@ impl Container {
     }
 
     /// The first process, unless it has exited.
-    pub fn init(&self) -> Option<Process> {
-        self.record.init.and_then(|(pid, start_time)| Process::find(pid, start_time).ok()?)
+    pub fn init(&self) -> Result<Option<Process>> {
+        let Some((pid, start_time)) = self.record.init else { return Ok(None) };
+        Process::find(pid, start_time).context("find the container's process")
     }
 
     pub fn cgroup(&self) -> Result<Cgroup> {
@@ -175,18 +177,18 @@ impl Container {
         self.cgroup().is_ok_and(|cgroup| cgroup.is_frozen())
     }
 
-    pub fn status(&self) -> Status {
-        if self.record.init.is_none() {
+    pub fn status(&self) -> Result<Status> {
+        Ok(if self.record.init.is_none() {
             Status::Creating
-        } else if self.init().is_none() {
+        } else if self.init()?.is_none() {
             Status::Stopped
         } else if self.is_paused() {
             Status::Paused
-        } else if self.start_fifo().is_some() {
+        } else if self.start_fifo()?.is_some() {
             Status::Created
         } else {
             Status::Running
-        }
+        })
     }
 
     pub fn state(&self, status: Status) -> State<'_> {
@@ -213,9 +215,12 @@ impl Container {
     }
 
     /// The FIFO's other end. It opens only while the first process waits, as `execve` closes its end.
-    pub fn start_fifo(&self) -> Option<OwnedFd> {
+    pub fn start_fifo(&self) -> Result<Option<OwnedFd>> {
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        rustix::fs::open(self.dir.join(START_FIFO), flags, Mode::empty()).ok()
+        match rustix::fs::open(self.dir.join(START_FIFO), flags, Mode::empty()) {
+            Err(Errno::NOENT | Errno::NXIO) => Ok(None),
+            opened => Ok(Some(opened.with_context(|| format!("open {START_FIFO}"))?)),
+        }
     }
 
     /// Runs hooks in the runtime's own namespaces.
@@ -229,7 +234,7 @@ impl Container {
     /// Kills whatever still runs and removes every trace. It can be repeated after a failure.
     pub fn destroy(&self) -> Result<()> {
         // It may have no cgroup, or have left it. Its end is then the end of its PID namespace.
-        if let Some(init) = self.init().filter(|init| !self.record.cgroup.holds(init.pid())) {
+        if let Some(init) = self.init()?.filter(|init| !self.record.cgroup.holds(init.pid())) {
             init.signal(davit_linux::signal::Signal::KILL)?;
             ensure!(
                 init.exits_within(std::time::Duration::from_secs(10)),

@@ -39,6 +39,11 @@ pub fn clone(flags: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Op
     Ok((pid != 0).then_some(pid))
 }
 
+/// Whether a call failed for want of descriptors or memory, and so says nothing of its object.
+pub fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+}
+
 /// Ends a forked child without running anything of its parent's.
 pub fn exit(code: i32) -> ! {
     // SAFETY: it has no preconditions.

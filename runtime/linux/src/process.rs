@@ -87,11 +87,46 @@ impl Process {
         }
     }
 
+    /// How a child has ended, if it has. It is left to be reaped.
+    pub fn ending(&self) -> io::Result<Option<Ending>> {
+        let flags = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let status = rustix::process::waitid(WaitId::PidFd(self.as_fd()), flags)?;
+        Ok(status.map(|status| match status.exit_status() {
+            Some(code) => Ending::Exited(code),
+            None => Ending::Killed(status.terminating_signal().unwrap_or(0)),
+        }))
+    }
+
     /// Waits for a child and returns its exit code, as [`exit_code`] gives it.
     pub fn reap(&self) -> io::Result<i32> {
         let wait = || rustix::process::waitid(WaitId::PidFd(self.as_fd()), WaitIdOptions::EXITED);
         let status = rustix::io::retry_on_intr(wait)?.ok_or(Errno::CHILD)?;
         Ok(status.exit_status().unwrap_or(128 + status.terminating_signal().unwrap_or(0)))
+    }
+}
+
+/// How a process has ended. It reads as the end of a sentence about that process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// With this code.
+    Exited(i32),
+    /// By this signal.
+    Killed(i32),
+}
+
+impl Ending {
+    /// Whether it exited with 0.
+    pub fn is_success(self) -> bool {
+        self == Self::Exited(0)
+    }
+}
+
+impl std::fmt::Display for Ending {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Exited(code) => write!(f, "exited with code {code}"),
+            Self::Killed(signal) => write!(f, "was killed by signal {signal}"),
+        }
     }
 }
 

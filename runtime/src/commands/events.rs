@@ -13,7 +13,7 @@ use crate::state::Container;
 
 /// With no interval, it prints the usage once.
 pub fn events(container: &Container, interval: Option<Duration>) -> Result<()> {
-    let init = container.init().context("container not running")?;
+    let init = container.init()?.context("container not running")?;
     let (id, cgroup) = (&*container.record.id, container.cgroup()?);
     // Scripts match these lines as text, so the keys keep runc's order. An id needs no escaping.
     let report = || {

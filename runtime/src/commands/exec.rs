@@ -52,7 +52,7 @@ pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
     options.launch.check_descriptors()?;
     let container = Container::load(&global.root, id)?;
     let init =
-        container.init().context("cannot exec in a stopped container: container not running")?;
+        container.init()?.context("cannot exec in a stopped container: container not running")?;
     ensure!(
         options.ignore_paused || !container.is_paused(),
         "cannot exec in a paused container (use --ignore-paused to override)"

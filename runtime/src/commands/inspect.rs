@@ -21,7 +21,7 @@ pub enum Format {
 }
 
 pub fn state(container: &Container) -> Result<()> {
-    print(serde_json::to_string_pretty(&container.state(container.status()))?)
+    print(serde_json::to_string_pretty(&container.state(container.status()?))?)
 }
 
 pub fn list(global: &Global, format: Format) -> Result<()> {
@@ -39,8 +39,8 @@ pub fn list(global: &Global, format: Format) -> Result<()> {
             Err(error) => log::warn(davit_linux::error::describe(&error)),
         }
     }
-    let states: Vec<_> =
-        containers.iter().map(|c| State { owner: owner(c), ..c.state(c.status()) }).collect();
+    let states = containers.iter().map(|c| Ok(State { owner: owner(c), ..c.state(c.status()?) }));
+    let states: Vec<_> = states.collect::<Result<_>>()?;
     match format {
         Format::Quiet => states.iter().try_for_each(|state| print(state.id)),
         // runc prints null for no containers, and scripts compare with that.

@@ -1,6 +1,7 @@
 //! `start`, `kill`, `pause`, `resume` and `delete`.
 
 use anyhow::{Context, Result, bail, ensure};
+use davit_linux::cgroup::Cgroup;
 use davit_linux::error::found;
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
@@ -10,9 +11,10 @@ use crate::cli::Global;
 use crate::hooks::Stage;
 use crate::service::Readiness;
 use crate::state::{Container, Id, Status};
+use crate::sys;
 
 pub fn start(container: &Container) -> Result<()> {
-    let fifo = match (container.status(), container.start_fifo()) {
+    let fifo = match (container.status()?, container.start_fifo()?) {
         (Status::Created, Some(fifo)) => fifo,
         (Status::Stopped, _) => bail!("cannot start a container that has stopped"),
         (Status::Created | Status::Running, _) => {
@@ -29,12 +31,12 @@ pub fn start(container: &Container) -> Result<()> {
     container
         .run_hooks(Stage::Poststart, Status::Running)
         .inspect_err(|_| drop(container.destroy()))?;
-    let waiting = readiness.and_then(|readiness| Some((readiness, container.init()?)));
-    waiting.map_or(Ok(()), |(readiness, init)| readiness.wait_for(&init))
+    let Some(readiness) = readiness else { return Ok(()) };
+    container.init()?.map_or(Ok(()), |init| readiness.wait_for(&init))
 }
 
 pub fn kill(container: &Container, signal: Signal, all: bool) -> Result<()> {
-    let init = container.init();
+    let init = container.init()?;
     ensure!(
         all || init.is_some()
             || (signal == Signal::KILL && container.cgroup().is_ok_and(|c| c.is_populated())),
@@ -49,23 +51,31 @@ pub fn kill(container: &Container, signal: Signal, all: bool) -> Result<()> {
             killed
         }
         (Ok(cgroup), _) if all => {
-            let processes = cgroup.pids()?.into_iter().filter_map(|pid| Process::open(pid).ok());
-            let processes: Vec<Process> = processes.collect();
-            // Listed again, since a pid may have gone to a stranger before we took hold of it.
-            let members = cgroup.pids()?;
-            processes
-                .iter()
-                .filter(|p| members.contains(&p.pid()))
-                .for_each(|p| drop(p.signal(signal)));
-            Ok(())
+            // So many at a time, as each takes a descriptor.
+            cgroup.pids()?.chunks(256).try_for_each(|pids| signal_members(&cgroup, pids, signal))
         }
         (_, Some(init)) => init.signal(signal).context("signal the container"),
         (_, None) => Ok(()),
     }
 }
 
+fn signal_members(cgroup: &Cgroup, pids: &[i32], signal: Signal) -> Result<()> {
+    let mut processes = Vec::new();
+    for pid in pids {
+        match Process::open(*pid) {
+            Err(error) if !sys::is_shortage(&error) => {}
+            opened => processes.push(opened.with_context(|| format!("signal process {pid}"))?),
+        }
+    }
+    // Listed again, since a pid may have gone to a stranger before we took hold of it.
+    let members = cgroup.pids()?;
+    processes.retain(|process| members.binary_search(&process.pid()).is_ok());
+    processes.iter().for_each(|process| drop(process.signal(signal)));
+    Ok(())
+}
+
 pub fn pause(container: &Container) -> Result<()> {
-    let status = container.status();
+    let status = container.status()?;
     ensure!(
         matches!(status, Status::Running | Status::Created),
         "container not running: it is {status}"
@@ -74,7 +84,7 @@ pub fn pause(container: &Container) -> Result<()> {
 }
 
 pub fn resume(container: &Container) -> Result<()> {
-    ensure!(container.status() == Status::Paused, "container not paused");
+    ensure!(container.status()? == Status::Paused, "container not paused");
     container.cgroup()?.set_frozen(false)
 }
 
@@ -85,7 +95,7 @@ pub fn delete(global: &Global, id: &Id, force: bool) -> Result<()> {
         ensure!(force, "container does not exist: {}", &**id);
         return Ok(());
     };
-    let status = container.status();
+    let status = container.status()?;
     ensure!(
         force || matches!(status, Status::Stopped | Status::Created),
         "cannot delete container {} that is not stopped: {status}",

@@ -24,6 +24,10 @@ use crate::plan::sysctl::Sysctl;
 use crate::procfs::Proc;
 use crate::{init, launch, sys};
 
+/// The daemon kills a run that takes 60 s. This ends one whose daemon has gone, and with it the
+/// children that still wait for an answer.
+const DEADLINE_SECONDS: u32 = 70;
+
 #[derive(Default)]
 pub struct Options {
     /// The namespaces to make, and the file at which to pin each.
@@ -45,6 +49,7 @@ pub struct Options {
 /// Both are children of our caller.
 pub fn pod(options: &Options) -> Result<()> {
     launch::protect_runtime()?;
+    nix::unistd::alarm::set(DEADLINE_SECONDS);
     let new: CloneFlags = options.pins.iter().map(|(kind, _)| *kind).collect();
     let mut kinds = new;
     if let Some(path) = &options.network {
@@ -79,13 +84,18 @@ pub fn pod(options: &Options) -> Result<()> {
 
     let keeper = start_keeper(options, cgroup.as_ref(), &held_end)?;
     let children: Vec<Child> = [keeper].into_iter().chain(reaps.then_some(holder)).collect();
-    // They live on only if our caller can learn of them.
+    // They live on only if our caller can learn of them. Until the keeper is let go it stays in our
+    // process group, so a caller that gives up can always find it.
     for Child { pid, .. } in &children {
         super::print(format_args!(
             "{pid} {}",
             davit_linux::process::Process::open(*pid)?.start_time()?
         ))?;
     }
+    let keeper = &children[0].channel;
+    keeper.next()?.context("killed before it could start the pod's keeper")?;
+    keeper.answer(None)?;
+    keeper.next()?;
     children.into_iter().try_for_each(|child| child.release().map(drop))
 }
 
@@ -145,6 +155,7 @@ fn pin(pid: i32, options: &Options) -> Result<()> {
     Ok(())
 }
 
+/// It waits for an answer before it runs its program.
 fn start_keeper(options: &Options, cgroup: Option<&Cgroup>, lifeline: &OwnedFd) -> Result<Child> {
     ensure!(!options.keeper.is_empty(), "no program was given");
     let interface = format!("--runtime-interface={INTERFACE}").into();
@@ -152,18 +163,16 @@ fn start_keeper(options: &Options, cgroup: Option<&Cgroup>, lifeline: &OwnedFd) 
     let env = c_strings(&own_environment())?;
     let program = &args[0];
     let network = options.pins.iter().find(|(kind, _)| *kind == CloneFlags::CLONE_NEWNET);
-    let keeper =
-        Child::start(&Joins::default(), CloneFlags::CLONE_PARENT, cgroup.map(AsFd::as_fd), |_| {
-            if let Some((kind, path)) = network {
-                nix::sched::setns(File::open(path)?, *kind)?;
-            }
-            rustix::process::chdir("/")?;
-            rustix::stdio::dup2_stdin(lifeline)?;
-            rustix::stdio::dup2_stdout(std::io::stderr())?;
-            sys::reset_signals()?;
-            let Err(error) = nix::unistd::execve(program, &args, &env);
-            Err(std::io::Error::from(error)).with_context(|| format!("run {program:?}"))
-        })?;
-    keeper.channel.next()?;
-    Ok(keeper)
+    Child::start(&Joins::default(), CloneFlags::CLONE_PARENT, cgroup.map(AsFd::as_fd), |channel| {
+        if let Some((kind, path)) = network {
+            nix::sched::setns(File::open(path)?, *kind)?;
+        }
+        rustix::process::chdir("/")?;
+        rustix::stdio::dup2_stdin(lifeline)?;
+        rustix::stdio::dup2_stdout(std::io::stderr())?;
+        sys::reset_signals()?;
+        channel.ask(&Request::Ready, None)?;
+        let Err(error) = nix::unistd::execve(program, &args, &env);
+        Err(std::io::Error::from(error)).with_context(|| format!("run {program:?}"))
+    })
 }

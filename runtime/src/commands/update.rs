@@ -67,7 +67,7 @@ pub fn read(path: &Path) -> Result<Value> {
 }
 
 pub fn update(container: &Container, resources: Value) -> Result<()> {
-    ensure!(container.status() != Status::Stopped, "container not running");
+    ensure!(container.status()? != Status::Stopped, "container not running");
     let cgroup = container.cgroup()?;
     let mut resources = config::resources(resources)?;
 

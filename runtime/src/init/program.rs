@@ -14,13 +14,17 @@ use nix::errno::Errno;
 use rustix::fs::{Access, AtFlags};
 
 use crate::plan::process::Process;
+use crate::sys;
 
 /// The environment, with `HOME` from the container's passwd if it is unset or empty.
 pub fn environment(root: &RootDir, process: &Process) -> Result<Vec<CString>> {
     let mut env = process.env.clone();
     if variable(&env, "HOME").is_none_or(<[u8]>::is_empty) {
         // An image's odd passwd is no reason to fail, as the ids are already decided.
-        let user = accounts::find_user(root, |user| user.uid == process.uid).ok().flatten();
+        let user = match accounts::find_user(root, |user| user.uid == process.uid) {
+            Err(error) if !error.downcast_ref().is_some_and(sys::is_shortage) => None,
+            found => found?,
+        };
         let home =
             user.map(|user| user.home).filter(|home| !home.is_empty() && !home.contains('\0'));
         env.retain(|entry| entry.as_bytes() != b"HOME=");
