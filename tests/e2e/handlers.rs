@@ -19,7 +19,7 @@ pub async fn wrap(node: &mut Node, runtime: &str, script: &str) {
 }
 
 /// A container with a CDI device that has a hook at each of these stages, which runs a script.
-fn hooked(stages: &[&str], script: &str) -> cri::ContainerConfig {
+pub fn hooked(stages: &[&str], script: &str) -> cri::ContainerConfig {
     let hook = |stage: &&str| json!({"hookName": stage, "path": "/bin/sh", "args": ["sh", "-ec", script, stage]});
     let edits = json!({"hooks": stages.iter().map(hook).collect::<Vec<_>>()});
     let file = json!({"cdiVersion": "0.6.0", "kind": "test.io/hook", "devices": [{"name": "a", "containerEdits": edits}]});
@@ -36,7 +36,7 @@ pub fn in_user_namespace<C: Config>(config: C) -> C {
     config.with(|config| config.namespaces().userns_options = Some(user))
 }
 
-async fn limit_depth(node: &Node, id: &str) {
+pub async fn limit_depth(node: &Node, id: &str) {
     let unified = [("cgroup.max.depth".into(), "5".into())].into();
     let request = cri::UpdateContainerResourcesRequest {
         container_id: id.into(),

@@ -27,13 +27,13 @@ impl Health {
         sandboxes: &'static Sandboxes,
         storage: &'static Storage,
     ) -> Option<Problem> {
-        let (mut last, programs) = (self.0.lock().await, Programs::installed());
+        let (mut last, programs) = (self.0.lock().await, Programs::installed().await);
         if *last == Some((programs, None)) {
             return None;
         }
         let before = last.clone().and_then(|(_, problem)| problem);
         if before.is_some() {
-            sandboxes.reopen_runtime();
+            sandboxes.reopen_runtime().await;
         }
         let problem = match examine(sandboxes, storage).await {
             // The kubelet stops evicting pods while its runtime is not ready.
@@ -59,7 +59,7 @@ async fn examine(
     let because = |reason| move |error| (reason, error);
     host::shim_path().map_err(because("ShimMissing"))?;
     sandboxes.check_shim().await.map_err(because("ShimUnusable"))?;
-    sandboxes.check_runtime().map_err(because("RuntimeMissing"))?;
+    sandboxes.check_runtime().await.map_err(because("RuntimeMissing"))?;
     task::blocking(|| storage.check()).await.map_err(because("OverlayUnusable"))?;
     task::blocking(|| sandboxes.try_container()).await.map_err(because("ContainerFailed"))
 }

@@ -97,7 +97,12 @@ impl Container {
             return Ok(());
         }
         self.free().await?;
-        self.conclude("the pod was stopped, and no exit was reported");
+        let why = "the pod was stopped, and no exit was reported";
+        self.blocking(|own| {
+            own.conclude(why);
+            Ok(())
+        })
+        .await?;
         // A full disk must not keep it from stopping. Until a reboot the sandbox's copy serves.
         report(&self.id, "record the exit", self.blocking(|own| own.save("record the exit")).await);
         *remains = Remains::Files;

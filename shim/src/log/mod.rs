@@ -165,6 +165,34 @@ mod tests {
         assert_eq!(log_to("/dev/full".as_ref(), [(Stream::Stdout, &b"lost\n"[..])]), 45);
     }
 
+    #[tokio::test]
+    async fn when_time_runs_out_the_end_of_each_stream_is_kept_and_the_rest_is_counted() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("fifo");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &path, 0o600.into()).unwrap();
+        let reader = std::thread::spawn({
+            let path = path.clone();
+            || std::fs::File::open(path).unwrap()
+        });
+        let mut log = Log::open(Some(&path), 0).await.unwrap();
+        let writer = log.writer.clone().unwrap();
+        let flood = b"123456789\n".repeat(50_000);
+        log.write(Stream::Stdout, &flood);
+        log.write(Stream::Stderr, b"the cause\n");
+        writer.shed();
+        log.write(Stream::Stdout, &flood);
+        log.write(Stream::Stdout, b"last word\n");
+
+        let reader =
+            std::thread::spawn(|| std::io::read_to_string(reader.join().unwrap()).unwrap());
+        writer.is_flushed().await;
+        writer.close();
+        let read = reader.join().unwrap();
+        assert!(read.contains("stderr F the cause\n") && read.ends_with("stdout F last word\n"));
+        assert!(read.len() < 300 << 10 && read.lines().all(|record| record.len() == 49));
+        assert_eq!(read.len() as u64 + writer.dropped(), 100_002 * 50);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 64, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 

@@ -79,3 +79,22 @@ async fn interface_of(program: &OwnedFd, reaper: &Reaper) -> Result<u32> {
     let length = output.read_at(&mut text, 0)?;
     Ok(String::from_utf8_lossy(&text[..length]).trim().parse().unwrap_or(0))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use super::*;
+
+    /// `false` answers as a runtime of the first interface does.
+    #[tokio::test]
+    async fn a_runtime_is_taken_unless_its_interface_is_older() {
+        let (reaper, open) = (Reaper::start().unwrap(), |path| File::open(path).unwrap().into());
+        for (interface, kept) in [(2, "/bin/true"), (1, "/bin/false")] {
+            let own = Own(Mutex::new((open("/bin/true"), interface)));
+            let declined = own.replace(open("/bin/false"), &reaper).await.unwrap();
+            assert_eq!(declined.is_some(), interface == 2);
+            assert_eq!(own.path().canonicalize().unwrap(), std::fs::canonicalize(kept).unwrap());
+        }
+    }
+}

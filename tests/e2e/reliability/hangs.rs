@@ -2,24 +2,35 @@
 
 use std::os::fd::AsRawFd;
 
+use davit_tests::leaks::Census;
+
 use super::{live, look_around};
 use crate::prelude::*;
 
 /// A FUSE file system without a server: all that touches it waits, until this is dropped.
 fn hung_mount(path: &Path) -> std::fs::File {
+    std::fs::create_dir_all(path).unwrap();
+    hung_mount_of(path)
+}
+
+/// As [`hung_mount`], over a directory or a file that exists.
+pub fn hung_mount_of(path: &Path) -> std::fs::File {
     let device = std::fs::File::options().read(true).write(true).open("/dev/fuse").unwrap();
-    let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", device.as_raw_fd());
-    std::fs::create_dir(path).unwrap();
+    let mode = if path.is_dir() { libc::S_IFDIR } else { libc::S_IFREG };
+    let options = format!("fd={},rootmode={mode:o},user_id=0,group_id=0", device.as_raw_fd());
     let options = std::ffi::CString::new(options).unwrap();
     rustix::mount::mount("hung", path, "fuse", rustix::mount::MountFlags::empty(), &*options)
         .unwrap();
     device
 }
 
-/// Whether a thread of the daemon and a shim are both stuck in the kernel.
-fn both_hang(node: &Node) -> bool {
-    let threads =
-        shell(&format!("cat /proc/{}/task/*/stat /proc/[0-9]*/stat || true", node.daemon_pid()));
+pub fn unmount(path: &Path) {
+    rustix::mount::unmount(path, rustix::mount::UnmountFlags::DETACH).unwrap();
+}
+
+/// Whether a thread of the daemon and one of a shim are both stuck in the kernel.
+fn both_hang() -> bool {
+    let threads = shell("cat /proc/[0-9]*/task/*/stat || true");
     let stuck = |shim| {
         threads.lines().any(|line| line.contains(") D ") && line.contains("(davit-shim)") == shim)
     };
@@ -42,7 +53,7 @@ fn a_hung_mount_holds_up_only_the_pods_that_use_it() {
 
         let (created, started, ()) =
             tokio::join!(node.try_create(&reader, with_volume), node.try_start(&id), async {
-                until("both calls to hang", async || both_hang(node)).await;
+                until("both calls to hang", async || both_hang()).await;
                 look_around(node).await;
                 live(node, pod("bystander")).await;
                 node.delete_pod(&logger).await;
@@ -51,8 +62,49 @@ fn a_hung_mount_holds_up_only_the_pods_that_use_it() {
         assert_refused(created, Code::Unknown, "hung/data");
         started.unwrap_err();
         for path in [path, other] {
-            rustix::mount::unmount(&path, rustix::mount::UnmountFlags::DETACH).unwrap();
+            unmount(&path);
         }
+    });
+}
+
+#[test]
+fn an_exec_of_a_program_on_a_hung_volume_is_killed_at_its_timeout_or_when_its_client_leaves() {
+    story(async |node| {
+        let (data, program) = (scratch().join("data"), ["/data/hung/probe"]);
+        let device = hung_mount(&data.join("hung"));
+        for handler in ["", "runc"] {
+            let pod = node.try_run_pod_with(pod(&format!("web{handler}")), handler).await.unwrap();
+            let config = sleeper("a").with(|config| config.mounts = vec![volume(&data, "/data")]);
+            let id = node.launch(&pod, config).await;
+            let pid = node.pid(&id).await;
+            let shim = process::find(pid).unwrap().parent;
+            let descriptors = || std::fs::read_dir(format!("/proc/{shim}/fd")).unwrap().count();
+            let (before, held) = (Census::take(), descriptors());
+
+            assert_refused(
+                node.try_exec(&id, &program, 1).await,
+                Code::DeadlineExceeded,
+                "timed out",
+            );
+            before.assert_nothing_added().await;
+
+            let (cmd, container_id) = (program.map(Into::into).into(), id.clone());
+            let request =
+                cri::ExecRequest { container_id, cmd, stdout: true, ..Default::default() };
+            let url = node.runtime().exec(request).await.unwrap().into_inner().url;
+            let streams =
+                davit_stream::Streams { stdin: false, stdout: true, stderr: false, tty: false };
+            let client = davit_stream::client::command(&url, streams).await.unwrap();
+            let cgroup = davit_linux::cgroup::name_of(pid).unwrap();
+            let members = format!("cat /sys/fs/cgroup{}/cgroup.procs", cgroup.display());
+            until("the exec's process", async || shell(&members).lines().count() > 1).await;
+            drop(client);
+            before.assert_nothing_added().await;
+            until("the shim to close what it opened", async || descriptors() <= held).await;
+            node.delete_pod(&pod).await;
+        }
+        drop(device);
+        unmount(&data.join("hung"));
     });
 }
 

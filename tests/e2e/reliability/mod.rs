@@ -1,8 +1,10 @@
 //! The promises of `docs/reliability.md`, beside those that `chaos` and `recovery` test.
 
+mod causes;
 mod hangs;
 mod health;
 mod load;
+mod logs;
 mod model;
 pub mod points;
 mod power;

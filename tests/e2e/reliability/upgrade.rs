@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use davit_tests::counter::Counter;
 use davit_tests::isolation::Host;
+use davit_tests::operator::{assert_shows, attempt};
 
-use super::{install, live};
+use super::{install, install_as, live};
 use crate::prelude::*;
 use crate::recovery::everything;
 use crate::stats::stats_of;
@@ -35,6 +36,39 @@ fn replacing_all_three_programs_disturbs_no_pod() {
         for pod in survivors {
             pod.use_and_remove(node).await;
         }
+    });
+}
+
+/// The lines in which `davit doctor` tells of programs.
+fn programs_report() -> String {
+    attempt("davit doctor | grep ' programs '").1
+}
+
+#[test]
+fn a_new_runtime_reaches_running_pods_and_the_doctor_names_what_stays_old() {
+    story(async |node| {
+        node.build = scratch().join("bin");
+        install(&davit_tests::build(), &node.build);
+        node.restart().await;
+        let shared = pod("web").with(|config| config.namespaces().set_pid(NamespaceMode::Pod));
+        let pods = [node.run_pod(shared).await, node.run_pod(host_pod("other")).await];
+        let id = node.launch(&pods[0], sleeper("a")).await;
+        shell("cd $SCRATCH; ln bin/davit-runtime old");
+        install_as(&davit_tests::program("davit-shim"), &node.build.join("davit-shim"));
+        assert_shows(&programs_report(), &["ok    programs"]);
+
+        for name in ["davit-shim", "davit-runtime"] {
+            shell(&format!("cd $SCRATCH/bin; cp {name} new; echo fix >>new; mv new {name}"));
+        }
+        assert_shows(&programs_report(), &["the daemon uses an older runtime"]);
+        node.restart().await;
+        // Whoever still uses the old one now fails.
+        shell("chmod 0 $SCRATCH/old");
+        assert_eq!(node.sh(&id, "hostname").await, "web\n");
+        assert_eq!(node.output(&pods[1], container("new", "echo started")).await, "started\n");
+        let report = programs_report();
+        assert_shows(&report, &["older shim: ", "/other", "older reaper: ", "/web"]);
+        assert!(!report.contains("older runtime"), "{report}");
     });
 }
 

@@ -127,6 +127,20 @@ impl Admin for Operator {
             torn_records: texts(found.torn_records),
         }))
     }
+
+    async fn outdated(&self, _: Request<OutdatedRequest>) -> Reply<OutdatedResponse> {
+        let pods = self.0.pods.all();
+        let sandboxes = pods.iter().map(|pod| pod.sandbox.clone()).collect();
+        let found = self.0.sandboxes.outdated(sandboxes).await.map_err(status_of)?;
+        let pods = pods.iter().zip(found.sandboxes).filter(|(_, programs)| !programs.is_empty());
+        let pods = pods.map(|(pod, programs)| OutdatedPod {
+            id: pod.id.to_string(),
+            namespace: pod.request.metadata.namespace.clone(),
+            name: pod.request.metadata.name.clone(),
+            programs: programs.into_iter().map(Into::into).collect(),
+        });
+        reply(Ok(OutdatedResponse { daemon: found.daemon, pods: pods.collect() }))
+    }
 }
 
 fn parse(PullRequest { image, username, password, .. }: PullRequest) -> Result<(Reference, Login)> {

@@ -3,6 +3,7 @@
 mod host;
 mod kubelet;
 mod leftovers;
+mod programs;
 mod registry;
 mod trial;
 
@@ -86,6 +87,9 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
 
     if let Some(daemon) = &daemon {
         report.add("runtime", readiness(daemon).await?)?;
+        for finding in programs::find(daemon).await? {
+            report.add("programs", finding)?;
+        }
         for finding in leftovers::find(daemon).await? {
             report.add("leftovers", finding)?;
         }

@@ -7,10 +7,11 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use davit_linux::error::found;
 use davit_linux::file;
+use davit_proto::shim::Status;
+use serde::de::DeserializeOwned;
 
 use super::Task;
 use crate::fault::require;
-use crate::sandbox::State;
 use crate::spec::{self, Spec};
 
 const CONFIG: &str = "config.json";
@@ -18,15 +19,20 @@ const CONFIG: &str = "config.json";
 /// What we asked of another's handler, which is free to rewrite [`CONFIG`].
 const ORIGINAL: &str = "original.json";
 
+/// See [`Task::spec`].
+pub(super) fn read_spec<T: DeserializeOwned>(bundle: &Path) -> Result<T> {
+    let read = || match found(std::fs::read(bundle.join(ORIGINAL)))? {
+        Some(original) => Ok(original),
+        None => std::fs::read(bundle.join(CONFIG)),
+    };
+    let bytes = read().with_context(|| format!("read the bundle {}", bundle.display()))?;
+    Ok(serde_json::from_slice(&bytes)?)
+}
+
 impl Task {
-    /// Its OCI configuration as we wrote it, which is kept in the bundle and not in memory.
-    pub fn spec<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
-        let read = || match found(std::fs::read(self.bundle.join(ORIGINAL)))? {
-            Some(original) => Ok(original),
-            None => std::fs::read(self.bundle.join(CONFIG)),
-        };
-        let bytes = read().with_context(|| format!("read the bundle {}", self.bundle.display()))?;
-        Ok(serde_json::from_slice(&bytes)?)
+    /// Its OCI configuration as we wrote it, which is kept in the bundle and not in memory. Blocks.
+    pub fn spec<T: DeserializeOwned>(&self) -> Result<T> {
+        read_spec(&self.bundle)
     }
 
     /// Blocks.
@@ -46,7 +52,7 @@ impl Task {
             write(ORIGINAL)?;
         }
         // A handler's edits stay, for its hooks to read.
-        if own || self.recorded() == State::Created {
+        if own || Status::read(&self.bundle).context("read the container's status")?.is_none() {
             write(CONFIG)?;
         }
         let shown = self.sandbox.root_group().map(|group| self.show_to(group));

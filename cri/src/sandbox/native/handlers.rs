@@ -1,9 +1,8 @@
 //! The runtimes: davit's own, and those that a RuntimeClass may name instead.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -27,7 +26,15 @@ pub struct Handlers {
 /// A protected view of `davit-runtime`. It is made once, so that no start has to pay for it, and
 /// at first need, so that a daemon without the program can still list and stop pods.
 #[derive(Default)]
-struct OwnRuntime(Mutex<Option<OwnedFd>>);
+struct OwnRuntime(Mutex<Option<View>>);
+
+struct View {
+    program: OwnedFd,
+    /// It counts from 1 how often the program has been opened.
+    generation: u64,
+    /// Whether it has run the trial container.
+    proven: bool,
+}
 
 /// A runtime with runc's command line.
 pub struct Handler {
@@ -70,13 +77,32 @@ impl Handlers {
         Self { all: all.collect(), own_runtime }
     }
 
-    /// The path of a descriptor, which a child can run.
+    /// The path of a descriptor, which a child can run. Blocks, the first time.
     pub fn own_runtime(&self) -> Result<PathBuf> {
         self.own_runtime.path(false)
     }
 
+    /// Blocks.
     pub fn reopen_own_runtime(&self) -> Result<()> {
         self.own_runtime.path(true).map(drop)
+    }
+
+    /// It rises whenever our own runtime is opened afresh.
+    pub fn generation(&self) -> u64 {
+        lock(&self.own_runtime.0).as_ref().map_or(0, |view| view.generation)
+    }
+
+    /// Notes that our own runtime has run the trial container.
+    pub fn prove(&self, generation: u64) {
+        let mut view = lock(&self.own_runtime.0);
+        view.iter_mut().for_each(|view| view.proven |= view.generation == generation);
+    }
+
+    /// Our own runtime and its generation, if that is a later one and has been proven.
+    pub fn proven_after(&self, generation: u64) -> Result<Option<(u64, OwnedFd)>> {
+        let view = lock(&self.own_runtime.0);
+        let newer = view.as_ref().filter(|view| view.proven && view.generation > generation);
+        newer.map(|view| Ok((view.generation, view.program.try_clone()?))).transpose()
     }
 
     /// The empty name is our own: a pod that got another by default has that one's name.
@@ -97,37 +123,51 @@ impl Handlers {
 }
 
 impl OwnRuntime {
+    fn opened(&self) -> Option<PathBuf> {
+        lock(&self.0).as_ref().map(|view| path_of(&view.program))
+    }
+
     fn path(&self, reopen: bool) -> Result<PathBuf> {
-        let open = || {
-            let path = host::runtime_path()?;
-            davit_linux::executable::protected(&path)
-                .with_context(|| format!("open {}", path.display()))
-        };
+        if let Some(path) = self.opened().filter(|_| !reopen) {
+            return Ok(path);
+        }
+        let path = host::runtime_path()?;
+        let fresh = davit_linux::executable::protected(&path)
+            .with_context(|| format!("open {}", path.display()))?;
         Ok(path_of(match &mut *lock(&self.0) {
             Some(view) if reopen => {
                 // Under the same number, since a path to it may be in use.
-                rustix::io::dup3(open()?, view, rustix::io::DupFlags::CLOEXEC)?;
-                view
+                rustix::io::dup3(fresh, &mut view.program, rustix::io::DupFlags::CLOEXEC)?;
+                (view.generation, view.proven) = (view.generation + 1, false);
+                &view.program
             }
-            Some(view) => view,
-            // Above the descriptors that children are given, which would otherwise replace it.
-            none => none.insert(rustix::io::fcntl_dupfd_cloexec(open()?, 16)?),
+            Some(view) => &view.program,
+            none => {
+                // Above the descriptors that children are given, which would otherwise replace it.
+                let program = rustix::io::fcntl_dupfd_cloexec(fresh, 16)?;
+                &none.insert(View { program, generation: 1, proven: false }).program
+            }
         }))
     }
 }
 
 impl Handler {
-    pub fn program(&self) -> Result<PathBuf> {
-        match self.settings.foreign_program() {
-            None => self.own_runtime.path(false),
-            Some(program) => locate_handler(&self.name, program).code(Code::FailedPrecondition),
+    pub async fn program(&self) -> Result<PathBuf> {
+        let (name, own) = (self.name.clone(), self.own_runtime.clone());
+        match (self.settings.foreign_program().map(Path::to_owned), own.opened()) {
+            (None, Some(path)) => Ok(path),
+            (None, None) => task::blocking(move || own.path(false)).await,
+            (Some(program), _) => {
+                let locate = move || locate_handler(&name, &program).code(Code::FailedPrecondition);
+                task::blocking(locate).await
+            }
         }
     }
 
     /// The program as the shim is told it. One that has gone fails there, under its own name.
-    pub fn program_for_shim(&self) -> String {
-        let found = |path| locate_handler(&self.name, path).unwrap_or(path.into());
-        self.settings.foreign_program().map(|path| text(&found(path))).unwrap_or_default()
+    pub async fn program_for_shim(&self) -> String {
+        let Some(named) = self.settings.foreign_program() else { return String::new() };
+        text(&self.program().await.unwrap_or(named.into()))
     }
 
     /// For the kubelet's frequent polls. An old runtime never answers, so it is asked less often.
@@ -139,8 +179,8 @@ impl Handler {
     /// It is asked until it answers, since it may be half installed.
     pub async fn features(&self) -> Features {
         let ask = async || {
-            self.program()?;
-            let answer = self.call(&["features"], b"").await;
+            self.program().await?;
+            let answer = self.call(None, &["features"], b"").await;
             let answer = answer.inspect_err(|_| *lock(&self.failed_at) = Some(Instant::now()))?;
             let all: Value = serde_json::from_slice(&answer).unwrap_or_default();
             let has = |list: &Value, name: &str| {
@@ -155,17 +195,8 @@ impl Handler {
         self.features.get_or_try_init(ask).await.copied().unwrap_or_default()
     }
 
+    /// Blocks.
     pub fn knows(&self, id: &str) -> bool {
         self.root.join(id).exists()
-    }
-
-    pub async fn call(&self, args: &[&str], input: &[u8]) -> Result<Vec<u8>> {
-        let program = self.program()?;
-        let name = if self.own { "davit-runtime".into() } else { program.clone().into() };
-        let all: Vec<OsString> = [name, "--root".into(), self.root.clone().into()]
-            .into_iter()
-            .chain(args.iter().map(Into::into))
-            .collect();
-        task::run_program(&program, &all, input).await
     }
 }

@@ -2,10 +2,12 @@
 //! runtime through runc's command line.
 
 mod bundle;
+mod call;
 mod cgroups;
 mod exec_sync;
 mod handlers;
 pub mod interfaces;
+mod keeper;
 mod pod;
 pub mod sample;
 pub mod series;
@@ -14,6 +16,7 @@ mod shim;
 mod sysctls;
 mod task;
 mod trial;
+mod upgrade;
 
 use anyhow::{Result, ensure};
 use davit_linux::cgroup::Tree;
@@ -85,7 +88,7 @@ impl Sandboxes {
         let (handler, plain) = (self.handlers.get(&pod.handler)?, pod.isolation.user.is_none());
         self.host.refuse_labels(pod.wants_labels)?;
         if !handler.own {
-            handler.program()?;
+            handler.program().await?;
         }
         require!(
             plain || handler.features().await.user_namespaces,
@@ -106,7 +109,7 @@ impl Sandboxes {
     /// found even before the pod is listed.
     pub async fn witness(&self, id: &PodId) -> Result<Option<i32>> {
         let dir = self.layout.pod_dir(id);
-        let shim = crate::task::blocking(move || Shim::find_settled(&dir)).await?;
+        let shim = Shim::find_settled(&dir).await?;
         Ok(shim.and_then(|shim| shim.pid()))
     }
 }

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
+use davit_linux::error::describe;
 use tokio::net::TcpStream;
 
 use super::interfaces::{self, Interface};
 use super::sample::Sample;
 use super::sysctls::NetworkSysctls;
-use super::{Placement, Sandboxes, Shim};
+use super::{Placement, Sandboxes, Shim, keeper};
 use crate::fault::require;
 use crate::id::PodId;
 use crate::request::{ContainerRequest, IdRanges, Isolation, PidMode, PodRequest};
@@ -135,7 +136,6 @@ impl Sandbox {
 
     pub async fn start(&self, launch: &Launch, trace: &Tracer) -> Result<()> {
         let start = async {
-            layout::create(&self.dir)?;
             let (flags, own_network) = (launch.flags.clone(), self.network.is_some());
             let shim =
                 Shim::start(&self.all.handlers, &self.dir, &self.id, flags, own_network).await;
@@ -163,14 +163,20 @@ impl Sandbox {
     }
 
     /// Finds again one that an earlier daemon of this boot started. Returns whether it still runs.
+    /// Blocks.
     pub fn find(&self) -> Result<bool> {
-        Ok(Shim::find(&self.dir)?.is_some_and(|shim| self.shim.set(shim).is_ok()))
+        let Some(shim) = Shim::find(&self.dir)? else {
+            if let Some(log) = keeper::log_tail(&self.dir).ok().filter(|log| !log.is_empty()) {
+                tracing::warn!(pod = &*self.id, log, "the pod's shim has ended");
+            }
+            return Ok(false);
+        };
+        Ok(self.shim.set(shim).is_ok())
     }
 
     /// As [`Self::find`], after waiting for a start that the earlier daemon left in flight.
     pub async fn settle(&self) -> Result<()> {
-        let dir = self.dir.clone();
-        if let Some(shim) = task::blocking(move || Shim::find_settled(&dir)).await? {
+        if let Some(shim) = Shim::find_settled(&self.dir).await? {
             let placement = shim.pid().and_then(|pid| Placement::of_shim(pid, &self.id));
             let _ = (placement.map(|found| self.placement.set(found)), self.shim.set(shim));
         }
@@ -191,9 +197,24 @@ impl Sandbox {
 
     /// Resolves once it can start nothing more, because its shim or its reaper has died.
     pub async fn broken(&self) {
-        if let Some(shim) = self.shim.get() {
-            shim.broken().await;
+        let Some(shim) = self.shim.get() else { return };
+        shim.broken().await;
+        if let Some(death) = shim.death() {
+            let (pod, obituary) = (self.id.clone(), with_log(death, self.dir.clone()));
+            tokio::spawn(async move {
+                let why = obituary.await;
+                tracing::warn!(pod = &*pod, why, "the pod's sandbox has broken");
+            });
         }
+    }
+
+    /// How its shim or reaper has ended, and the shim's last words, unless we ended them.
+    pub(super) async fn obituary(&self) -> Option<String> {
+        let death = match self.shim.get() {
+            Some(shim) => shim.death()?,
+            None => "the shim ended while no daemon ran".into(),
+        };
+        Some(with_log(death, self.dir.clone()).await)
     }
 
     pub async fn dial(&self, port: u16) -> std::io::Result<TcpStream> {
@@ -251,5 +272,13 @@ impl Sandbox {
     /// Unpins its namespaces, and deletes its files. Blocks.
     pub fn remove(&self) -> Result<()> {
         layout::remove(&self.dir)
+    }
+}
+
+async fn with_log(death: String, dir: PathBuf) -> String {
+    match task::blocking(move || keeper::log_tail(&dir)).await {
+        Ok(words) if words.is_empty() => death,
+        Ok(words) => format!("{death}, and the shim's log ends with {words:?}"),
+        Err(error) => format!("{death}; cannot {}", describe(&error)),
     }
 }

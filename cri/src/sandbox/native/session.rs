@@ -2,26 +2,31 @@
 
 use std::io;
 use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context as TaskContext, Poll, ready};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use davit_proto::shim::session::{self, Descriptors};
+use davit_proto::shim::session::{self, Descriptors, MAX_MESSAGE};
 use davit_proto::shim::session_event::Event;
 use davit_proto::shim::{Exec, SessionEvent, SessionRequest};
 use davit_stream::{Process, Size, Streams};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
+use prost::Message;
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 
 use super::Task;
-use crate::spec;
+use super::bundle::read_spec;
+use super::call::log_warnings;
+use crate::fault::require;
+use crate::id::ContainerId;
 use crate::text::text;
+use crate::{spec, task};
 
 /// How long output may go on after the exit, unless a client streams it from pipes. A child left
 /// in the background can hold it for ever.
@@ -34,6 +39,18 @@ type Exit = Shared<BoxFuture<'static, Result<i32, String>>>;
 pub(super) enum End {
     SoonAfterExit,
     LastWriter,
+}
+
+/// A connection to the shim, on which a request has been sent.
+pub(super) struct Session {
+    stream: UnixStream,
+    container: ContainerId,
+}
+
+impl AsFd for Session {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
 }
 
 /// A bundle's `config.json`, without the cost of building the rest.
@@ -49,7 +66,7 @@ impl Task {
         streams: Streams,
         size: Option<Size>,
     ) -> Result<Process> {
-        let process = self.exec_process(command, streams.tty, size)?;
+        let process = self.exec_process(command, streams.tty, size).await?;
         let exec = Exec { process, kill_on_hangup: false, spare_children: !streams.tty };
         // As on containerd, a terminal ends with its process, and pipes with their last writer.
         let end = if streams.tty { End::SoonAfterExit } else { End::LastWriter };
@@ -61,46 +78,52 @@ impl Task {
     }
 
     /// The container's own process, with another command.
-    pub(super) fn exec_process(
+    pub(super) async fn exec_process(
         &self,
         command: Vec<String>,
         terminal: bool,
         size: Option<Size>,
     ) -> Result<Vec<u8>> {
-        let ProcessOnly { process } = self.spec()?;
-        let size = size.map(|size| (size.height, size.width));
-        Ok(spec::to_json(&process.for_exec(command, terminal, size))?)
+        let (bundle, size) = (self.bundle.clone(), size.map(|size| (size.height, size.width)));
+        task::blocking(move || {
+            let ProcessOnly { process } = read_spec(&bundle)?;
+            Ok(spec::to_json(&process.for_exec(command, terminal, size))?)
+        })
+        .await
     }
 
     pub(super) async fn request_session(
         &self,
         streams: Streams,
         exec: Option<Exec>,
-    ) -> Result<UnixStream> {
-        let mut connection = self.shim()?.open_session()?;
+    ) -> Result<Session> {
+        if exec.is_some() {
+            self.sandbox.offer_runtime().await;
+        }
         let Streams { stdin, stdout, stderr, tty: terminal } = streams;
-        let streams = davit_proto::shim::Streams { stdin, stdout, stderr, terminal };
-        session::send(
-            &mut connection,
-            &SessionRequest {
-                bundle: text(&self.bundle),
-                streams: Some(streams),
-                exec,
-                new_runtime: false,
-            },
-        )
-        .await?;
-        Ok(connection)
+        let streams = Some(davit_proto::shim::Streams { stdin, stdout, stderr, terminal });
+        let request =
+            SessionRequest { bundle: text(&self.bundle), streams, exec, new_runtime: false };
+        require!(
+            request.encoded_len() <= MAX_MESSAGE,
+            ResourceExhausted,
+            "the command and its environment are over the limit of {} MiB",
+            MAX_MESSAGE >> 20
+        );
+        let mut stream = self.shim()?.open_session().await?;
+        session::send(&mut stream, &request).await.context("ask the pod's shim")?;
+        Ok(Session { stream, container: self.id.clone() })
     }
 }
 
-async fn next_event(connection: &mut UnixStream) -> Result<(Event, Vec<OwnedFd>)> {
-    let (event, fds) = match session::receive::<SessionEvent>(connection).await {
+async fn next_event(connection: &mut Session) -> Result<(Event, Vec<OwnedFd>)> {
+    let (event, fds) = match session::receive::<SessionEvent>(&mut connection.stream).await {
         Err(error) if matches!(error.kind(), UnexpectedEof | ConnectionReset) => {
             return Err(error).context("the pod's shim hung up");
         }
         received => received.context("hear from the pod's shim")?,
     };
+    log_warnings(&connection.container, &event.warnings);
     match event.event.context("the pod's shim sent an unknown event")? {
         Event::Failed(message) => bail!(message),
         event => Ok((event, fds)),
@@ -108,11 +131,7 @@ async fn next_event(connection: &mut UnixStream) -> Result<(Event, Vec<OwnedFd>)
 }
 
 /// Takes over the streams. Dropping the result closes the connection, which is the hangup.
-pub(super) async fn join(
-    mut connection: UnixStream,
-    size: Option<Size>,
-    end: End,
-) -> Result<Process> {
+pub(super) async fn join(mut connection: Session, size: Option<Size>, end: End) -> Result<Process> {
     let (Event::Opened(streams), fds) = next_event(&mut connection).await? else {
         bail!("the session ended before it began")
     };

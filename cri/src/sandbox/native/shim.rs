@@ -1,33 +1,24 @@
 //! The daemon's side of a pod's shim: starting it, finding it again, calling it and ending it.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use davit_linux::error::found;
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_linux::socket;
-use davit_linux::spawn::Spawn;
 use davit_proto::shim::{Done, SERVICE};
 use futures_util::future::select_all;
 use prost::Message;
-use rustix::process::{Pid, WaitOptions};
 use tokio::net::UnixStream;
 use ttrpc::asynchronous::Client;
 
 use super::handlers::Handlers;
+use super::keeper::{self, CONTROL, DEADLINE, Listed, Run, SESSIONS};
 use crate::host;
 use crate::task::{self, lock};
-
-const CONTROL: &str = "control.sock";
-const SESSIONS: &str = "sessions.sock";
-/// The pids and start times of the shim and the reaper, written by the program that starts them.
-const PIDS: &str = "pids";
-const LOG: &str = "shim.log";
 
 /// The deadline of calls that a healthy shim answers at once.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -39,86 +30,51 @@ pub struct Shim {
     /// False if the reaper had gone when the shim was found.
     whole: bool,
     client: std::sync::Mutex<Option<Client>>,
+    /// The generation of the daemon's runtime that it was last given, or 0.
+    pub offered_runtime: tokio::sync::Mutex<u64>,
+    /// [`Self::death`], once that is final.
+    ending: OnceLock<Option<String>>,
 }
 
 impl Shim {
-    /// Has `davit-runtime pod`, given `flags`, make the pod's namespaces and start its shim.
-    /// The sockets listen from before that, so there is no readiness to wait for.
+    /// Has `davit-runtime pod`, given `flags`, make `dir`, the pod's namespaces and its shim.
     pub async fn start(
-        handlers: &Handlers,
+        handlers: &'static Handlers,
         dir: &Path,
         pod: &str,
         flags: Vec<OsString>,
         own_network: bool,
     ) -> Result<Self> {
-        let (control, sessions) =
-            (socket::listen(&dir.join(CONTROL))?, socket::listen(&dir.join(SESSIONS))?);
-        let (null, pids, log) =
-            (File::open("/dev/null")?, File::create(dir.join(PIDS))?, File::create(dir.join(LOG))?);
-        // The helper inherits this lock, so a later daemon can wait for one that is still at work.
-        pids.lock()?;
-        let mut args: Vec<OsString> = vec!["davit-runtime".into(), "pod".into()];
-        args.extend(flags);
-        args.extend([host::shim_path()?.into(), pod.into()]);
-        let program = handlers.own_runtime()?;
-        let runtime = File::open(&program)?;
-        let host_network = own_network.then(|| File::open("/proc/self/ns/net")).transpose()?;
-        let mut fds = vec![
-            null.as_fd(),
-            pids.as_fd(),
-            log.as_fd(),
-            control.as_fd(),
-            sessions.as_fd(),
-            runtime.as_fd(),
-        ];
-        fds.extend(host_network.as_ref().map(AsFd::as_fd));
-        let spawn = Spawn { program: &program, args: &args, env: &task::environment(), fds: &fds };
-        let helper = Process::open(spawn.start().context("run davit-runtime")?)?;
-
-        helper.exited().await;
-        let (code, shim) = (helper.reap()?, Self::find(dir)?);
-        if code != 0 || shim.is_none() {
-            // What it started and then killed is ours to reap, and is still in its process group.
-            let group = Pid::from_raw(helper.pid()).context("no pid")?;
-            task::blocking(move || {
-                while rustix::process::waitpgid(group, WaitOptions::empty()).is_ok() {}
-                Ok(())
-            })
-            .await?;
-            bail!(
-                "{}",
-                std::fs::read_to_string(dir.join(LOG))?
-                    .trim()
-                    .trim_start_matches("davit-runtime: ")
-            );
-        }
-        shim.context("the shim has exited")
+        let (pod, generation) = (OsString::from(pod), handlers.generation());
+        let command = move || {
+            let mut args: Vec<OsString> = vec!["davit-runtime".into(), "pod".into()];
+            args.extend(flags.into_iter().chain([host::shim_path()?.into(), pod]));
+            Ok((handlers.own_runtime()?, args))
+        };
+        let listed = Run { dir: dir.into(), own_network }.finish(command).await?;
+        Self::new(dir, listed, generation).context("the shim has exited")
     }
 
-    /// The shim that was started in `dir`, if it still runs.
+    /// The shim that was started in `dir`, if it still runs. Blocks.
     pub fn find(dir: &Path) -> Result<Option<Self>> {
-        let mut listed = Vec::new();
-        for line in found(std::fs::read_to_string(dir.join(PIDS)))?.unwrap_or_default().lines() {
-            let numbers = line
-                .split_once(' ')
-                .and_then(|(pid, time)| Some((pid.parse().ok()?, time.parse().ok()?)));
-            listed.push(
-                numbers
-                    .map(|(pid, start_time)| Process::find(pid, start_time))
-                    .transpose()?
-                    .flatten(),
-            );
-        }
-        let (runs, whole) =
-            (listed.first().is_some_and(Option::is_some), listed.iter().all(Option::is_some));
-        let processes = listed.into_iter().flatten().collect();
-        Ok(runs.then(|| Self { dir: dir.into(), processes, whole, client: Default::default() }))
+        Ok(Self::new(dir, keeper::find(dir)?, 0))
     }
 
     /// As [`Self::find`], after waiting for a start that an earlier daemon left in flight.
-    pub fn find_settled(dir: &Path) -> Result<Option<Self>> {
-        found(File::open(dir.join(PIDS)))?.map(|pids| pids.lock()).transpose()?;
-        Self::find(dir)
+    pub async fn find_settled(dir: &Path) -> Result<Option<Self>> {
+        Ok(Self::new(dir, keeper::find_settled(dir, DEADLINE * 5 / 4).await?, 0))
+    }
+
+    fn new(dir: &Path, listed: Listed, generation: u64) -> Option<Self> {
+        listed.first()?.as_ref()?;
+        Some(Self {
+            dir: dir.into(),
+            whole: listed.iter().all(Option::is_some),
+            processes: listed.into_iter().flatten().collect(),
+            client: Default::default(),
+            offered_runtime: generation.into(),
+            ending: OnceLock::new(),
+        })
     }
 
     pub fn pids(&self) -> Vec<i32> {
@@ -140,8 +96,27 @@ impl Shim {
         }
     }
 
+    /// How the shim or the reaper has ended, unless both run or we killed them.
+    pub fn death(&self) -> Option<String> {
+        let tell = |name, process: &Process| match process.ending() {
+            Ok(Some(ending)) => format!("the {name} {ending}"),
+            _ => format!("the {name} has ended, and only the daemon that started it could say how"),
+        };
+        match (self.ending.get(), &self.processes[..]) {
+            (Some(ending), _) => ending.clone(),
+            (_, [shim, ..]) if shim.has_exited() => {
+                self.ending.get_or_init(|| Some(tell("shim", shim))).clone()
+            }
+            (_, [_, reaper]) if reaper.has_exited() => Some(tell("reaper", reaper)),
+            _ => None,
+        }
+    }
+
     /// Kills the shim and the reaper, and waits for both.
     pub async fn kill(&self) -> Result<()> {
+        // Reaping it loses its exit code.
+        let death = self.death();
+        self.ending.get_or_init(|| death);
         self.processes.iter().for_each(|process| drop(process.signal(Signal::KILL)));
         for process in &self.processes {
             let exited = tokio::time::timeout(PATIENCE * 2, process.exited()).await;
@@ -154,14 +129,23 @@ impl Shim {
     }
 
     /// A connection for one exec or attach.
-    pub fn open_session(&self) -> Result<UnixStream> {
-        self.connect(SESSIONS)
+    pub async fn open_session(&self) -> Result<UnixStream> {
+        self.connect(SESSIONS).await
     }
 
-    fn connect(&self, name: &str) -> Result<UnixStream> {
-        Ok(UnixStream::from_std(
-            socket::connect(&self.dir.join(name)).context("connect to the pod's shim")?,
-        )?)
+    async fn connect(&self, name: &str) -> Result<UnixStream> {
+        let path = self.dir.join(name);
+        let connected = task::blocking(move || Ok(socket::connect(&path)?)).await;
+        Ok(UnixStream::from_std(connected.context("connect to the pod's shim")?)?)
+    }
+
+    /// The connection that all calls share.
+    pub async fn client(&self) -> Result<Client> {
+        if let Some(client) = lock(&self.client).clone() {
+            return Ok(client);
+        }
+        let connection = self.connect(CONTROL).await?;
+        Ok(lock(&self.client).get_or_insert_with(|| Client::new(connection.into())).clone())
     }
 
     pub async fn call_promptly(&self, method: &str, request: &impl Message) -> Result<()> {
@@ -176,10 +160,7 @@ impl Shim {
         request: &impl Message,
     ) -> Result<Option<R>> {
         ensure!(self.is_alive(), "the pod's shim has exited");
-        let client = match &mut *lock(&self.client) {
-            Some(client) => client.clone(),
-            empty => empty.insert(Client::new(self.connect(CONTROL)?.into())).clone(),
-        };
+        let client = self.client().await?;
         let request = ttrpc::Request {
             service: SERVICE.into(),
             method: method.into(),

@@ -1,6 +1,6 @@
 //! One container in a sandbox: its bundle, its cgroup, and its process as the shim tells of it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use davit_proto::cri::ContainerConfig;
 use davit_proto::shim::{START_IN_SCOPE, SignalRequest, StartRequest, Status, Target};
 use tokio::time::timeout;
 
+use super::call::log_warnings;
 use super::handlers::Handler;
 use super::sample::Sample;
 use super::{Sandbox, Shim};
@@ -27,7 +28,7 @@ use crate::trace::Tracer;
 use crate::{layout, task};
 
 pub struct Task {
-    id: ContainerId,
+    pub(super) id: ContainerId,
     pub(super) sandbox: Arc<Sandbox>,
     pub(super) bundle: PathBuf,
     /// Its cgroup's directory, which exists from its start until it is released. It is unknown if
@@ -74,7 +75,17 @@ impl Task {
     fn pin_pids_of(&self, target: &Self, run: Option<Run>) -> Result<PathBuf> {
         let not_running =
             || fault!(FailedPrecondition, "the target container {} is not running", target.id);
-        let process = run.and_then(|run| Process::open(run.pid).ok()).ok_or_else(not_running)?;
+        let process = match Process::open(run.ok_or_else(not_running)?.pid) {
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(libc::ESRCH | libc::EINVAL | libc::ENOENT)
+                ) =>
+            {
+                return Err(not_running());
+            }
+            opened => opened.context("find the target container's process")?,
+        };
         let pin = self.bundle.join("pid");
         std::fs::File::create(&pin)?;
         rustix::mount::mount_bind(format!("/proc/{}/ns/pid", process.pid()), &pin)
@@ -87,10 +98,14 @@ impl Task {
     /// After an error nothing was tried. A start that was tried and failed is reported as an exit.
     pub async fn start(&self, config: &ContainerConfig, log_path: String) -> Result<State> {
         let (handler, shim) = (self.handler()?, self.shim()?);
+        if shim.is_alive() {
+            shim.client().await?;
+            self.sandbox.offer_runtime().await;
+        }
         let request = StartRequest {
             id: self.id.to_string(),
             bundle: text(&self.bundle),
-            runtime: handler.program_for_shim(),
+            runtime: handler.program_for_shim().await,
             runtime_root: text(&handler.root),
             cgroup: text(self.cgroup.as_ref().context("the container has no cgroup")?),
             await_client: log_path.is_empty() && config.annotations.contains_key(AWAIT_CLIENT),
@@ -112,34 +127,43 @@ impl Task {
             started = self.trace.step("start the container", call()).await;
         }
         Ok(match started.inspect(|status| trace_runtime_steps(status, &self.trace)) {
-            Ok(status) => Some(status).into(),
+            Ok(status) => self.hear(Some(status), true),
             Err(error) => self.give_up(None, &describe(&error)).await,
         })
     }
 
-    /// What the shim last recorded. It asks nobody.
+    /// Logs the warnings in the shim's answer. Those of the start come again with the exit.
+    fn hear(&self, status: Option<Status>, of_start: bool) -> State {
+        if let Some(Status { warnings, exit, .. }) = &status {
+            log_warnings(&self.id, if of_start { warnings } else { &[] });
+            exit.iter().for_each(|exit| log_warnings(&self.id, &exit.warnings));
+        }
+        status.into()
+    }
+
+    /// What the shim last recorded. It asks nobody, so [`State::Created`] leaves a doubt. Blocks.
     pub fn recorded(&self) -> State {
         Status::load(&self.bundle).into()
     }
 
     /// Waits for a start in flight. `None` means that the shim has died.
     pub async fn find_out(&self) -> Option<State> {
-        self.persist("State").await
+        Some(self.hear(self.persist("State").await?, true))
     }
 
     pub async fn wait(&self, run: Run) -> State {
-        match self.persist("Wait").await {
+        match self.persist("Wait").await.map(|status| self.hear(status, false)) {
             Some(exited @ State::Exited(_)) => exited,
             _ => self.orphaned(Some(run)).await,
         }
     }
 
     /// A connection may break while the shim lives, as when descriptors run out.
-    async fn persist(&self, method: &str) -> Option<State> {
+    async fn persist(&self, method: &str) -> Option<Option<Status>> {
         loop {
             let shim = self.shim().ok().filter(|shim| shim.is_alive())?;
             match shim.call::<Status>(method, &self.target()).await {
-                Ok(status) => return Some(status.into()),
+                Ok(status) => return Some(status),
                 Err(_) => drop(timeout(Duration::from_secs(1), shim.broken()).await),
             }
         }
@@ -153,22 +177,24 @@ impl Task {
     /// Reports a container whose shim cannot, once it is certain that nothing of it still runs.
     async fn give_up(&self, run: Option<Run>, why: &str) -> State {
         let (container, pod) = (&*self.id, &*self.sandbox.id);
+        let shim_lives = self.shim().is_ok_and(Shim::is_alive);
+        let obituary = if shim_lives { None } else { self.sandbox.obituary().await };
+        let why = obituary.map_or(why.into(), |obituary| format!("{why}: {obituary}"));
         tracing::warn!(container, pod, why, "giving up on the container");
-        if !self.shim().is_ok_and(Shim::is_alive) {
+        if !shim_lives {
             report(container, "kill the runtime", self.sandbox.end_runtime_calls().await);
         }
         let (sandbox, id) = (self.sandbox.clone(), self.id.clone());
         let killed = task::blocking(move || sandbox.destroy_cgroup_of(&id)).await;
         report(container, "kill the container", killed);
-        self.last_known(run, why)
+        let bundle = self.bundle.clone();
+        exit_of(task::blocking(move || read_status(&bundle)).await, run, &why)
     }
 
     /// For a container that no longer runs: the exit that the shim recorded, or else a lost one.
+    /// Blocks.
     pub fn last_known(&self, run: Option<Run>, why: &str) -> State {
-        let recorded = self.recorded();
-        let (run, cause) = (recorded.run().or(run), Cause::Lost(why.into()));
-        let lost = Exit { run, code: 255, finished_at: clock::now(), cause };
-        State::Exited(recorded.exit().cloned().unwrap_or(lost))
+        exit_of(read_status(&self.bundle), run, why)
     }
 
     /// Signals its first process, once that runs.
@@ -191,8 +217,8 @@ impl Task {
 
     /// Of a running container, unless its shim is slow to answer.
     pub async fn dropped_log_bytes(&self) -> Option<u64> {
-        let state = timeout(Duration::from_millis(500), self.find_out()).await;
-        Some(state.ok()??.run()?.dropped_log_bytes)
+        let status = timeout(Duration::from_millis(500), self.persist("State")).await;
+        Some(State::from(status.ok()??).run()?.dropped_log_bytes)
     }
 
     /// Changes the limits of a running container.
@@ -203,15 +229,10 @@ impl Task {
         updated.await.map(drop).context("update the container's limits")
     }
 
-    /// Another's handler gets the flags that containerd's shim gives it at every call.
     async fn call(&self, handler: &Handler, command: &[&str], input: &[u8]) -> Result<Vec<u8>> {
-        let (log, mut args) = (text(&self.bundle.join("log.json")), Vec::new());
-        if !handler.own && self.bundle.exists() {
-            args.extend(["--log", &log, "--log-format", "json"]);
-        }
-        args.extend(self.sandbox.placement().has_scopes().then_some("--systemd-cgroup"));
-        args.extend(command);
-        handler.call(&args, input).await
+        let scope = self.sandbox.placement().has_scopes().then_some("--systemd-cgroup");
+        let args = Vec::from_iter(scope.into_iter().chain(command.iter().copied()));
+        handler.call(Some((&self.id, &self.bundle)), &args, input).await
     }
 
     pub fn sample(&self) -> Option<Sample> {
@@ -226,14 +247,19 @@ impl Task {
     /// Has the runtime that knows it delete its state, and run its poststop hooks. A failure must
     /// not keep it from stopping, unless its cgroup is unknown and only the runtime can kill it.
     pub async fn delete_runtime_state(&self) -> Result<()> {
-        const STEP: &str = "delete the runtime's state";
-        let handlers = self.sandbox.all.handlers.all();
-        for (_, handler) in handlers.filter(|(_, handler)| handler.knows(&self.id)) {
+        let (all, id) = (self.sandbox.all, self.id.clone());
+        let handlers = move || all.handlers.all().map(|(_, handler)| handler);
+        let knowing = move || Ok(Vec::from_iter(handlers().filter(|handler| handler.knows(&id))));
+        for handler in task::blocking(knowing).await? {
             let args = ["delete", "--force", &self.id];
             let delete = self.call(handler, &args, b"");
-            match self.trace.step(STEP, delete).await {
+            match self.trace.step("delete the runtime's state", delete).await {
                 Err(error) if self.cgroup.is_none() => return Err(error),
-                deleted => report(&self.id, STEP, deleted),
+                deleted => report(
+                    &self.id,
+                    "delete the runtime's state and run any poststop hooks",
+                    deleted,
+                ),
             }
         }
         Ok(())
@@ -251,6 +277,21 @@ impl Task {
         failure::point("before 'delete the bundle'")?;
         layout::remove(&self.bundle)
     }
+}
+
+fn read_status(bundle: &Path) -> Result<State> {
+    Ok(Status::read(bundle).context("read its recorded status")?.into())
+}
+
+/// The recorded exit, or else one that is lost for the reason `why`.
+fn exit_of(recorded: Result<State>, run: Option<Run>, why: &str) -> State {
+    let (recorded, why) = match recorded {
+        Ok(exited @ State::Exited(_)) => return exited,
+        Ok(recorded) => (recorded.run(), why.into()),
+        Err(error) => (None, format!("{why}; cannot {}", describe(&error))),
+    };
+    let (run, cause) = (recorded.or(run), Cause::Lost(why));
+    State::Exited(Exit { run, code: 255, finished_at: clock::now(), cause })
 }
 
 /// What the runtime did within a start that has just ended. If that failed, so did its last step.

@@ -18,17 +18,20 @@ use crate::{id, task};
 pub struct Programs([Option<(u64, i64, i64)>; 2]);
 
 impl Programs {
-    pub fn installed() -> Self {
-        Self([host::shim_path(), host::runtime_path()].map(|path| {
-            let file = path.ok()?.metadata().ok()?;
-            Some((file.ino(), file.ctime(), file.ctime_nsec()))
-        }))
+    pub async fn installed() -> Self {
+        let look = || {
+            Ok([host::shim_path(), host::runtime_path()].map(|path| {
+                let file = path.ok()?.metadata().ok()?;
+                Some((file.ino(), file.ctime(), file.ctime_nsec()))
+            }))
+        };
+        Self(task::blocking(look).await.unwrap_or_default())
     }
 }
 
 impl Sandboxes {
     pub async fn check_shim(&self) -> Result<()> {
-        let path = host::shim_path()?;
+        let path = task::blocking(host::shim_path).await?;
         let output =
             task::run_program(&path, &["davit-shim".into(), "--version".into()], b"").await;
         let output = output.with_context(|| format!("ask {} for its version", path.display()))?;
@@ -43,13 +46,13 @@ impl Sandboxes {
         Ok(())
     }
 
-    pub fn check_runtime(&self) -> Result<()> {
-        self.handlers.own_runtime().map(drop)
+    pub async fn check_runtime(&'static self) -> Result<()> {
+        task::blocking(|| self.handlers.own_runtime().map(drop)).await
     }
 
     /// Otherwise the daemon keeps the runtime that it began with, whatever is installed since.
-    pub fn reopen_runtime(&self) {
-        let _ = self.handlers.reopen_own_runtime();
+    pub async fn reopen_runtime(&'static self) {
+        let _ = task::blocking(|| self.handlers.reopen_own_runtime()).await;
     }
 
     /// Runs the trial container from a bundle in memory, in a mount namespace of its own. The
@@ -61,6 +64,7 @@ impl Sandboxes {
         let args =
             ["davit-runtime", "--root", &state, "run", "--bundle", &bundle, &id].map(Into::into);
         let (program, executor) = (self.handlers.own_runtime()?, tokio::runtime::Handle::current());
+        let generation = self.handlers.generation();
         let output = task::with_own_mounts(|| {
             rustix::mount::mount("trial", &dir, "tmpfs", MountFlags::empty(), c"mode=700")
                 .context("mount a tmpfs")?;
@@ -68,6 +72,8 @@ impl Sandboxes {
             std::fs::write(dir.join("config.json"), spec::to_json(&spec)?)?;
             executor.block_on(task::run_program(&program, &args, b""))
         });
-        trial::check(&output.context("run a trial container with davit-runtime")?)
+        trial::check(&output.context("run a trial container with davit-runtime")?)?;
+        self.handlers.prove(generation);
+        Ok(())
     }
 }
