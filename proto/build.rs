@@ -16,6 +16,17 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             ".runtime.v1.KeyValue",
             ".davit.admin.v1.PullRequest",
         ])
+        .build_server(false)
+        .compile_fds(files.clone())?;
+    // Apart from the clients, whose replies must not be held to the bounds of requests.
+    let servers = std::path::Path::new(&std::env::var("OUT_DIR")?).join("servers");
+    std::fs::create_dir_all(&servers)?;
+    tonic_prost_build::configure()
+        .build_client(false)
+        .codec_path("crate::bounded::Codec")
+        .extern_path(".runtime.v1", "crate::cri")
+        .extern_path(".davit.admin.v1", "crate::admin")
+        .out_dir(servers)
         .compile_fds(files)?;
     tonic_prost_build::configure()
         .build_client(false)

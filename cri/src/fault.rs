@@ -89,6 +89,9 @@ fn code_of(cause: &(dyn std::error::Error + 'static)) -> Option<Code> {
             Code::InvalidArgument
         });
     }
+    if cause.is::<crate::memory::Exhausted>() {
+        return Some(Code::ResourceExhausted);
+    }
     cause.downcast_ref::<Fault>().map(|fault| fault.code)
 }
 

@@ -36,6 +36,7 @@ mod record;
 mod task;
 mod text;
 
+mod memory;
 mod threads;
 
 fn main() -> std::process::ExitCode {

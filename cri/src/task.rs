@@ -9,16 +9,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use davit_linux::job::Job;
+use futures_util::FutureExt;
 use nix::sched::CloneFlags;
 use rustix::mount::{MountPropagationFlags, mount_change};
 
+use crate::memory::{CLIENTS, Need};
 pub use crate::threads::blocking;
 
 /// Runs a mutation to its end even if the caller hangs up, which drops the handler.
 pub async fn detached<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    tokio::spawn(work).await?
+    let share = CLIENTS.take(Need::Essential, size_of_val(&work))?;
+    tokio::spawn(work.inspect(|_| drop(share))).await?
 }
 
 /// As [`blocking`], for async work that also blocks. It runs to its end.

@@ -6,6 +6,7 @@ use tonic::metadata::MetadataValue;
 #[allow(missing_docs, clippy::all)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/davit.admin.v1.rs"));
+    include!(concat!(env!("OUT_DIR"), "/servers/davit.admin.v1.rs"));
 }
 
 impl std::fmt::Debug for PullRequest {

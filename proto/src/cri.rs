@@ -7,6 +7,7 @@ pub use generated::*;
 #[allow(missing_docs, clippy::all)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/runtime.v1.rs"));
+    include!(concat!(env!("OUT_DIR"), "/servers/runtime.v1.rs"));
 }
 
 /// The largest message in either direction, which is also the kubelet's limit.

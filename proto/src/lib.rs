@@ -4,6 +4,8 @@
 #[cfg(feature = "cri")]
 pub mod admin;
 #[cfg(feature = "cri")]
+pub mod bounded;
+#[cfg(feature = "cri")]
 pub mod containerd;
 #[cfg(feature = "cri")]
 pub mod cri;

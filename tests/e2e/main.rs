@@ -23,6 +23,7 @@ mod reliability;
 mod runtime;
 mod security;
 mod settings;
+mod starved;
 mod stats;
 mod streaming;
 mod vm;

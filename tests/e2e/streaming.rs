@@ -5,7 +5,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::prelude::*;
 
-const PIPES: Streams = Streams { stdin: true, stdout: true, stderr: true, tty: false };
+pub const PIPES: Streams = Streams { stdin: true, stdout: true, stderr: true, tty: false };
 const TERMINAL: Streams = Streams { stderr: false, tty: true, ..PIPES };
 
 async fn exec_url(

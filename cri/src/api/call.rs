@@ -8,8 +8,7 @@ use hyper::{Response, Uri};
 use tonic::body::Body;
 use tonic::{Code, Status};
 
-use super::Answer;
-use crate::counts;
+use crate::{counts, memory};
 
 /// What a call is about, as its client named it.
 pub enum Subject {
@@ -42,8 +41,11 @@ impl Call {
         Self { uri, began: Instant::now(), subject: Arc::default(), status }
     }
 
-    pub async fn watch(mut self, answer: Answer) -> Result<Response<Body>, Infallible> {
-        let response = SUBJECT.scope(self.subject.clone(), answer).await?;
+    pub async fn watch(
+        mut self,
+        answer: impl Future<Output = Response<Body>>,
+    ) -> Result<Response<Body>, Infallible> {
+        let response = SUBJECT.scope(self.subject.clone(), answer).await;
         // A failure is in the headers.
         self.status = Status::from_header_map(response.headers()).unwrap_or_else(|| Status::ok(""));
         Ok(response)
@@ -55,6 +57,7 @@ impl Drop for Call {
         let (code, time) = (self.status.code(), self.began.elapsed());
         let call = self.uri.path().rsplit('/').next().unwrap_or_default();
         counts::end_call(call, code, time);
+        memory::note_use();
 
         let (pod, container) = match self.subject.get() {
             Some(Subject::Pod(id)) => (Some(id), None),

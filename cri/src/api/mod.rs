@@ -2,6 +2,7 @@
 //! `node`'s.
 
 mod admin;
+mod allowance;
 mod authority;
 mod call;
 mod containerd;
@@ -32,10 +33,14 @@ use self::call::Call;
 use self::cri::Cri;
 use self::socket::{SocketFile, listen};
 use crate::fault::{Fault, report};
+use crate::memory::{CLIENTS, Need};
 use crate::node::Node;
 
 /// Calls in flight on one connection. The kubelet makes all of its calls over one or two.
 const MAX_CALLS: u32 = 4096;
+
+/// The memory that a connection takes.
+const CONNECTION: usize = 64 << 10;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Items<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
@@ -94,9 +99,17 @@ async fn accept(
                 continue;
             }
         };
+        let share = match CLIENTS.take(Need::List, CONNECTION) {
+            Ok(share) => share,
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                continue;
+            }
+        };
         let route = route.clone();
         let logged = hyper::service::service_fn(move |request: hyper::Request<Incoming>| {
-            Call::begin(request.uri().clone()).watch(route(request.map(Body::new)))
+            let _while_connected = &share;
+            Call::begin(request.uri().clone()).watch(allowance::serve(request, route.clone()))
         });
         let mut server = http2::Builder::new(TokioExecutor::new());
         tokio::spawn(

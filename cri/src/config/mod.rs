@@ -8,7 +8,7 @@ mod sources;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -47,6 +47,8 @@ pub struct Config {
     pub pinned_images: Vec<String>,
     pub open_files_limit: u64,
     pub max_container_log_line_size: i64,
+    pub record_memory_mib: NonZeroU16,
+    pub client_memory_mib: NonZeroU16,
     pub volatile_roots: bool,
     pub allow_unlabelled_containers: bool,
     pub log_level: LogLevel,
@@ -115,6 +117,8 @@ impl Default for Config {
             // Programs that close every descriptor crawl at a billion, and servers fail at 1024.
             open_files_limit: 1 << 20,
             max_container_log_line_size: 16 << 10,
+            record_memory_mib: const { NonZeroU16::new(64).unwrap() },
+            client_memory_mib: const { NonZeroU16::new(120).unwrap() },
             volatile_roots: true,
             allow_unlabelled_containers: false,
             log_level: LogLevel::Info,

@@ -5,7 +5,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
+use davit_linux::error::found;
 use davit_linux::file;
+use davit_proto::bounded::weight;
 use davit_proto::cri::{ContainerConfig, KeyValue};
 use prost::Message;
 use tokio::sync::watch;
@@ -15,6 +17,7 @@ use super::transition::transition;
 use super::{Change, Node, Pod, State};
 use crate::fault::require;
 use crate::id::ContainerId;
+use crate::memory::{Need, Share};
 use crate::sandbox::{Cause, CpuMeter, Task};
 use crate::storage::Root;
 use crate::task::lock;
@@ -36,6 +39,7 @@ pub struct Container {
     /// The state is added to it when it is saved.
     record: Mutex<ContainerRecord>,
     state: watch::Sender<State>,
+    memory: Mutex<Share>,
 }
 
 /// How far the teardown has come.
@@ -53,6 +57,7 @@ impl Container {
         id: ContainerId,
         pod: Arc<Pod>,
         mut record: ContainerRecord,
+        memory: Share,
     ) -> Arc<Self> {
         let state = State::from_stored(record.state.take(), std::mem::take(&mut record.lost));
         let trace = pod.trace.of_container(&record.config);
@@ -65,10 +70,22 @@ impl Container {
             stop_signal_sent: AtomicBool::new(false),
             record: Mutex::new(record),
             state: watch::Sender::new(state),
+            memory: Mutex::new(memory),
             id,
             pod,
             trace,
         })
+    }
+
+    /// About how much memory a container with this record takes.
+    pub(super) fn weight(record: &ContainerRecord) -> usize {
+        weight(record) + (2 << 10)
+    }
+
+    /// After its record has grown.
+    pub(super) fn weigh_again(&self) -> Result<()> {
+        let weight = Self::weight(&self.record());
+        Ok(lock(&self.memory).grow_to(Need::Essential, weight)?)
     }
 
     pub fn record(&self) -> MutexGuard<'_, ContainerRecord> {
@@ -97,10 +114,10 @@ impl Container {
     }
 
     /// The request as it came, but for changes to its limits. After a reboot it has no environment.
-    pub fn config(&self) -> ContainerConfig {
-        let kept = std::fs::read(self.environment_path()).unwrap_or_default();
-        let envs = ContainerConfig::decode(&*kept).unwrap_or_default().envs;
-        ContainerConfig { envs, ..self.record().config.clone() }
+    pub fn config(&self) -> Result<ContainerConfig> {
+        let kept = found(std::fs::read(self.environment_path())).context("read the environment")?;
+        let envs = ContainerConfig::decode(&*kept.unwrap_or_default())?.envs;
+        Ok(ContainerConfig { envs, ..self.record().config.clone() })
     }
 
     fn environment_path(&self) -> PathBuf {

@@ -6,11 +6,14 @@ use anyhow::{Context, Result};
 use davit_image::{Image, Reference};
 use davit_linux::signal::Signal;
 use davit_proto::cri;
+use futures_util::FutureExt;
+use prost::Message;
 
 use super::records::ContainerRecord;
 use super::{Change, Container, Node, Pod};
 use crate::fault::require;
 use crate::id::ContainerId;
+use crate::memory::{CLIENTS, Need, RECORDS};
 use crate::request::{ContainerRequest, PidChoice, container_name, host_signal};
 use crate::spec::{Edits, Facts, Spec};
 use crate::storage::{Owner, Prepared};
@@ -22,7 +25,10 @@ pub async fn create_container(
     request: ContainerRequest,
 ) -> Result<ContainerId> {
     let name = container_name(&pod.id, &request.config);
-    node.container_names.claim(name, create(node, pod, request)).await
+    // The request is copied into the spec, the bundle and the record, whether or not its caller stays.
+    let copies = 5 * request.config.encoded_len() + request.sandbox.encoded_len();
+    let share = CLIENTS.take(Need::Work, copies + (64 << 10))?;
+    node.container_names.claim(name, create(node, pod, request).inspect(|_| drop(share))).await
 }
 
 async fn create(
@@ -42,7 +48,8 @@ async fn create(
         log_path: request.log_path.clone(),
         ..Default::default()
     };
-    let container = Container::new(node, ContainerId::random()?, pod.clone(), record);
+    let memory = RECORDS.take(Need::Essential, Container::weight(&record))?;
+    let container = Container::new(node, ContainerId::random()?, pod.clone(), record, memory);
     if let Err(error) = assemble(node, &container, request).await {
         container.discard("remove a half-made container").await;
         return Err(error);
@@ -72,6 +79,7 @@ async fn assemble(
     let stored = container.blocking(move |container| {
         container.trace.step_here("write the bundle", || container.task.write_spec(&spec))?;
         complete_record(container, &spec, &image);
+        container.weigh_again()?;
         container.save("record the container")
     });
     stored.await

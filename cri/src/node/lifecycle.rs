@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::container::Remains;
 use super::{Container, State};
-use crate::fault::{Code, Fault, fault, persevere, report, require};
+use crate::fault::{Code, Fault, fault, is_shortage, persevere, report, require};
 use crate::host::Host;
 use crate::request::resources;
 use crate::sandbox::Exit;
@@ -24,6 +24,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// How long a stop with little or no grace lets a start go on, before it takes that for hung.
 const START_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The pause before a signal is sent again.
+const RETRY: Duration = Duration::from_secs(1);
 
 impl Container {
     pub async fn start(self: &Arc<Self>) -> Result<()> {
@@ -124,20 +127,27 @@ impl Container {
         // A signal does not reach a container that is still starting, as an unknown one may be.
         let (began, known) = (Instant::now(), self.reaches(|state| *state != State::Unknown));
         if !grace.is_zero() && timeout(grace, known).await.is_ok() {
-            let grace = grace.saturating_sub(began.elapsed());
-            if self.state().running().is_some()
-                && !self.stop_signal_sent.swap(true, Ordering::Relaxed)
-            {
-                let stop = Signal::from_number(self.record().stop_signal).unwrap_or(Signal::TERM);
-                let sent = self.trace.step("send the stop signal", self.task.signal(stop)).await;
-                self.stop_signal_sent.store(sent.is_ok(), Ordering::Relaxed);
-                report(&self.id, "send the stop signal", sent);
+            while !self.send_stop_signal().await && began.elapsed() < grace {
+                tokio::time::sleep(RETRY).await;
             }
-            if ends_within(grace).await {
+            if ends_within(grace.saturating_sub(began.elapsed())).await {
                 return Ok(());
             }
         }
         self.kill_until(self.reaches(is_still)).await
+    }
+
+    /// Returns false if a shortage kept it from being sent.
+    async fn send_stop_signal(&self) -> bool {
+        if self.state().running().is_none() || self.stop_signal_sent.swap(true, Ordering::Relaxed) {
+            return true;
+        }
+        let stop = Signal::from_number(self.record().stop_signal).unwrap_or(Signal::TERM);
+        let sent = self.trace.step("send the stop signal", self.task.signal(stop)).await;
+        self.stop_signal_sent.store(sent.is_ok(), Ordering::Relaxed);
+        let was_tried = !sent.as_ref().is_err_and(is_shortage);
+        report(&self.id, "send the stop signal", sent);
+        was_tried
     }
 
     /// A start in flight can outrun a kill, and a shortage can defeat one, so it is repeated.
@@ -145,7 +155,7 @@ impl Container {
         let mut killed = self.kill().await;
         let again = async {
             loop {
-                tokio::time::sleep(Duration::from_secs(1)).await;
+                tokio::time::sleep(RETRY).await;
                 killed = self.kill().await;
             }
         };

@@ -44,6 +44,7 @@ use crate::config::Config;
 use crate::host::Host;
 use crate::id::{ContainerId, PodId};
 use crate::layout::Layout;
+use crate::memory::CLIENTS;
 use crate::network::Network;
 use crate::sandbox::Sandboxes;
 pub use crate::sandbox::State;
@@ -80,7 +81,7 @@ impl Node {
         let layout = &*Box::leak(Box::new(Layout::open(&config.root, &config.state)?));
         // These two refuse what a newer release left, before anything is changed.
         let (stored, network) = (recovery::read(layout)?, Network::open(config.cni(), layout)?);
-        let streams = davit_stream::Server::bind(config.stream_address).await;
+        let streams = davit_stream::Server::bind_within(config.stream_address, &CLIENTS).await;
         let host = &*Box::leak(Box::new(Host::prepare(&config, &layout.root)?));
         let node = &*Box::leak(Box::new(Self {
             host,

@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::Result;
+use davit_proto::bounded::weight;
 use davit_proto::cri::UpdatePodSandboxResourcesRequest as Size;
 
 use super::records::{Phase, PodRecord};
 use super::{Change, Container, Event, Events, Node};
 use crate::fault::require;
 use crate::id::{ContainerId, PodId};
+use crate::memory::{RECORDS, Share};
 use crate::network::Link;
 use crate::record;
 use crate::request::PodRequest;
@@ -40,6 +42,7 @@ pub struct Pod {
     events: &'static Events,
     /// Held while the record is written, so that an older one cannot replace a newer.
     saving: tokio::sync::Mutex<()>,
+    _memory: Share,
 }
 
 impl Pod {
@@ -50,6 +53,7 @@ impl Pod {
         request: PodRequest,
         placement: Option<Placement>,
         trace: Tracer,
+        memory: Share,
     ) -> Self {
         let link = Link::new(&node.network, &id, request.isolation.network, trace.clone());
         Self {
@@ -67,6 +71,7 @@ impl Pod {
             containers: Mutex::default(),
             events: &node.events,
             saving: Default::default(),
+            _memory: memory,
             id,
             request,
             link,
@@ -80,9 +85,15 @@ impl Pod {
         let PodRecord { created_at, boot_id, sandbox_version, attachment, ips, .. } = record;
         let request = PodRequest::stored(record.config, record.handler, record.by_default)?;
         let trace = node.traces.begin(id.clone(), request.metadata.clone());
-        let new = Self::new(node, id, request, Some(record.placement), trace);
+        let memory = RECORDS.seize(Self::weight(&request));
+        let new = Self::new(node, id, request, Some(record.placement), trace, memory);
         let link = new.link.restored(attachment, ips);
         Ok(Self { created_at, boot_id, sandbox_version, phase, resized, link, ..new })
+    }
+
+    /// About how much memory such a pod takes, with its trace and what CNI was told.
+    pub(super) fn weight(request: &PodRequest) -> usize {
+        2 * weight(&request.config) + (24 << 10)
     }
 
     /// Writes the record as it now stands.

@@ -15,6 +15,7 @@ use super::{Container, Node, Pod, State, run};
 use crate::fault::{persevere, report};
 use crate::id::{ContainerId, Id, PodId};
 use crate::layout::{self, Layout};
+use crate::memory::RECORDS;
 use crate::request::PodRequest;
 use crate::trace::Tracer;
 use crate::{record, sandbox};
@@ -81,7 +82,8 @@ pub fn recover(node: &'static Node, Stored { pods, containers }: Stored) -> Resu
             Some((record, pod)) => list_container(node, id, record, pod),
             None => {
                 let pod = stand_in(node, PodId::random()?);
-                unlisted.containers.push(Container::new(node, id, pod, Default::default()));
+                let (record, memory) = (ContainerRecord::default(), RECORDS.seize(0));
+                unlisted.containers.push(Container::new(node, id, pod, record, memory));
             }
         }
     }
@@ -98,7 +100,7 @@ pub fn recover(node: &'static Node, Stored { pods, containers }: Stored) -> Resu
 fn stand_in(node: &'static Node, id: PodId) -> Arc<Pod> {
     let (mut request, trace) = (PodRequest::default(), Tracer::new(id.clone(), Default::default()));
     request.isolation.network = true;
-    Arc::new(Pod::new(node, id, request, None, trace))
+    Arc::new(Pod::new(node, id, request, None, trace, RECORDS.seize(0)))
 }
 
 fn list_pod(node: &Node, pod: Arc<Pod>) -> Result<()> {
@@ -112,7 +114,8 @@ fn list_pod(node: &Node, pod: Arc<Pod>) -> Result<()> {
 
 fn list_container(node: &'static Node, id: ContainerId, record: ContainerRecord, pod: Arc<Pod>) {
     let same_boot = record.boot_id == node.host.boot_id;
-    let container = Container::new(node, id, pod, record);
+    let memory = RECORDS.seize(Container::weight(&record));
+    let container = Container::new(node, id, pod, record, memory);
     node.container_names.restore(container.name(), container.id.clone());
     node.list_container(&container);
 

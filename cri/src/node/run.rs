@@ -8,6 +8,7 @@ use super::records::Phase;
 use super::{Change, Node, Pod};
 use crate::fault::report;
 use crate::id::PodId;
+use crate::memory::{Need, RECORDS};
 use crate::network::Plan;
 use crate::request::PodRequest;
 use crate::sandbox::Launch;
@@ -18,10 +19,11 @@ pub async fn run_pod(node: &'static Node, request: PodRequest) -> Result<PodId> 
 
 async fn run(node: &'static Node, request: PodRequest) -> Result<PodId> {
     let (id, name) = (PodId::random()?, request.name());
+    let memory = RECORDS.take(Need::Essential, Pod::weight(&request))?;
     node.unfinished.outwait(&request.metadata).await;
     let placement = node.sandboxes.place(&id, &request).await?;
     let trace = node.traces.begin(id.clone(), request.metadata.clone());
-    let pod = Arc::new(Pod::new(node, id.clone(), request, Some(placement), trace));
+    let pod = Arc::new(Pod::new(node, id.clone(), request, Some(placement), trace, memory));
     let refused = |error: &_| pod.trace.refusal("check the request", pod.created_at, error);
     let launch = pod.sandbox.plan(&pod.request).inspect_err(refused)?;
     let network = pod.link.plan(&pod.request).await.inspect_err(refused)?;

@@ -7,7 +7,7 @@ use davit_linux::signal::Signal;
 use davit_proto::cri::security_profile::ProfileType;
 use davit_proto::cri::{self, NamespaceMode, SecurityProfile};
 
-use super::{IdRanges, PidMode, PodRequest, Volume, asks_for_labels, mode};
+use super::{IdRanges, PidMode, PodRequest, Volume, asks_for_labels, check_size, mode};
 use crate::fault::{fault, require};
 use crate::id::PodId;
 use crate::text::text;
@@ -62,6 +62,7 @@ impl ContainerRequest {
             sandbox.linux.as_ref().and_then(|linux| linux.security_context.as_ref());
         let name = config.metadata.clone().unwrap_or_default().name;
         require!(!name.is_empty(), InvalidArgument, "a container needs metadata with a name");
+        check_size("container", &config, &[&name])?;
         let image = config.image.clone().unwrap_or_default().image;
         require!(!image.is_empty(), InvalidArgument, "a container needs an image");
         let linux = config.linux.clone().unwrap_or_default();

@@ -14,11 +14,33 @@ use davit_proto::cri::{NamespaceMode, SeLinuxOption};
 pub use self::container::{ContainerRequest, PidChoice, Profile, container_name, host_signal};
 pub use self::pod::{IdRanges, Isolation, PidMode, PodRequest};
 pub use self::volume::{ImageVolume, Volume};
-use crate::fault::fault;
+use crate::fault::{fault, require};
 
 /// An annotation that keeps a container's output for the first client to attach, which the CRI
 /// lets in only after the start. It does nothing if there is a log, as under a kubelet.
 pub const AWAIT_CLIENT: &str = "davit/await-client";
+
+/// Half of a reply, so that no one pod or container can break a list.
+const MAX_CONFIG: usize = 8 << 20;
+
+/// Of a name, a namespace or a uid. They are repeated in traces, labels and every series of metrics.
+const MAX_NAME: usize = 1 << 10;
+
+fn check_size(what: &str, config: &impl prost::Message, names: &[&str]) -> Result<()> {
+    let size = config.encoded_len();
+    require!(
+        size <= MAX_CONFIG,
+        ResourceExhausted,
+        "the {what}'s configuration of {size} bytes is over the limit of {MAX_CONFIG}"
+    );
+    let fit = names.iter().all(|name| name.len() <= MAX_NAME);
+    require!(
+        fit,
+        ResourceExhausted,
+        "a name in the {what}'s metadata is over the limit of {MAX_NAME} bytes"
+    );
+    Ok(())
+}
 
 /// A mode from a later protocol must not pass for the default, as the generated getters let it.
 fn mode(number: i32) -> Result<NamespaceMode> {

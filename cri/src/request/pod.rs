@@ -3,7 +3,7 @@
 use anyhow::Result;
 use davit_proto::cri::{self, IdMapping, NamespaceMode};
 
-use super::{asks_for_labels, mode};
+use super::{asks_for_labels, check_size, mode};
 use crate::fault::{fault, require};
 
 #[derive(Default)]
@@ -46,8 +46,13 @@ pub struct IdRanges {
 impl PodRequest {
     /// `default` is the handler of a pod that names none.
     pub fn parse(config: cri::PodSandboxConfig, handler: String, default: &str) -> Result<Self> {
-        let named = config.metadata.as_ref().is_some_and(|metadata| !metadata.name.is_empty());
-        require!(named, InvalidArgument, "a pod sandbox needs metadata with a name");
+        let names = config.metadata.clone().unwrap_or_default();
+        require!(
+            !names.name.is_empty(),
+            InvalidArgument,
+            "a pod sandbox needs metadata with a name"
+        );
+        check_size("pod", &config, &[&names.name, &names.namespace, &names.uid])?;
         check_words(&config)?;
         let by_default = handler.is_empty();
         let pod =

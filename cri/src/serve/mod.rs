@@ -11,13 +11,14 @@ use tracing::Level;
 use crate::api::{self, metrics};
 use crate::config::{Config, LogFormat, LogLevel, Sources};
 use crate::node::Node;
-use crate::{log, threads};
+use crate::{log, memory, threads};
 
 pub fn serve(sources: &Sources) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "davit serve must run as root; try sudo");
     let config = sources.read()?;
     rustix::process::umask(Mode::from(0o022));
-    configure_log(&config);
+    davit_linux::heap::keep_little();
+    configure(&config);
     log::start().context("start the log")?;
     let executor = threads::executor()?;
     let result = executor.block_on(run(config));
@@ -38,6 +39,7 @@ async fn run(config: Config) -> Result<()> {
     let _sockets = api::serve(node)?;
     crate::fault::report("systemd", "report readiness", notify::ready());
     tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
+    tokio::spawn(memory::give_back());
     let reloads = async {
         while hangup.recv().await.is_some() {
             reload::reload(node, &mut metrics).await;
@@ -52,7 +54,10 @@ async fn run(config: Config) -> Result<()> {
     Ok(())
 }
 
-fn configure_log(config: &Config) {
+/// Takes up the settings that are the whole process's.
+fn configure(config: &Config) {
+    memory::RECORDS.set_size(usize::from(config.record_memory_mib.get()) << 20);
+    memory::CLIENTS.set_size(usize::from(config.client_memory_mib.get()) << 20);
     let level = match config.log_level {
         LogLevel::Error => Level::ERROR,
         LogLevel::Warn => Level::WARN,

@@ -22,7 +22,7 @@ async fn attempt(node: &'static Node, server: &mut metrics::Server) -> Result<()
     let (changed, image_options) = (old.differences(&new), new.image_options()?);
     // The last step that can fail.
     server.move_to(new.metrics_address, node).await?;
-    super::configure_log(&new);
+    super::configure(&new);
     node.reconfigure(new, image_options);
     if !waiting.is_empty() {
         tracing::warn!(keys = ?waiting, "these settings change only at a restart");

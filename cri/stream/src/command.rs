@@ -41,7 +41,7 @@ impl Command {
     /// Serves the session to its end. An error means that the client was not told the outcome.
     pub async fn serve(self, link: Link, opening: Opening, format: Format) -> io::Result<()> {
         let outbox = link.outbox.clone();
-        let (stdin, input, hangup) = inlet::new();
+        let (stdin, input, hangup) = inlet::new(outbox.memory);
         let (size, sizes) = watch::channel(None);
         let mut client =
             Client { link, ids: Ids::new(), stdin: Some(stdin), sizes: Sizes::default(), size };

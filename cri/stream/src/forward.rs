@@ -6,6 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use davit_budget::{Exhausted, Need, Share};
 use futures_util::future::BoxFuture;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -49,7 +50,7 @@ impl Forward {
             for id in [data, data + 1] {
                 session.link.outbox.data(id, port.to_le_bytes().to_vec()).await?;
             }
-            let stream = session.data_stream(data, port);
+            let stream = session.data_stream(data, port, session.room().map_err(io::Error::other)?);
             session.spawn(stream, data + 1);
         }
         loop {
@@ -87,7 +88,7 @@ struct Session {
 }
 
 enum Half {
-    Error(StreamId),
+    Error { id: StreamId, _share: Share },
     Data(DataStream),
 }
 
@@ -96,12 +97,13 @@ struct DataStream {
     port: u16,
     input: Input,
     hangup: Hangup,
+    _share: Share,
 }
 
 impl Half {
     fn id(&self) -> StreamId {
         match self {
-            Self::Error(id) | Self::Data(DataStream { id, .. }) => *id,
+            Self::Error { id, .. } | Self::Data(DataStream { id, .. }) => *id,
         }
     }
 }
@@ -154,19 +156,25 @@ impl Session {
         let error_id = if headers.role == Some(Role::Data) { id.wrapping_sub(2) } else { id };
         let request = headers.request.unwrap_or_else(|| error_id.to_string());
         let room = match self.unpaired.get(&request) {
-            Some((Half::Error(_), _)) => headers.role == Some(Role::Data),
+            Some((Half::Error { .. }, _)) => headers.role == Some(Role::Data),
             Some((Half::Data(_), _)) => headers.role == Some(Role::Error),
             None => self.unpaired.len() + self.tasks.len() < limits::FORWARDS_PER_SESSION,
         };
-        let half = match (fresh && room, headers.role, headers.port) {
-            (true, Some(Role::Error), _) => Half::Error(id),
-            (true, Some(Role::Data), Some(port @ 1..)) => Half::Data(self.data_stream(id, port)),
+        let share =
+            self.room().inspect_err(|error| tracing::warn!(%error, "cannot forward a connection"));
+        let half = match (share.ok().filter(|_| fresh && room), headers.role, headers.port) {
+            (Some(_share), Some(Role::Error), _) => Half::Error { id, _share },
+            (Some(share), Some(Role::Data), Some(port @ 1..)) => {
+                Half::Data(self.data_stream(id, port, share))
+            }
             _ => return self.link.outbox.send(Frame::Reset(id)).await,
         };
         self.link.outbox.send(Frame::Accept(id)).await?;
         match (self.unpaired.remove(&request), half) {
-            (Some((Half::Error(error), _)), Half::Data(data))
-            | (Some((Half::Data(data), _)), Half::Error(error)) => self.spawn(data, error),
+            (Some((Half::Error { id: error, .. }, _)), Half::Data(data))
+            | (Some((Half::Data(data), _)), Half::Error { id: error, .. }) => {
+                self.spawn(data, error)
+            }
             (_, half) => drop(self.unpaired.insert(request, (half, Instant::now()))),
         }
         Ok(())
@@ -190,10 +198,14 @@ impl Session {
         self.unpaired.retain(|_, (half, _)| half.id() != id);
     }
 
-    fn data_stream(&mut self, id: StreamId, port: u16) -> DataStream {
-        let (inlet, input, hangup) = inlet::new();
+    fn room(&self) -> Result<Share, Exhausted> {
+        self.link.outbox.memory.take(Need::Stream, limits::FORWARD_MEMORY)
+    }
+
+    fn data_stream(&mut self, id: StreamId, port: u16, _share: Share) -> DataStream {
+        let (inlet, input, hangup) = inlet::new(self.link.outbox.memory);
         self.inlets.insert(id, inlet);
-        DataStream { id, port, input, hangup }
+        DataStream { id, port, input, hangup, _share }
     }
 
     fn spawn(&mut self, stream: DataStream, error: StreamId) {
@@ -231,7 +243,7 @@ enum Failure {
 impl Carrier {
     /// Carries one connection and closes its streams.
     async fn serve(&self, stream: DataStream, errors: StreamId) -> io::Result<()> {
-        let DataStream { id, port, input, hangup } = stream;
+        let DataStream { id, port, input, hangup, _share } = stream;
         let carried = tokio::select! {
             biased;
             () = hangup.wait() => Ok(()),

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use davit_budget::Budget;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Response, StatusCode};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -73,21 +74,24 @@ impl Session {
     pub async fn serve(
         self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        memory: &'static Budget,
     ) -> io::Result<()> {
         let (Self::Command(_, (transport, ..)) | Self::Forward(_, transport)) = self;
         let wire = match transport {
             Transport::Spdy => spdy::wire(io),
-            Transport::Tunnel => websocket::tunnel(io).await,
-            Transport::Channels(encoding) => websocket::channels(io, encoding).await,
+            Transport::Tunnel => websocket::tunnel(io, memory).await,
+            Transport::Channels(encoding) => websocket::channels(io, encoding, memory).await,
         };
         match self {
             Self::Command(command, (_, opening, format)) => {
-                link::run(wire, |link| command.serve(link, opening, format)).await
+                link::run(wire, memory, |link| command.serve(link, opening, format)).await
             }
             Self::Forward(forward, Transport::Channels(_)) => {
-                link::run(wire, |link| forward.serve_channels(link)).await
+                link::run(wire, memory, |link| forward.serve_channels(link)).await
             }
-            Self::Forward(forward, _) => link::run(wire, |link| forward.serve_spdy(link)).await,
+            Self::Forward(forward, _) => {
+                link::run(wire, memory, |link| forward.serve_spdy(link)).await
+            }
         }
     }
 }

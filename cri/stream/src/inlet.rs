@@ -3,6 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
+use davit_budget::{Budget, Need};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -10,30 +11,36 @@ use tokio::time::timeout;
 use crate::limits;
 
 /// Makes the three parts of a queue.
-pub fn new() -> (Inlet, Input, Hangup) {
+pub fn new(memory: &'static Budget) -> (Inlet, Input, Hangup) {
     let (queue, queued) = mpsc::channel(limits::CHUNKS_IN);
     let (_held, released) = oneshot::channel();
     let (_busy, delivered) = oneshot::channel();
-    (Inlet { queue, _held }, Input { queued, _busy }, Hangup { released, delivered })
+    (Inlet { queue, memory, _held }, Input { queued, _busy }, Hangup { released, delivered })
 }
 
 /// Where the reader of the connection puts data. Dropping it hangs up.
 pub struct Inlet {
     /// `None` marks the orderly end of the input.
     queue: mpsc::Sender<Option<Bytes>>,
+    memory: &'static Budget,
     _held: oneshot::Sender<()>,
 }
 
 impl Inlet {
     /// Waits for room. Data that nobody takes any more is discarded.
     pub async fn data(&self, data: Bytes) {
-        if data.len() <= limits::CHUNK {
-            let _ = self.queue.send(Some(data)).await;
-            return;
-        }
-        // Copied, since a slice would keep the whole of a long message in memory.
-        for chunk in data.chunks(limits::CHUNK) {
-            let _ = self.queue.send(Some(Bytes::copy_from_slice(chunk))).await;
+        let mut rest = &data[..];
+        while !rest.is_empty()
+            && let Ok(place) = self.queue.reserve().await
+        {
+            // Copied, since a slice would keep all that was read with it in memory.
+            let size = rest.len().min(limits::CHUNK);
+            let piece = match self.memory.take(Need::Bulk, size) {
+                Ok(share) => share.tie_to(rest[..size].to_vec()),
+                Err(_) => Bytes::copy_from_slice(&rest[..size.min(limits::SIP)]),
+            };
+            rest = &rest[piece.len()..];
+            place.send(Some(piece));
         }
     }
 

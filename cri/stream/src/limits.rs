@@ -5,7 +5,7 @@ use std::time::Duration;
 /// URLs handed out and not yet used.
 pub const TOKENS: usize = 1000;
 /// Connections that have yet to present a token. One more evicts the oldest.
-pub const HANDSHAKES: usize = 1024;
+pub const HANDSHAKES: usize = 256;
 /// Upgraded connections.
 pub const SESSIONS: usize = 4096;
 /// Forwarded connections of one session.
@@ -26,6 +26,12 @@ pub const SIZE_OBJECT: usize = 1 << 10;
 
 /// Bytes moved at a time.
 pub const CHUNK: usize = 64 << 10;
+/// Bytes moved at a time while little flows, or while the memory budget has no room for a chunk.
+pub const SIP: usize = 4 << 10;
+/// The memory that a session takes, apart from chunks and long messages.
+pub const SESSION_MEMORY: usize = 256 << 10;
+/// The memory that a forwarded connection takes, with queues of [`SIP`]s.
+pub const FORWARD_MEMORY: usize = 48 << 10;
 /// Chunks that wait for one process or forwarded connection.
 pub const CHUNKS_IN: usize = 8;
 /// Chunks that wait for one client.
@@ -33,6 +39,8 @@ pub const CHUNKS_OUT: usize = 4;
 /// Frames of any type that wait for one client.
 pub const FRAMES_OUT: usize = 1024;
 
+/// How long the memory for a chunk is kept while its source is silent.
+pub const LULL: Duration = Duration::from_millis(100);
 /// How long a URL is valid.
 pub const TOKEN_LIFE: Duration = Duration::from_secs(60);
 /// How long a connection may take to present its token.

@@ -5,7 +5,8 @@ use std::io;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::Bytes;
+use davit_budget::{Budget, Need};
 use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -15,12 +16,16 @@ use crate::limits;
 use crate::wire::{Frame, Incoming, Outgoing, StreamId, Wire};
 
 /// Runs `session` on `wire`. The connection is cut when it returns or has been idle too long.
-pub async fn run<T, F>(wire: Wire, session: impl FnOnce(Link) -> F) -> io::Result<T>
+pub async fn run<T, F>(
+    wire: Wire,
+    memory: &'static Budget,
+    session: impl FnOnce(Link) -> F,
+) -> io::Result<T>
 where
     F: Future<Output = io::Result<T>>,
 {
     let (queue, queued) = mpsc::channel(limits::FRAMES_OUT);
-    let outbox = Outbox { queue, chunks: Arc::new(Semaphore::new(limits::CHUNKS_OUT)) };
+    let outbox = Outbox { queue, chunks: Arc::new(Semaphore::new(limits::CHUNKS_OUT)), memory };
     let activity = Activity(Arc::new(Mutex::new(Instant::now())));
     let link = Link { incoming: wire.incoming, outbox, activity: activity.clone() };
     let writer = async {
@@ -105,6 +110,7 @@ pub struct Outbox {
     queue: mpsc::Sender<Queued>,
     /// Keeps data from filling the queue, so that the reader has room for its answers.
     chunks: Arc<Semaphore>,
+    pub memory: &'static Budget,
 }
 
 impl Outbox {
@@ -124,15 +130,29 @@ impl Outbox {
     /// Sends all of `source` on a stream. An error is the source's: if the peer goes, this just
     /// stops, and leaves the reader to end the session.
     pub async fn copy(&self, mut source: impl AsyncRead + Unpin, id: StreamId) -> io::Result<()> {
-        let mut buffer = BytesMut::new();
+        let mut flows = false;
         loop {
-            buffer.reserve(limits::CHUNK);
-            if source.read_buf(&mut (&mut buffer).limit(limits::CHUNK)).await? == 0
-                || self.data(id, buffer.split()).await.is_err()
-            {
+            let piece = self.read(&mut source, flows).await?;
+            flows = piece.len() >= limits::SIP;
+            if piece.is_empty() || self.data(id, piece).await.is_err() {
                 return Ok(());
             }
         }
+    }
+
+    /// Only a source that flows gets a whole chunk, so that idle ones take little memory.
+    async fn read(&self, source: &mut (impl AsyncRead + Unpin), flows: bool) -> io::Result<Bytes> {
+        let mut read = async |size| {
+            let mut buffer = Vec::with_capacity(size);
+            source.read_buf(&mut buffer).await.map(|_| buffer)
+        };
+        if flows
+            && let Ok(share) = self.memory.take(Need::Bulk, limits::CHUNK)
+            && let Ok(chunk) = timeout(limits::LULL, read(limits::CHUNK)).await
+        {
+            return Ok(share.tie_to(chunk?));
+        }
+        read(limits::SIP).await.map(Bytes::from)
     }
 
     /// Queues `frame` unless the peer is too far behind to need it.

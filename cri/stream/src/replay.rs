@@ -72,7 +72,8 @@ fn replay(upgrade: &'static str, choices: &[Choice], input: &[u8]) -> io::Result
         };
         let (start, mut output) = (Instant::now(), Vec::new());
         let receive = tokio::io::copy(&mut from_server, &mut output);
-        let serve = tokio::time::timeout(limits::IDLE / 2, session.serve(far));
+        let serve =
+            tokio::time::timeout(limits::IDLE / 2, session.serve(far, &davit_budget::UNLIMITED));
         match tokio::join!(serve, send, receive) {
             (Ok(_), ..) => Ok(output),
             _ => Err(io::Error::other(format!("still serving after {:?}", start.elapsed()))),

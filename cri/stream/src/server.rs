@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use davit_budget::{Budget, Need, UNLIMITED};
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -33,7 +34,10 @@ pub enum Error {
     #[error("{0}")]
     Invalid(&'static str),
     /// Too many URLs are outstanding.
-    #[error("{} streaming requests are already waiting for their clients", limits::TOKENS)]
+    #[error(
+        "the limit of {} streaming requests that wait for their clients is reached",
+        limits::TOKENS
+    )]
     TooMany,
 }
 
@@ -49,6 +53,12 @@ pub struct Server {
 impl Server {
     /// Listens on `address`, which must be a loopback one: tokens and data travel in the clear.
     pub async fn bind(address: SocketAddr) -> io::Result<Self> {
+        Self::bind_within(address, &UNLIMITED).await
+    }
+
+    /// As [`Self::bind`], and sessions take their memory from a budget. When that runs short they
+    /// slow down, and then new ones are refused.
+    pub async fn bind_within(address: SocketAddr, memory: &'static Budget) -> io::Result<Self> {
         if !address.ip().to_canonical().is_loopback() {
             let reason = format!("the streaming address {address} is not a loopback address");
             return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
@@ -56,7 +66,7 @@ impl Server {
         let listener = TcpListener::bind(address).await?;
         let tickets = Tickets::new();
         let sessions = Arc::new(Semaphore::new(limits::SESSIONS));
-        let door = Door { tickets: tickets.clone(), sessions };
+        let door = Door { tickets: tickets.clone(), sessions, memory };
         Ok(Self {
             address: listener.local_addr()?,
             tickets,
@@ -117,6 +127,7 @@ impl Server {
 struct Door {
     tickets: Arc<Tickets>,
     sessions: Arc<Semaphore>,
+    memory: &'static Budget,
 }
 
 impl Door {
@@ -165,13 +176,18 @@ impl Door {
             Refusal::new(StatusCode::NOT_FOUND, "the token is unknown, used or expired")
         })?;
         let slot = self.sessions.clone().try_acquire_owned().map_err(|_| {
-            Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "too many streaming sessions")
+            let reason = format!("the limit of {} streaming sessions is reached", limits::SESSIONS);
+            Refusal::new(StatusCode::SERVICE_UNAVAILABLE, reason)
         })?;
+        let memory = self.memory;
+        let share = memory.take(Need::Stream, limits::SESSION_MEMORY);
+        let share = share
+            .map_err(|error| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?;
         let (session, response) = handshake::negotiate(ticket, request.headers())?;
         tokio::spawn(async move {
-            let _slot = slot;
+            let _held = (slot, share);
             let Ok(io) = hyper::upgrade::on(request).await else { return };
-            if let Err(reason) = session.serve(TokioIo::new(io)).await {
+            if let Err(reason) = session.serve(TokioIo::new(io), memory).await {
                 tracing::debug!(%reason, "a streaming session ended");
             }
         });
@@ -191,7 +207,8 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (address, tickets) = (listener.local_addr().unwrap(), Tickets::new());
         let sessions = Arc::new(Semaphore::new(1));
-        let door = Door { tickets: tickets.clone(), sessions: sessions.clone() };
+        let door =
+            Door { tickets: tickets.clone(), sessions: sessions.clone(), memory: &UNLIMITED };
         let _listener = Arc::new(AbortOnDropHandle::new(tokio::spawn(door.listen(listener, 2))));
         let server = Server { address, tickets, forwards: Arc::new(Semaphore::new(1)), _listener };
         let url =

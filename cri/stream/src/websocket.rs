@@ -2,12 +2,18 @@
 
 use std::future::ready;
 use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::{Bytes, BytesMut};
+use davit_budget::{Budget, Need, Share};
 use futures_util::{Sink, SinkExt, Stream, StreamExt, TryStreamExt, stream};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
@@ -20,6 +26,9 @@ use crate::{limits, spdy};
 
 /// In version 5, the first byte of a message that ends a channel.
 const END: u8 = 255;
+
+/// The bytes before the payload of a client's ping.
+const PING_HEAD: usize = 6;
 
 /// How a message names its channel and holds its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,8 +97,9 @@ impl Encoding {
 pub async fn channels(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     encoding: Encoding,
+    memory: &'static Budget,
 ) -> Wire {
-    let (sink, payloads) = messages(io).await;
+    let (sink, payloads) = messages(io, memory).await;
     Wire {
         incoming: Box::pin(payloads.try_filter_map(move |data| ready(encoding.decode(&data)))),
         outgoing: Box::pin(sink.with_flat_map(move |frame| stream::iter(encoding.encode(frame)))),
@@ -97,8 +107,11 @@ pub async fn channels(
 }
 
 /// Speaks SPDY inside binary messages on `io`. Frames need not line up with messages.
-pub async fn tunnel(io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Wire {
-    let (sink, payloads) = messages(io).await;
+pub async fn tunnel(
+    io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    memory: &'static Budget,
+) -> Wire {
+    let (sink, payloads) = messages(io, memory).await;
     let mut encoder = spdy::Encoder::default();
     let wrap = move |frame| {
         let mut bytes = BytesMut::new();
@@ -114,6 +127,7 @@ pub async fn tunnel(io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) ->
 /// answered as those are read.
 async fn messages(
     io: impl AsyncRead + AsyncWrite + Unpin,
+    memory: &'static Budget,
 ) -> (impl Sink<Message, Error = io::Error>, impl Stream<Item = io::Result<Bytes>>) {
     let config = WebSocketConfig::default()
         .read_buffer_size(limits::CHUNK)
@@ -121,13 +135,54 @@ async fn messages(
         .max_write_buffer_size(limits::WEBSOCKET_BACKLOG)
         .max_frame_size(Some(limits::MESSAGE))
         .max_message_size(Some(limits::MESSAGE));
+    let unfinished = Arc::new(AtomicUsize::new(0));
+    let (input, output) = tokio::io::split(io);
+    let input = Metered { input, unfinished: unfinished.clone(), share: memory.seize(0) };
+    let io = tokio::io::join(input, output);
     let (sink, messages) =
         WebSocketStream::from_raw_socket(io, Role::Server, Some(config)).await.split();
-    let payloads = messages.map_err(io::Error::other).map_ok(|message| match message {
-        Message::Binary(_) | Message::Text(_) => message.into_data(),
+    let payloads = messages.map_err(io::Error::other).map_ok(move |message| match message {
+        Message::Binary(_) | Message::Text(_) => {
+            unfinished.store(0, Relaxed);
+            message.into_data()
+        }
+        // A ping may come between the fragments of a message.
+        Message::Ping(data) | Message::Pong(data) => {
+            unfinished
+                .update(Relaxed, Relaxed, |bytes| bytes.saturating_sub(PING_HEAD + data.len()));
+            Bytes::new()
+        }
         _ => Bytes::new(),
     });
     (sink.sink_map_err(io::Error::other), payloads)
+}
+
+/// Counts the memory for a message as that arrives. The library holds each whole, and keeps the
+/// buffer of the longest for as long as the session lasts.
+struct Metered<R> {
+    input: R,
+    /// The bytes read since a message last ended.
+    unfinished: Arc<AtomicUsize>,
+    share: Share,
+}
+
+impl<R: AsyncRead + Unpin> AsyncRead for Metered<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        std::task::ready!(Pin::new(&mut self.input).poll_read(cx, buffer))?;
+        let read = buffer.filled().len() - before;
+        let held = self.unfinished.fetch_add(read, Relaxed) + read;
+        // The session's own share covers the usual lengths. A message is copied once as it is decoded.
+        let counted = self.share.grow_to(Need::Bulk, 2 * held.saturating_sub(2 * limits::CHUNK));
+        Poll::Ready(counted.map_err(|error| {
+            tracing::warn!(%error, "cutting a session for the length of its WebSocket message");
+            io::Error::other(error)
+        }))
+    }
 }
 
 #[cfg(test)]

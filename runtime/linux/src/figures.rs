@@ -10,6 +10,7 @@ use crate::cgroup::{Cgroup, field, pair};
 pub struct Figures {
     cgroup: Cgroup,
     files: RefCell<Vec<(String, Rc<str>)>>,
+    failure: RefCell<Option<anyhow::Error>>,
 }
 
 /// A line of a pressure file.
@@ -24,7 +25,7 @@ pub struct Pressure {
 impl Figures {
     /// Nothing is read yet.
     pub fn of(cgroup: Cgroup) -> Self {
-        Self { cgroup, files: RefCell::default() }
+        Self { cgroup, files: RefCell::default(), failure: RefCell::default() }
     }
 
     /// The cgroup itself.
@@ -38,9 +39,27 @@ impl Figures {
         if let Some((_, text)) = files.iter().find(|(name, _)| name == file) {
             return text.clone();
         }
-        let text: Rc<str> = self.cgroup.read(file).unwrap_or_default().into();
+        let text: Rc<str> = self.noting(self.cgroup.read(file)).unwrap_or_default().into();
         files.push((file.into(), text.clone()));
         text
+    }
+
+    /// `None` for a failure, which [`Self::check`] reports if it was for want of descriptors or memory.
+    pub fn noting<T>(&self, read: Result<T, impl Into<anyhow::Error>>) -> Option<T> {
+        let error = match read {
+            Ok(value) => return Some(value),
+            Err(error) => error.into(),
+        };
+        let number = error.downcast_ref().and_then(std::io::Error::raw_os_error);
+        if matches!(number, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) {
+            self.failure.replace(Some(error));
+        }
+        None
+    }
+
+    /// Fails if a figure that has been asked for exists, but could not be read.
+    pub fn check(&self) -> anyhow::Result<()> {
+        self.failure.take().map_or(Ok(()), Err)
     }
 
     /// A file that holds one number. `max` gives `None` too.

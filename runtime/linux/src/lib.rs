@@ -9,6 +9,7 @@ pub mod executable;
 pub mod failure;
 pub mod figures;
 pub mod file;
+pub mod heap;
 pub mod job;
 pub mod mount;
 pub mod process;

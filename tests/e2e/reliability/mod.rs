@@ -26,7 +26,7 @@ fn install_as(program: &Path, path: &Path) {
 }
 
 /// A pod's whole life, which must meet no error.
-async fn live(node: &Node, config: cri::PodSandboxConfig) {
+pub async fn live(node: &Node, config: cri::PodSandboxConfig) {
     let pod = node.run_pod(config).await;
     let id = node.launch(&pod, sleeper("a").with(|config| config.log_path.clear())).await;
     assert_eq!(node.sh(&id, "echo alive").await, "alive\n");

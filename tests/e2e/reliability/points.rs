@@ -137,7 +137,7 @@ async fn inject(node: &mut Node, fault: Fault, point: &str) {
 }
 
 /// What is stored about pods and images.
-fn files(node: &Node) -> BTreeSet<PathBuf> {
+pub fn files(node: &Node) -> BTreeSet<PathBuf> {
     let images = ["images", "l", "tmp"].map(|name| entries(&node.root.join("images").join(name)));
     let images = images.into_iter().flatten();
     images
@@ -207,6 +207,16 @@ impl Kubelet {
     ) -> Result<String, Status> {
         let filter =
             Some(cri::ContainerFilter { pod_sandbox_id: pod.into(), ..Default::default() });
+        let state =
+            Some(cri::ContainerStateValue { state: ContainerState::ContainerUnknown.into() });
+        let unknown = cri::ContainerFilter { state, ..Default::default() };
+        until("the shim's answer", async || {
+            node.runtime()
+                .list_containers(cri::ListContainersRequest { filter: Some(unknown.clone()) })
+                .await
+                .map_or(true, |reply| reply.get_ref().containers.is_empty())
+        })
+        .await;
         let listed = node.runtime().list_containers(cri::ListContainersRequest { filter }).await?;
         for found in listed
             .into_inner()

@@ -9,7 +9,8 @@ use std::convert::Infallible;
 use std::task::{Context, Poll};
 
 use anyhow::Result;
-use davit_proto::containerd::{self as api, Codec};
+use davit_proto::bounded::Codec;
+use davit_proto::containerd::{self as api};
 use futures_util::FutureExt;
 use prost::Message;
 use tonic::body::Body;

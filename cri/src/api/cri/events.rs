@@ -1,26 +1,62 @@
 //! The stream behind GetContainerEvents.
 
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, Weak};
+
+use bytes::Bytes;
 use davit_proto::cri::{ContainerEventResponse, ContainerEventType};
-use tokio::sync::broadcast::{self, error::RecvError};
+use prost::Message;
+use tokio::sync::broadcast;
 use tonic::Status;
 
 use super::describe::{container_statuses, pod_status};
-use crate::api::Items;
+use crate::api::{Items, status_of};
 use crate::node::{Change, Event, Node};
+use crate::task::lock;
 
 /// How many events a client may fall behind before its stream ends in an error.
 const BACKLOG: usize = 1024;
 
+/// How many bytes of events it may fall behind. Each has the statuses of a whole pod.
+const BACKLOG_BYTES: usize = 4 << 20;
+
+/// An encoded event. It is emptied if too many bytes have followed it.
+type Slot = Mutex<Option<Bytes>>;
+
 #[derive(Clone)]
-pub struct Stream(broadcast::Sender<Box<ContainerEventResponse>>);
+pub struct Stream(broadcast::Sender<Arc<Slot>>);
+
+/// The latest events with their sizes, oldest first. Those that every client has had are gone.
+#[derive(Default)]
+struct Backlog {
+    slots: VecDeque<(Weak<Slot>, usize)>,
+    bytes: usize,
+}
+
+impl Backlog {
+    fn add(&mut self, event: &ContainerEventResponse) -> Arc<Slot> {
+        let size = event.encoded_len();
+        while (self.bytes + size > BACKLOG_BYTES || self.slots.len() > BACKLOG)
+            && let Some((oldest, size)) = self.slots.pop_front()
+        {
+            self.bytes -= size;
+            oldest.upgrade().inspect(|slot| *lock(slot) = None);
+        }
+        let slot = Arc::new(Mutex::new(Some(event.encode_to_vec().into())));
+        self.slots.push_back((Arc::downgrade(&slot), size));
+        self.bytes += size;
+        slot
+    }
+}
 
 impl Stream {
     pub fn of(node: &Node) -> Self {
         let sender = broadcast::Sender::new(BACKLOG);
-        let stream = Self(sender.clone());
+        let (stream, backlog) = (Self(sender.clone()), Mutex::<Backlog>::default());
         node.events.subscribe(move |event| {
             if sender.receiver_count() > 0 {
-                let _ = sender.send(Box::new(describe(event)));
+                let event = describe(event);
+                let _ = sender.send(lock(&backlog).add(&event));
             }
         });
         stream
@@ -28,13 +64,15 @@ impl Stream {
 
     pub fn follow(&self) -> Items<ContainerEventResponse> {
         Box::pin(futures_util::stream::try_unfold(self.0.subscribe(), async |mut events| {
-            match events.recv().await {
-                Ok(event) => Ok(Some((*event, events))),
-                Err(RecvError::Closed) => Ok(None),
-                Err(RecvError::Lagged(missed)) => {
-                    Err(Status::resource_exhausted(format!("the client missed {missed} events")))
-                }
-            }
+            let event = events.recv().await.ok().and_then(|slot| lock(&slot).clone());
+            let event = event.ok_or_else(|| {
+                Status::resource_exhausted(format!(
+                    "the client missed events, as it fell more than {BACKLOG} of them or {BACKLOG_BYTES} bytes behind"
+                ))
+            })?;
+            let event =
+                ContainerEventResponse::decode(event).map_err(|error| status_of(error.into()))?;
+            Ok(Some((event, events)))
         }))
     }
 }

@@ -7,7 +7,7 @@ use davit_proto::cri::image_service_server::ImageService;
 use davit_proto::cri::*;
 use tonic::{Request, Response};
 
-use super::lists::batches;
+use super::listing::Listing;
 use super::stats::filesystem_usage;
 use super::{Cri, verbose};
 use crate::api::{Items, Reply, reply, status_of};
@@ -47,9 +47,10 @@ impl ImageService for Cri {
         request: Request<StreamImagesRequest>,
     ) -> Reply<Self::StreamImagesStream> {
         let request = request.into_inner();
-        Ok(Response::new(batches(self.images(request.filter), |images| StreamImagesResponse {
-            images,
-        })))
+        Ok(Response::new(
+            Listing::from_memory(self.images(request.filter).into_iter())
+                .batches(|images| StreamImagesResponse { images }),
+        ))
     }
 
     /// A missing image is no error.

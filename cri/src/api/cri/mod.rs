@@ -3,6 +3,7 @@
 mod describe;
 mod events;
 mod images;
+mod listing;
 mod lists;
 mod runtime;
 mod stats;

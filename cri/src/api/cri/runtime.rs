@@ -7,11 +7,12 @@ use davit_proto::cri::*;
 use tonic::{Request, Response, Status};
 
 use super::describe::{container_status, container_statuses, pod_status};
-use super::lists::batches;
 use super::{Cri, stats, verbose};
+use crate::api::allowance::counted;
 use crate::api::{Items, Reply, reply, status_of};
 use crate::request::{ContainerRequest, PodRequest};
-use crate::task::detached;
+use crate::sandbox::Finished;
+use crate::task::{blocking, detached};
 use crate::{config, node};
 
 /// A timeout in the protocol's whole seconds. Zero or less is none.
@@ -94,11 +95,15 @@ impl RuntimeService for Cri {
         &self,
         request: Request<PodSandboxStatusRequest>,
     ) -> Reply<PodSandboxStatusResponse> {
-        reply(self.pod(&request.get_ref().pod_sandbox_id).map(|pod| PodSandboxStatusResponse {
+        let PodSandboxStatusRequest { pod_sandbox_id, verbose } = request.into_inner();
+        let (node, pod) = (self.node, self.pod(&pod_sandbox_id).map_err(status_of)?);
+        let own = pod.clone();
+        let info = verbose::read(verbose, move || Ok(verbose::pod(node, &own))).await;
+        reply(info.map(|info| PodSandboxStatusResponse {
             timestamp: davit_linux::clock::now(),
             status: Some(pod_status(&pod)),
             containers_statuses: container_statuses(&pod),
-            info: verbose::info(request.get_ref().verbose, || verbose::pod(self.node, &pod)),
+            info,
         }))
     }
 
@@ -115,8 +120,8 @@ impl RuntimeService for Cri {
         &self,
         request: Request<ListPodSandboxRequest>,
     ) -> Reply<ListPodSandboxResponse> {
-        let items = self.pod_summaries(request.into_inner().filter);
-        Ok(Response::new(ListPodSandboxResponse { items }))
+        let all = self.pod_summaries(request.into_inner().filter);
+        all.whole(|items| ListPodSandboxResponse { items }).await
     }
 
     type StreamPodSandboxesStream = Items<StreamPodSandboxesResponse>;
@@ -126,7 +131,7 @@ impl RuntimeService for Cri {
         request: Request<StreamPodSandboxesRequest>,
     ) -> Reply<Self::StreamPodSandboxesStream> {
         let all = self.pod_summaries(request.into_inner().filter);
-        reply(Ok(batches(all, |pod_sandboxes| StreamPodSandboxesResponse { pod_sandboxes })))
+        reply(Ok(all.batches(|pod_sandboxes| StreamPodSandboxesResponse { pod_sandboxes })))
     }
 
     async fn create_container(
@@ -187,8 +192,12 @@ impl RuntimeService for Cri {
         let ContainerStatusRequest { container_id, verbose } = request.into_inner();
         let container = self.container(&container_id).map_err(status_of)?;
         let dropped = if verbose { container.dropped_log_bytes().await } else { 0 };
-        let info = verbose::info(verbose, || verbose::container(self.node, &container, dropped));
-        reply(Ok(ContainerStatusResponse { status: Some(container_status(&container)), info }))
+        let (node, own) = (self.node, container.clone());
+        let info = verbose::read(verbose, move || verbose::container(node, &own, dropped)).await;
+        reply(info.map(|info| ContainerStatusResponse {
+            status: Some(container_status(&container)),
+            info,
+        }))
     }
 
     async fn update_container_resources(
@@ -214,8 +223,8 @@ impl RuntimeService for Cri {
         &self,
         request: Request<ListContainersRequest>,
     ) -> Reply<ListContainersResponse> {
-        let containers = self.container_summaries(request.into_inner().filter);
-        Ok(Response::new(ListContainersResponse { containers }))
+        let all = self.container_summaries(request.into_inner().filter);
+        all.whole(|containers| ListContainersResponse { containers }).await
     }
 
     type StreamContainersStream = Items<StreamContainersResponse>;
@@ -225,7 +234,7 @@ impl RuntimeService for Cri {
         request: Request<StreamContainersRequest>,
     ) -> Reply<Self::StreamContainersStream> {
         let all = self.container_summaries(request.into_inner().filter);
-        reply(Ok(batches(all, |containers| StreamContainersResponse { containers })))
+        reply(Ok(all.batches(|containers| StreamContainersResponse { containers })))
     }
 
     async fn checkpoint_container(
@@ -237,7 +246,9 @@ impl RuntimeService for Cri {
 
     async fn exec_sync(&self, request: Request<ExecSyncRequest>) -> Reply<ExecSyncResponse> {
         let limit = seconds(request.get_ref().timeout);
-        reply(self.run_to_end(request.into_inner(), limit).await)
+        let Finished { stdout, stderr, exit_code, share } =
+            self.run_to_end(request.into_inner(), limit).await.map_err(status_of)?;
+        Ok(counted(ExecSyncResponse { stdout, stderr, exit_code }, share))
     }
 
     async fn exec(&self, request: Request<ExecRequest>) -> Reply<ExecResponse> {
@@ -260,17 +271,17 @@ impl RuntimeService for Cri {
         request: Request<ContainerStatsRequest>,
     ) -> Reply<ContainerStatsResponse> {
         let container = self.container(&request.get_ref().container_id).map_err(status_of)?;
-        reply(Ok(ContainerStatsResponse {
-            stats: Some(stats::of_container(self.node, &container)),
-        }))
+        let node = self.node;
+        let stats = blocking(move || stats::of_container(node, &container).map(Some)).await;
+        reply(stats.map(|stats| ContainerStatsResponse { stats }))
     }
 
     async fn list_container_stats(
         &self,
         request: Request<ListContainerStatsRequest>,
     ) -> Reply<ListContainerStatsResponse> {
-        let all = self.all_container_stats(request.into_inner().filter).await;
-        reply(all.map(|stats| ListContainerStatsResponse { stats }))
+        let all = self.all_container_stats(request.into_inner().filter);
+        all.whole(|stats| ListContainerStatsResponse { stats }).await
     }
 
     type StreamContainerStatsStream = Items<StreamContainerStatsResponse>;
@@ -279,8 +290,8 @@ impl RuntimeService for Cri {
         &self,
         request: Request<StreamContainerStatsRequest>,
     ) -> Reply<Self::StreamContainerStatsStream> {
-        let all = self.all_container_stats(request.into_inner().filter).await.map_err(status_of)?;
-        reply(Ok(batches(all, |container_stats| StreamContainerStatsResponse { container_stats })))
+        let all = self.all_container_stats(request.into_inner().filter);
+        reply(Ok(all.batches(|container_stats| StreamContainerStatsResponse { container_stats })))
     }
 
     async fn pod_sandbox_stats(
@@ -288,15 +299,17 @@ impl RuntimeService for Cri {
         request: Request<PodSandboxStatsRequest>,
     ) -> Reply<PodSandboxStatsResponse> {
         let pod = self.pod(&request.get_ref().pod_sandbox_id).map_err(status_of)?;
-        reply(Ok(PodSandboxStatsResponse { stats: Some(stats::of_pod(self.node, &pod)) }))
+        let node = self.node;
+        let stats = blocking(move || stats::of_pod(node, &pod).map(Some)).await;
+        reply(stats.map(|stats| PodSandboxStatsResponse { stats }))
     }
 
     async fn list_pod_sandbox_stats(
         &self,
         request: Request<ListPodSandboxStatsRequest>,
     ) -> Reply<ListPodSandboxStatsResponse> {
-        let all = self.of_ready_pods(request.into_inner().filter, stats::of_pod).await;
-        reply(all.map(|stats| ListPodSandboxStatsResponse { stats }))
+        let all = self.of_ready_pods(request.into_inner().filter, stats::of_pod);
+        all.whole(|stats| ListPodSandboxStatsResponse { stats }).await
     }
 
     type StreamPodSandboxStatsStream = Items<StreamPodSandboxStatsResponse>;
@@ -305,9 +318,9 @@ impl RuntimeService for Cri {
         &self,
         request: Request<StreamPodSandboxStatsRequest>,
     ) -> Reply<Self::StreamPodSandboxStatsStream> {
-        let all = self.of_ready_pods(request.into_inner().filter, stats::of_pod).await;
+        let all = self.of_ready_pods(request.into_inner().filter, stats::of_pod);
         let wrap = |pod_sandbox_stats| StreamPodSandboxStatsResponse { pod_sandbox_stats };
-        reply(all.map(|all| batches(all, wrap)))
+        reply(Ok(all.batches(wrap)))
     }
 
     async fn list_metric_descriptors(
@@ -321,8 +334,8 @@ impl RuntimeService for Cri {
         &self,
         _: Request<ListPodSandboxMetricsRequest>,
     ) -> Reply<ListPodSandboxMetricsResponse> {
-        let all = self.of_ready_pods(None, stats::pod_metrics).await;
-        reply(all.map(|pod_metrics| ListPodSandboxMetricsResponse { pod_metrics }))
+        let all = self.of_ready_pods(None, stats::pod_metrics);
+        all.whole(|pod_metrics| ListPodSandboxMetricsResponse { pod_metrics }).await
     }
 
     type StreamPodSandboxMetricsStream = Items<StreamPodSandboxMetricsResponse>;
@@ -331,9 +344,9 @@ impl RuntimeService for Cri {
         &self,
         _: Request<StreamPodSandboxMetricsRequest>,
     ) -> Reply<Self::StreamPodSandboxMetricsStream> {
-        let all = self.of_ready_pods(None, stats::pod_metrics).await;
+        let all = self.of_ready_pods(None, stats::pod_metrics);
         let wrap = |pod_sandbox_metrics| StreamPodSandboxMetricsResponse { pod_sandbox_metrics };
-        reply(all.map(|all| batches(all, wrap)))
+        reply(Ok(all.batches(wrap)))
     }
 
     type GetContainerEventsStream = Items<ContainerEventResponse>;

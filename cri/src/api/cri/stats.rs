@@ -1,5 +1,6 @@
 //! Usage figures and metrics. They are read when asked for, so an idle daemon does nothing.
 
+use anyhow::Result;
 use davit_linux::clock;
 use davit_proto::cri::{self, MetricType, UInt64Value};
 
@@ -15,44 +16,57 @@ fn value(value: u64) -> Option<UInt64Value> {
     Some(UInt64Value { value })
 }
 
-fn sample_of(container: &Container) -> Option<Sample> {
-    container.state().running().and_then(|_| container.task.sample())
+fn sample_of(container: &Container) -> Result<Option<Sample>> {
+    container.state().running().map_or(Ok(None), |_| container.task.sample())
+}
+
+/// Figures with a gap would mislead the kubelet about whom to evict.
+fn unless_incomplete<T>(figures: T, sample: Option<&Sample>) -> Result<T> {
+    sample.map_or(Ok(()), Sample::check).map(|()| figures)
 }
 
 /// A container that is not running has only its disk use.
-pub fn of_container(node: &Node, container: &Container) -> cri::ContainerStats {
+pub fn of_container(node: &Node, container: &Container) -> Result<cri::ContainerStats> {
     let cri::Container { id, metadata, labels, annotations, .. } = container_summary(container);
-    let (sample, (timestamp, used)) = (sample_of(container), container.root.usage());
-    cri::ContainerStats {
+    let (sample, (timestamp, used)) = (sample_of(container)?, container.root.usage());
+    let stats = cri::ContainerStats {
         attributes: Some(cri::ContainerAttributes { id, metadata, labels, annotations }),
         cpu: sample.as_ref().and_then(|sample| cpu(sample, &container.cpu)),
         memory: sample.as_ref().and_then(memory),
         swap: sample.as_ref().and_then(swap),
         io: sample.as_ref().map(io),
         writable_layer: Some(filesystem_usage(node, timestamp, used.bytes, used.inodes)),
-    }
+    };
+    unless_incomplete(stats, sample.as_ref())
 }
 
-pub fn of_pod(node: &Node, pod: &Pod) -> cri::PodSandboxStats {
+pub fn of_pod(node: &Node, pod: &Pod) -> Result<cri::PodSandboxStats> {
     let cri::PodSandbox { id, metadata, labels, annotations, .. } = pod_summary(pod);
-    let (containers, sample) = (pod.containers(), pod.sandbox.sample());
-    let processes = containers.iter().filter_map(|one| Some(one.task.sample()?.processes()));
+    let (containers, sample) = (pod.containers(), pod.sandbox.sample()?);
+    let processes = containers.iter().map(|one| {
+        let sample = one.task.sample()?;
+        unless_incomplete(sample.as_ref().map_or(0, Sample::processes), sample.as_ref())
+    });
     let linux = cri::LinuxPodSandboxStats {
         cpu: sample.as_ref().and_then(|sample| cpu(sample, &pod.cpu)),
         memory: sample.as_ref().and_then(memory),
         io: sample.as_ref().map(io),
-        network: pod.is_ready().then(|| pod.sandbox.interfaces()).and_then(network),
+        network: pod.is_ready().then(|| pod.sandbox.interfaces()).transpose()?.and_then(network),
         process: Some(cri::ProcessUsage {
             timestamp: clock::now(),
-            process_count: value(processes.sum()),
+            process_count: value(processes.sum::<Result<_>>()?),
         }),
-        containers: containers.iter().map(|container| of_container(node, container)).collect(),
+        containers: containers
+            .iter()
+            .map(|container| of_container(node, container))
+            .collect::<Result<_>>()?,
     };
-    cri::PodSandboxStats {
+    let stats = cri::PodSandboxStats {
         attributes: Some(cri::PodSandboxAttributes { id, metadata, labels, annotations }),
         linux: Some(linux),
         windows: None,
-    }
+    };
+    unless_incomplete(stats, sample.as_ref())
 }
 
 pub fn filesystem_usage(
@@ -140,16 +154,17 @@ pub fn descriptors() -> Vec<cri::MetricDescriptor> {
     sandbox::descriptors().map(describe).collect()
 }
 
-pub fn pod_metrics(node: &Node, pod: &Pod) -> cri::PodSandboxMetrics {
+pub fn pod_metrics(node: &Node, pod: &Pod) -> Result<cri::PodSandboxMetrics> {
     let cri::PodSandboxMetadata { namespace, name: pod_name, .. } = &pod.request.metadata;
     let metrics = |reading: Reading, own: [&str; 4]| {
         let labels = own.into_iter().chain([&**namespace, pod_name]).map(String::from);
-        reading.points().map(|point| metric(point, labels.clone())).collect()
+        let all = reading.points().map(|point| metric(point, labels.clone())).collect();
+        unless_incomplete(all, reading.sample.as_ref())
     };
     let of_container = |container: &std::sync::Arc<Container>| {
         let (record, id, state) = (container.record().clone(), &container.id, container.state());
         let reading = Reading {
-            sample: sample_of(container),
+            sample: sample_of(container)?,
             disk: disk(node, container.root.usage().1.bytes),
             pid: container.task.details(state.running()).pid,
             cpu_shares: record.config.linux.and_then(|linux| Some(linux.resources?.cpu_shares)),
@@ -158,15 +173,18 @@ pub fn pod_metrics(node: &Node, pod: &Pod) -> cri::PodSandboxMetrics {
         };
         let name = record.config.metadata.unwrap_or_default().name;
         let labels = [&*name, &container.task.details(None).cgroup, &record.image_name, id];
-        cri::ContainerMetrics { container_id: id.to_string(), metrics: metrics(reading, labels) }
+        Ok(cri::ContainerMetrics {
+            container_id: id.to_string(),
+            metrics: metrics(reading, labels)?,
+        })
     };
-    let (sample, interfaces) = (pod.sandbox.sample(), pod.sandbox.interfaces());
+    let (sample, interfaces) = (pod.sandbox.sample()?, pod.sandbox.interfaces()?);
     let reading = Reading { sample, interfaces, ..Reading::default() };
-    cri::PodSandboxMetrics {
+    Ok(cri::PodSandboxMetrics {
         pod_sandbox_id: pod.id.to_string(),
-        metrics: metrics(reading, ["", &pod.sandbox.details().cgroup, "", &pod.id]),
-        container_metrics: pod.containers().iter().map(of_container).collect(),
-    }
+        metrics: metrics(reading, ["", &pod.sandbox.details().cgroup, "", &pod.id])?,
+        container_metrics: pod.containers().iter().map(of_container).collect::<Result<_>>()?,
+    })
 }
 
 fn disk(node: &Node, used_bytes: u64) -> Option<Disk> {

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use davit_linux::error::describe;
+use davit_proto::bounded::weight;
 use davit_proto::cri;
 use davit_stream::{Kind, Streams};
 use futures_util::{FutureExt, TryFutureExt};
 
 use super::Cri;
 use crate::fault::{fault, require};
+use crate::memory::{CLIENTS, Need};
 use crate::sandbox::Finished;
 
 impl Cri {
@@ -17,17 +19,15 @@ impl Cri {
         &self,
         request: cri::ExecSyncRequest,
         limit: Duration,
-    ) -> Result<cri::ExecSyncResponse> {
+    ) -> Result<Finished> {
         let container = self.container(&request.container_id)?;
         require!(!request.cmd.is_empty(), InvalidArgument, "no command was given");
-        let finished = container
-            .running_task()?
-            .exec_sync(request.cmd, Some(limit).filter(|limit| !limit.is_zero()));
-        let Finished { stdout, stderr, exit_code } = finished.await?;
-        Ok(cri::ExecSyncResponse { stdout, stderr, exit_code })
+        let limit = Some(limit).filter(|limit| !limit.is_zero());
+        container.running_task()?.exec_sync(request.cmd, limit).await
     }
 
     pub fn exec_url(&self, request: cri::ExecRequest) -> Result<String> {
+        let share = CLIENTS.take(Need::Stream, weight(&request))?;
         let cri::ExecRequest { container_id, cmd, tty, stdin, stdout, stderr } = request;
         let (container, streams) =
             (self.container(&container_id)?, Streams { stdin, stdout, stderr, tty });
@@ -35,7 +35,7 @@ impl Cri {
         require!(!cmd.is_empty(), InvalidArgument, "no command was given");
         let start = move |size| {
             let exec = async move { container.running_task()?.exec(cmd, streams, size).await };
-            exec.map_err(|error| describe(&error)).boxed()
+            exec.map_err(|error| describe(&error)).inspect(|_| drop(share)).boxed()
         };
         Ok(self.node.streams.command(streams, start, Kind::Exec)?)
     }
@@ -58,7 +58,9 @@ impl Cri {
         let ports = request.port.iter().map(|port| {
             u16::try_from(*port).map_err(|_| fault!(InvalidArgument, "{port} is not a port"))
         });
+        let share = CLIENTS.take(Need::Stream, size_of_val(&*request.port))?;
         let dial = move |port| {
+            let _while_it_can_dial = &share;
             let sandbox = pod.sandbox.clone();
             async move { sandbox.dial(port).await }.boxed()
         };

@@ -5,12 +5,16 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::Result;
 use davit_image::{Image, Store};
 use serde_json::{Map, Value, json};
+use tokio::sync::Semaphore;
 
 use crate::config::{CgroupDriver, Config, HandlerSettings, OWN_HANDLER};
+use crate::fault::is_shortage;
 use crate::node::{Container, Node, Pod};
 use crate::spec::cri_annotations;
+use crate::task;
 
 const SNAPSHOTTER: &str = "overlayfs";
 const RUNTIME_TYPE: &str = "davit";
@@ -21,6 +25,20 @@ pub type Info = BTreeMap<String, String>;
 /// crictl unfolds the value called `info`.
 pub fn info(verbose: bool, value: impl FnOnce() -> Value) -> Info {
     verbose.then(|| ("info".into(), value().to_string())).into_iter().collect()
+}
+
+/// As [`info`], for a value that is read from files. One is made at a time, since a tree of JSON
+/// takes many times the room of its text.
+pub async fn read(
+    verbose: bool,
+    value: impl FnOnce() -> Result<Value> + Send + 'static,
+) -> Result<Info> {
+    static TURN: Semaphore = Semaphore::const_new(1);
+    if !verbose {
+        return Ok(Info::new());
+    }
+    let turn = TURN.acquire().await?;
+    task::blocking(move || (value().map(|value| info(true, || value)), turn).0).await
 }
 
 pub fn node(config: &Config, network_problem: Option<&str>) -> Info {
@@ -132,9 +150,14 @@ fn cni_result(result: &Value) -> Value {
     json!({"Interfaces": interfaces, "DNS": [result["dns"]], "Routes": result["routes"]})
 }
 
-pub fn container(node: &Node, container: &Container, dropped: u64) -> Value {
+pub fn container(node: &Node, container: &Container, dropped: u64) -> Result<Value> {
     let details = container.task.details(container.state().running());
-    json!({
+    let spec = match container.task.spec::<Value>() {
+        Err(error) if is_shortage(&error) => return Err(error),
+        // A reboot erases the bundle.
+        spec => spec.ok(),
+    };
+    Ok(json!({
         "sandboxID": &*container.pod.id,
         "pid": details.pid.unwrap_or(0),
         "removing": false,
@@ -142,11 +165,11 @@ pub fn container(node: &Node, container: &Container, dropped: u64) -> Value {
         "snapshotter": SNAPSHOTTER,
         "runtimeType": RUNTIME_TYPE,
         "runtimeOptions": runtime_options(node, &container.pod),
-        "config": container.config(),
-        "runtimeSpec": container.task.spec::<Value>().ok(),
+        "config": container.config()?,
+        "runtimeSpec": spec,
         "bundle": details.directory,
         "droppedLogBytes": dropped,
-    })
+    }))
 }
 
 fn runtime_options(node: &Node, pod: &Pod) -> Value {

@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use tonic::Code;
 
 use crate::counts::{BUCKETS, COUNTS, Counts, Histogram, Outcomes};
+use crate::memory;
 use crate::node::{Node, State};
 use crate::task::lock;
 
@@ -79,6 +80,10 @@ impl Page {
         self.sample("state=\"running\"", &count(|state| state.running().is_some()));
         self.sample("state=\"exited\"", &count(|state| state.exit().is_some()));
         self.sample("state=\"unknown\"", &count(|state| *state == State::Unknown));
+
+        self.family("davit_memory_budget_used_bytes", "gauge", "Memory that is counted as in use.");
+        self.sample("budget=\"records\"", &memory::RECORDS.used());
+        self.sample("budget=\"clients\"", &memory::CLIENTS.used());
 
         self.family("davit_images", "gauge", "Images in the store.");
         self.sample("", &node.storage.images.list().len());

@@ -1,10 +1,10 @@
 //! ExecSync: a command whose output is kept until it ends.
 
-use std::io;
 use std::os::fd::AsFd;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use davit_proto::shim::Exec;
 use davit_stream::Streams;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -13,6 +13,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::Task;
 use super::session::{End, join};
 use crate::fault::fault;
+use crate::memory::{CLIENTS, Exhausted, MODEST, Need, Share};
+use crate::task::lock;
 
 /// How much of ExecSync's two streams together is kept. The reply must fit in 16 MiB.
 const MAX_SYNC_OUTPUT: usize = (16 << 20) - 1024;
@@ -25,6 +27,8 @@ pub struct Finished {
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
     pub exit_code: i32,
+    /// The memory of the two streams.
+    pub share: Share,
 }
 
 impl Task {
@@ -43,10 +47,12 @@ impl Task {
 
         let mut collecting = std::pin::pin!(async {
             let process = join(connection, None, End::SoonAfterExit).await?;
+            let kept = Kept(Mutex::new((CLIENTS.seize(0), 0)));
             let (stdout, stderr) =
-                tokio::try_join!(read_bounded(process.stdout), read_bounded(process.stderr))?;
+                tokio::try_join!(kept.read(process.stdout), kept.read(process.stderr))?;
+            let (share, _) = kept.0.into_inner().unwrap_or_else(PoisonError::into_inner);
             let exit_code = process.exit.await.map_err(|message| anyhow!(message))?;
-            Ok(fit(Finished { stdout, stderr, exit_code }))
+            Ok(fit(Finished { stdout, stderr, exit_code, share }))
         });
         let Some(deadline) = deadline else { return collecting.await };
         if let Ok(result) = timeout_at(deadline, &mut collecting).await {
@@ -58,13 +64,30 @@ impl Task {
     }
 }
 
-/// Reads a stream to its end, so that the command is never blocked, and keeps the start of it.
-async fn read_bounded(stream: Option<Box<dyn AsyncRead + Send + Unpin>>) -> io::Result<Vec<u8>> {
-    let (Some(mut stream), mut kept) = (stream, Vec::new()) else { return Ok(Vec::new()) };
-    if (&mut stream).take(MAX_SYNC_OUTPUT as u64).read_to_end(&mut kept).await? == MAX_SYNC_OUTPUT {
+/// The memory of both streams, and how much they have kept.
+struct Kept(Mutex<(Share, usize)>);
+
+impl Kept {
+    /// Reads a stream to its end, so that the command is never blocked, and keeps the start of it.
+    async fn read(&self, stream: Option<Box<dyn AsyncRead + Send + Unpin>>) -> Result<Vec<u8>> {
+        let (Some(mut stream), mut kept) = (stream, Vec::new()) else { return Ok(Vec::new()) };
+        while kept.len() < MAX_SYNC_OUTPUT {
+            let step = kept.len().clamp(1 << 10, 1 << 20).min(MAX_SYNC_OUTPUT - kept.len());
+            self.add(step).context("keep the command's output")?;
+            kept.reserve_exact(step);
+            if (&mut stream).take(step as u64).read_to_end(&mut kept).await? < step {
+                return Ok(kept);
+            }
+        }
         tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
+        Ok(kept)
     }
-    Ok(kept)
+
+    fn add(&self, bytes: usize) -> Result<(), Exhausted> {
+        let (share, total) = &mut *lock(&self.0);
+        *total += bytes;
+        share.grow_to(if *total > MODEST { Need::Bulk } else { Need::Work }, *total)
+    }
 }
 
 /// Cuts the streams until both fit. Neither loses anything of its half.

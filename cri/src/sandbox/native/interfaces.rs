@@ -1,5 +1,9 @@
 //! A pod's interface counters, read through its shim, which lives in its network namespace.
 
+use anyhow::{Context, Result};
+
+use crate::fault::is_shortage;
+
 pub struct Interface {
     pub name: String,
     pub received: Traffic,
@@ -14,9 +18,15 @@ pub struct Traffic {
 }
 
 /// Every interface that a process sees, but loopback.
-pub(super) fn of_process(pid: i32) -> Vec<Interface> {
-    let table = std::fs::read_to_string(format!("/proc/{pid}/net/dev")).unwrap_or_default();
-    table.lines().filter_map(interface).filter(|interface| interface.name != "lo").collect()
+pub(super) fn of_process(pid: i32) -> Result<Vec<Interface>> {
+    let table = match std::fs::read_to_string(format!("/proc/{pid}/net/dev"))
+        .context("read the pod's interfaces")
+    {
+        Err(error) if is_shortage(&error) => return Err(error),
+        // The process has gone.
+        table => table.unwrap_or_default(),
+    };
+    Ok(table.lines().filter_map(interface).filter(|interface| interface.name != "lo").collect())
 }
 
 /// A line has eight counters for each direction.

@@ -221,14 +221,15 @@ impl Sandbox {
         network::dial(self.network.as_deref(), port).await
     }
 
-    pub fn sample(&self) -> Option<Sample> {
-        Sample::take(&self.all.tree.path(self.placement.get()?.parent.as_ref()).ok()?)
+    pub fn sample(&self) -> Result<Option<Sample>> {
+        let path = self.placement.get().map(|place| self.all.tree.path(place.parent.as_ref()));
+        Sample::take(path.transpose()?.as_deref())
     }
 
     /// A pod on the host's network has none of its own.
-    pub fn interfaces(&self) -> Vec<Interface> {
+    pub fn interfaces(&self) -> Result<Vec<Interface>> {
         let pid = self.shim.get().and_then(Shim::pid).filter(|_| self.network.is_some());
-        pid.map(interfaces::of_process).unwrap_or_default()
+        pid.map_or(Ok(Vec::new()), interfaces::of_process)
     }
 
     pub fn details(&self) -> Details {

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::sync::Mutex;
 
+use anyhow::{Context, Result};
 use davit_linux::cgroup::Cgroup;
+use davit_linux::error::found;
 use davit_linux::figures::Figures;
 pub use davit_linux::figures::Pressure;
 
@@ -71,9 +73,19 @@ impl CpuMeter {
 
 impl Sample {
     /// `None` if the cgroup has gone.
-    pub(super) fn take(path: &Path) -> Option<Self> {
-        let figures = Figures::of(Cgroup::open(path).ok()?);
-        Some(Self { figures, timestamp: davit_linux::clock::now() })
+    pub(super) fn take(path: Option<&Path>) -> Result<Option<Self>> {
+        let cgroup = path.map(|path| found(Cgroup::open(path))).transpose();
+        let figures = cgroup.context("open the cgroup")?.flatten().map(Figures::of);
+        Ok(figures.map(|figures| Self { figures, timestamp: davit_linux::clock::now() }))
+    }
+
+    /// Fails if a shortage has left a gap in what was asked of it.
+    pub fn check(&self) -> Result<()> {
+        self.figures.check().context("read the cgroup's figures")
+    }
+
+    fn pids(&self) -> Option<Vec<i32>> {
+        self.figures.noting(self.figures.cgroup().pids())
     }
 
     pub fn cpu_micros(&self) -> Option<u64> {
@@ -96,8 +108,11 @@ impl Sample {
     /// Without the memory controller: what its processes have mapped, and no page cache besides.
     fn resident_memory(&self) -> Option<Memory> {
         let (mut usage, mut anonymous, page) = (0, 0, rustix::param::page_size() as u64);
-        for pid in self.figures.cgroup().pids().ok()? {
-            let pages = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
+        for pid in self.pids()? {
+            let pages = self
+                .figures
+                .noting(std::fs::read_to_string(format!("/proc/{pid}/statm")))
+                .unwrap_or_default();
             let pages: Vec<u64> = pages.split(' ').filter_map(|count| count.parse().ok()).collect();
             if let [_, all, of_files, ..] = pages[..] {
                 usage += all * page;
@@ -114,7 +129,7 @@ impl Sample {
 
     /// Tasks, which is what PID pressure is about, or without that controller processes.
     pub fn processes(&self) -> u64 {
-        let listed = || self.figures.cgroup().pids().map_or(0, |pids| pids.len() as u64);
+        let listed = || self.pids().map_or(0, |pids| pids.len() as u64);
         self.figures.number("pids.current").unwrap_or_else(listed)
     }
 
@@ -123,8 +138,9 @@ impl Sample {
         /// Each takes a system call, and a container's forks multiply them.
         const MAX_COUNTED: usize = 1 << 20;
         let (mut all, mut sockets) = (0, 0);
-        let pids = self.figures.cgroup().pids().ok()?.into_iter();
-        let open = pids.flat_map(|pid| crate::layout::entries(format!("/proc/{pid}/fd").as_ref()));
+        let list = |pid| self.figures.noting(std::fs::read_dir(format!("/proc/{pid}/fd")));
+        let open =
+            self.pids()?.into_iter().filter_map(list).flatten().flatten().map(|fd| fd.path());
         for target in open.take(MAX_COUNTED).flat_map(std::fs::read_link) {
             all += 1;
             sockets += u64::from(target.as_os_str().as_encoded_bytes().starts_with(b"socket:"));

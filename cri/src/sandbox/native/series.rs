@@ -197,7 +197,8 @@ impl Reading {
     }
 
     fn ulimits(&self) -> Option<Vec<Point>> {
-        let limits = std::fs::read_to_string(format!("/proc/{}/limits", self.pid?)).ok()?;
+        let limits = std::fs::read_to_string(format!("/proc/{}/limits", self.pid?));
+        let limits = self.sample.as_ref()?.figures.noting(limits)?;
         let line = limits.lines().find_map(|line| line.strip_prefix("Max open files"))?;
         Some(vec![(vec!["max_open_files".into()], line.split_whitespace().next()?.parse().ok()?)])
     }

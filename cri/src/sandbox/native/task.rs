@@ -235,8 +235,8 @@ impl Task {
         handler.call(Some((&self.id, &self.bundle)), &args, input).await
     }
 
-    pub fn sample(&self) -> Option<Sample> {
-        Sample::take(self.cgroup.as_ref()?)
+    pub fn sample(&self) -> Result<Option<Sample>> {
+        Sample::take(self.cgroup.as_deref())
     }
 
     pub fn details(&self, run: Option<Run>) -> Details {

@@ -30,7 +30,8 @@ pub async fn command(url: &str, streams: Streams) -> io::Result<Process> {
     });
     let (size, sizes) = watch::channel(Size::default());
     let resize = Box::new(move |new| _ = size.send_replace(new));
-    let session = link::run(wire, move |link| converse(link, ids, pipes, sizes));
+    let session =
+        link::run(wire, &davit_budget::UNLIMITED, move |link| converse(link, ids, pipes, sizes));
     let session = AbortOnDropHandle::new(tokio::spawn(session));
     Ok(Process {
         stdin: stdin.map(|pipe| pipe as _),

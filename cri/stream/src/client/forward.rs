@@ -39,7 +39,8 @@ impl PortForward {
     pub async fn connect(url: &str) -> io::Result<Self> {
         let wire = connect(url, PORT_FORWARD).await?;
         let (requests, queued) = mpsc::channel(1);
-        let session = tokio::spawn(link::run(wire, |link| converse(link, queued)));
+        let session =
+            tokio::spawn(link::run(wire, &davit_budget::UNLIMITED, |link| converse(link, queued)));
         Ok(Self { requests, _session: AbortOnDropHandle::new(session) })
     }
 
