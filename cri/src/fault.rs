@@ -54,8 +54,8 @@ pub fn is_shortage(error: &anyhow::Error) -> bool {
     Fault::from(error).code == Code::ResourceExhausted
 }
 
-/// The error may have come from a shim, a runtime or a
-/// plugin, which pass on only the system's words. Other codes go with messages that quote a request.
+/// The error may have come from a shim, a runtime or a plugin, which pass on only the system's
+/// words. A message with another code may quote a request, so there they count only at its end.
 fn tells_of_shortage(code: Code, message: &str) -> bool {
     const WORDS: [&str; 5] = [
         "too many open files",

@@ -3,8 +3,8 @@
 //! Work that may block gets a thread of its own. A node can run out of pids, and the kubelet then
 //! needs stats and stops to evict the pod at fault. So a few threads are started ahead, and stay.
 
+use std::cell::Cell;
 use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 use std::time::Duration;
 
@@ -29,13 +29,12 @@ static HANDY: Semaphore = Semaphore::const_new(STANDING / 2);
 static PASSING: Semaphore = Semaphore::const_new(512);
 
 pub fn executor() -> io::Result<Runtime> {
-    static STARTED: AtomicUsize = AtomicUsize::new(0);
-    let serves = || STARTED.fetch_add(1, Ordering::Relaxed) < SERVING;
     let executor = Builder::new_multi_thread()
         .worker_threads(SERVING)
         .max_blocking_threads(MAX_STANDING)
         .thread_keep_alive(Duration::MAX)
-        .thread_name_fn(move || if serves() { "serving" } else { "standing" }.into())
+        .thread_name("standing")
+        .on_thread_park(take_a_servers_name)
         .enable_all()
         .build()?;
     // Each finds the others busy, and so gets a new thread.
@@ -43,6 +42,14 @@ pub fn executor() -> io::Result<Runtime> {
     let _closed = GATE.write();
     (0..STANDING).for_each(|_| drop(executor.spawn_blocking(|| drop(GATE.read()))));
     Ok(executor)
+}
+
+/// Any of tokio's threads may become one that serves, and only those park.
+fn take_a_servers_name() {
+    thread_local!(static IS_NAMED: Cell<bool> = const { Cell::new(false) });
+    if !IS_NAMED.replace(true) {
+        let _ = rustix::thread::set_name(c"serving");
+    }
 }
 
 /// Runs work that touches a disk or a mount, which may hang, away from the threads that serve.

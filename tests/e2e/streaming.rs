@@ -8,7 +8,7 @@ use crate::prelude::*;
 pub const PIPES: Streams = Streams { stdin: true, stdout: true, stderr: true, tty: false };
 const TERMINAL: Streams = Streams { stderr: false, tty: true, ..PIPES };
 
-async fn exec_url(
+pub async fn exec_url(
     node: &Node,
     id: &str,
     script: &str,

@@ -131,7 +131,8 @@ fn calls_go_on_while_the_daemons_log_is_stalled_and_the_lost_lines_are_counted()
         rustix::io::ioctl_fionbio(&unread, true).unwrap();
         let (before, gap) = eventually("the line about the gap", async || {
             (&unread).read_to_end(&mut text).unwrap_err();
-            let (before, gap) = str::from_utf8(&text).ok()?.split_once("standard error had stalled")?;
+            let (before, gap) =
+                str::from_utf8(&text).ok()?.split_once("standard error had stalled")?;
             Some((before.to_owned(), gap.split_once('\n')?.0.to_owned()))
         })
         .await;

@@ -63,6 +63,13 @@ fn main() {
             println!("ate {}", memory.len() >> 20);
             std::thread::sleep(std::time::Duration::from_secs(n[1] as u64));
         }
+        // Takes every pid that it can get, and each that comes free.
+        Some("hoard") => loop {
+            let idle = || std::thread::sleep(std::time::Duration::MAX);
+            while std::thread::Builder::new().stack_size(64 << 10).spawn(idle).is_ok() {}
+            println!("no more");
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        },
         // Echoes every connection to this address.
         Some("echo") => {
             let listener = std::net::TcpListener::bind(&args[1]).unwrap();

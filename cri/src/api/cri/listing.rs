@@ -20,6 +20,8 @@ pub struct Listing<T> {
     items: Peekable<Box<dyn Iterator<Item = Result<T>> + Send>>,
     /// Whether making an item can block.
     blocks: bool,
+    /// The memory of the item that was made for a batch that had no room for it.
+    ahead: Option<Share>,
 }
 
 impl<T: Message + 'static> Listing<T> {
@@ -31,6 +33,7 @@ impl<T: Message + 'static> Listing<T> {
         Self {
             items: (Box::new(items) as Box<dyn Iterator<Item = _> + Send>).peekable(),
             blocks: true,
+            ahead: None,
         }
     }
 
@@ -61,8 +64,10 @@ impl<T: Message + 'static> Listing<T> {
     fn take(mut self, size: usize) -> Result<(Vec<T>, Share, Option<Self>)> {
         let (mut taken, mut share, mut total) = (Vec::new(), CLIENTS.seize(0), 0);
         while let Some(item) = self.items.peek() {
-            total += item.as_ref().map_or(0, T::encoded_len);
+            let length = item.as_ref().map_or(0, T::encoded_len);
+            total += length;
             if total > size && !taken.is_empty() {
+                self.ahead = Some(CLIENTS.take(Need::List, 2 * length)?);
                 return Ok((taken, share, Some(self)));
             }
             // An item takes about twice the room of its encoding.
