@@ -23,11 +23,11 @@ pub static UNLIMITED: Budget = Budget::new("anything", usize::MAX);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
     /// Data that a container or a client pours in.
-    Bulk = 9,
+    Bulk = 11,
     /// An exec, an attach or a forwarded connection.
-    Stream = 11,
+    Stream = 12,
     /// A call that starts something.
-    Work = 12,
+    Work = 13,
     /// A long answer.
     List = 15,
     /// All else.
@@ -120,13 +120,13 @@ mod tests {
     #[test]
     fn a_lesser_need_leaves_room_for_a_greater_and_all_is_given_back() {
         static BUDGET: Budget = Budget::new("tests", 16 << 20);
-        let mut bulk = BUDGET.take(Need::Bulk, 9 << 20).unwrap();
-        let refusal = bulk.grow_to(Need::Bulk, 10 << 20).unwrap_err().to_string();
-        assert_eq!(refusal, "no room for 10485760 bytes within the limit of 16 MiB for tests");
-        let part = BUDGET.take(Need::Essential, 7 << 20).unwrap().tie_to(vec![1, 2]).slice(1..);
+        let mut bulk = BUDGET.take(Need::Bulk, 11 << 20).unwrap();
+        let refusal = bulk.grow_to(Need::Bulk, 12 << 20).unwrap_err().to_string();
+        assert_eq!(refusal, "no room for 12582912 bytes within the limit of 16 MiB for tests");
+        let part = BUDGET.take(Need::Essential, 5 << 20).unwrap().tie_to(vec![1, 2]).slice(1..);
         assert!(BUDGET.take(Need::Essential, 1).is_err());
         drop(bulk);
-        assert_eq!(BUDGET.used(), 7 << 20);
+        assert_eq!(BUDGET.used(), 5 << 20);
         drop(part);
         assert_eq!(BUDGET.used(), 0);
     }

@@ -117,8 +117,8 @@ impl Default for Config {
             // Programs that close every descriptor crawl at a billion, and servers fail at 1024.
             open_files_limit: 1 << 20,
             max_container_log_line_size: 16 << 10,
-            record_memory_mib: const { NonZeroU16::new(64).unwrap() },
-            client_memory_mib: const { NonZeroU16::new(120).unwrap() },
+            record_memory_mib: const { NonZeroU16::new(48).unwrap() },
+            client_memory_mib: const { NonZeroU16::new(96).unwrap() },
             volatile_roots: true,
             allow_unlabelled_containers: false,
             log_level: LogLevel::Info,

@@ -152,7 +152,7 @@ fn floods_from_pods_and_clients_stay_within_their_budgets_and_leave_nothing() {
         let (before, peak_before) = (mebibytes(node, "RssAnon"), mebibytes(node, "VmHWM"));
         flood(node).await;
         let growth = mebibytes(node, "VmHWM") - peak_before;
-        assert!(growth < 64 + 120, "the daemon's peak grew by {growth} MiB");
+        assert!(growth < 48 + 96, "the daemon's peak grew by {growth} MiB");
         eprintln!("GROWTH {growth}");
         assert_returns_to(node, before).await;
         look_around(node).await;
