@@ -6,6 +6,7 @@
 
 mod container;
 mod family;
+mod heap;
 mod log;
 mod oom;
 mod output;
@@ -13,6 +14,7 @@ mod reaper;
 mod runtime;
 mod service;
 mod session;
+mod signals;
 mod spare;
 
 use std::os::unix::net::UnixListener;
@@ -23,7 +25,7 @@ use anyhow::{Context, Result};
 use davit_linux::spawn::{inherit, path_of};
 use davit_proto::shim::{CONTROL_FD, HOST_NETWORK_FD, RUNTIME_FD, SESSIONS_FD};
 use davit_proto::shim::{SERVICE, START_IN_SCOPE};
-use tokio::signal::unix::{SignalKind, signal};
+use nix::sys::signal::Signal;
 
 const ABOUT: &str =
     "davit-shim holds one pod's containers. `davit serve` starts it; it is not run by hand.";
@@ -58,26 +60,28 @@ fn serve() -> Result<()> {
     // Out of the daemon's process group, so that what ends the daemon does not end pods.
     rustix::process::setsid().context("start a session")?;
 
+    heap::tune();
     let executor = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_io_events_per_tick(32)
         .build()?;
     log::note_lasting_descriptors()?;
     executor.block_on(async {
+        // At shutdown systemd sends SIGTERM to the whole pod. Ending at once would have the
+        // containers killed in the middle of their own shutdown.
+        let terminate = signals::Arrivals::of(Signal::SIGTERM)?;
         spare::refill();
         let runtime = runtime::Runtime::new(own_runtime, host_network, reaper::Reaper::start()?);
         let pod = Arc::new(container::Pod::new(runtime));
         let _server = service::serve(UnixListener::from(control), &pod).await?;
-        // At shutdown systemd sends SIGTERM to the whole pod. Ending at once would have the
-        // containers killed in the middle of their own shutdown.
-        let mut terminate = signal(SignalKind::terminate())?;
         let ending = async {
-            terminate.recv().await;
+            terminate.next().await?;
             pod.all_exited().await;
+            Ok(())
         };
         tokio::select! {
             Err(error) = session::serve(UnixListener::from(sessions), &pod) => Err(error),
-            () = ending => Ok(()),
+            ended = ending => ended,
         }
     })
 }

@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use davit_linux::process::{Process, exit_code};
 use davit_linux::signal::Signal;
 use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
+use crate::signals::Arrivals;
 use crate::{family, lock, spare};
 
 /// How long a process that was killed is waited for. One that is stuck in the kernel dies late.
@@ -59,11 +59,11 @@ impl Reaper {
     pub fn start() -> Result<Self> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))
             .context("become a subreaper")?;
-        let mut signals = signal(SignalKind::child())?;
+        let exits = Arrivals::of(nix::sys::signal::SIGCHLD)?;
         let reaper = Self(Arc::default());
         let own = reaper.clone();
         tokio::spawn(async move {
-            while signals.recv().await.is_some() {
+            while exits.next().await.is_ok() {
                 own.reap();
             }
         });
@@ -78,7 +78,7 @@ impl Reaper {
         Watch { reaper: self.clone(), exits }
     }
 
-    fn reap(&self) {
+    pub fn reap(&self) {
         let mut state = lock(&self.0);
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             let pid = pid.as_raw_nonzero().get();

@@ -6,20 +6,23 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::sync::{Notify, oneshot};
 
 use super::{Stream, file};
-use crate::lock;
+use crate::{heap, lock};
 
 /// No more is read from the container while this much waits behind the write in flight.
 const MAX_QUEUED: usize = 32 << 10;
 
 /// How much of each stream's end is still tried when there is no time for all of it.
 const TAIL: usize = 32 << 10;
+
+/// A start, or a burst of output, is over once the log has been quiet for so long.
+const QUIET: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Writer(Arc<Shared>);
@@ -43,6 +46,8 @@ struct State {
     /// Bytes of the batch in flight, from its first record that is not wholly written.
     in_flight: usize,
     dropped: u64,
+    /// Whether it has done work that leaves much of the heap free.
+    was_busy: bool,
     shedding: bool,
     closed: bool,
 }
@@ -183,18 +188,33 @@ impl Shared {
         let mut state = lock(&self.state);
         while !state.closed {
             if let Some(opener) = state.opener.take().filter(|opener| !opener.is_closed()) {
+                state.was_busy = true;
                 return Some(Work::Open(opener));
             }
             if let Some((_, records)) = state.queue.pop_front() {
                 (state.queued, state.in_flight) = (state.queued - records.len(), records.len());
+                state.was_busy |= records.len() + state.queued > 8 << 10;
                 drop(state);
                 self.progress.notify_waiters();
                 return Some(Work::Write(records));
             }
-            state.queue.shrink_to(4);
-            state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
+            state = self.rest(state);
         }
         None
+    }
+
+    fn rest<'a>(&self, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
+        if !state.was_busy {
+            return self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+        let waited = self.work.wait_timeout(state, QUIET);
+        let (mut state, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+        if wait.timed_out() {
+            state.was_busy = false;
+            state.queue.shrink_to_fit();
+            heap::trim();
+        }
+        state
     }
 
     /// Returns false, and changes nothing, once the log is closed and its count is final.

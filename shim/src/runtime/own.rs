@@ -90,6 +90,14 @@ mod tests {
     #[tokio::test]
     async fn a_runtime_is_taken_unless_its_interface_is_older() {
         let (reaper, open) = (Reaper::start().unwrap(), |path| File::open(path).unwrap().into());
+        // The test harness has other threads, which take SIGCHLD.
+        let own = reaper.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+                own.reap();
+            }
+        });
         for (interface, kept) in [(2, "/bin/true"), (1, "/bin/false")] {
             let own = Own(Mutex::new((open("/bin/true"), interface)));
             let declined = own.replace(open("/bin/false"), &reaper).await.unwrap();
