@@ -179,7 +179,7 @@ impl Container {
         let killed = self.trace.step("kill the container", self.task.signal(Signal::KILL)).await;
         if is_starting || killed.is_err() {
             report(&self.id, "kill the container through its shim", killed);
-            self.task.kill_all().await;
+            self.task.kill_all().await?;
         }
         Ok(())
     }

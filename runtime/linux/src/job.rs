@@ -109,7 +109,8 @@ mod asynchronous {
     use super::*;
 
     impl Job<'_> {
-        /// Dropping the future kills the program too, and so does a `stdout` of over 1 MiB.
+        /// Dropping the future kills the program too, and so does a `stdout` of over 1 MiB, which
+        /// fails with [`io::ErrorKind::FileTooLarge`].
         pub async fn run(self) -> io::Result<Output> {
             let ((stdout, their_stdout), (stderr, their_stderr)) =
                 (Capture::new()?, Capture::new()?);
@@ -139,7 +140,8 @@ mod asynchronous {
 
     fn check_size(reply: &[u8]) -> io::Result<()> {
         if reply.len() > MAX_OUTPUT {
-            return Err(io::Error::other(format!("its reply exceeds {MAX_OUTPUT} bytes")));
+            let message = format!("its reply exceeds {MAX_OUTPUT} bytes");
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
         }
         Ok(())
     }

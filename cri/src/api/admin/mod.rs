@@ -88,7 +88,8 @@ impl Admin for Operator {
 
     async fn settings(&self, _: Request<SettingsRequest>) -> Reply<SettingsResponse> {
         let config = self.0.config();
-        let (outdated, problem) = match config.sources.read() {
+        let in_force = config.clone();
+        let (outdated, problem) = match blocking(move || in_force.sources.read()).await {
             Ok(fresh) => (config.differences(&fresh), String::new()),
             Err(error) => (Vec::new(), describe(&error)),
         };

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Output;
@@ -13,7 +14,7 @@ use davit_linux::job::Job;
 use davit_proto::shim::report::{Report, shorten};
 
 use super::handlers::Handler;
-use crate::fault::report;
+use crate::fault::{fault, report};
 use crate::task;
 
 /// Hooks can make a runtime's `delete` slow.
@@ -45,8 +46,11 @@ impl Handler {
 
         let env = &task::environment();
         let ended = Job { program: &program, args: &args, env, input, deadline: DEADLINE }.run();
-        let Output { status, stdout, stderr } =
-            ended.await.with_context(|| format!("run {args:?}"))?;
+        let ended = ended.await.map_err(|error| match error.kind() {
+            ErrorKind::FileTooLarge => fault!(ResourceExhausted, "{error}"),
+            _ => error.into(),
+        });
+        let Output { status, stdout, stderr } = ended.with_context(|| format!("run {args:?}"))?;
         let Report { error, mut warnings, .. } = Report::parse(&stderr);
         if let Some((container, _)) = about {
             if let Some(log) = log {

@@ -204,10 +204,13 @@ impl Task {
     }
 
     /// Kills all its processes without the shim, which may be dead, frozen or still starting it.
-    pub async fn kill_all(&self) {
-        let Some(cgroup) = self.cgroup.clone() else { return };
-        let killed = task::blocking(move || Cgroup::kill_at(&cgroup)).await;
-        report(&self.id, "kill the container's cgroup", killed);
+    /// A failure is also logged, since the container may end all the same.
+    pub async fn kill_all(&self) -> Result<()> {
+        let Some(cgroup) = self.cgroup.clone() else { return Ok(()) };
+        task::blocking(move || Cgroup::kill_at(&cgroup)).await.inspect_err(|error| {
+            let (container, error) = (&*self.id, describe(error));
+            tracing::warn!(container, error, "cannot kill the container's cgroup");
+        })
     }
 
     pub async fn reopen_log(&self) -> Result<()> {
