@@ -1,10 +1,9 @@
 //! A container's life, from the runtime call to the recorded exit.
 
-use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -19,10 +18,10 @@ use rustix::pty::OpenptFlags;
 use tokio::sync::{oneshot, watch};
 
 use crate::log::Log;
-use crate::oom::{Slice, Tally};
+use crate::oom::Tally;
 use crate::output::{Output, Sources};
+use crate::pod::Pod;
 use crate::reaper::{Child, Handle};
-use crate::runtime::Runtime;
 use crate::{lock, spare};
 
 /// How long a log may take to reopen. The daemon waits a little longer, and so hears why it failed.
@@ -30,14 +29,6 @@ const REOPEN: Duration = Duration::from_secs(4);
 
 /// How long output that is kept for a client waits for it.
 const CLIENT: Duration = Duration::from_secs(60);
-
-/// The containers that have not yet exited, by bundle. An exit lives on in the bundle's file.
-pub struct Pod {
-    pub runtime: Runtime,
-    containers: Mutex<BTreeMap<String, Arc<Container>>>,
-    /// Followed from the first start of a container that gets a scope.
-    slice: OnceLock<Option<Arc<Mutex<Slice>>>>,
-}
 
 pub struct Container {
     pub request: StartRequest,
@@ -69,85 +60,28 @@ pub struct Unclaimed {
     _waiting: oneshot::Sender<()>,
 }
 
-impl Pod {
-    pub fn new(runtime: Runtime) -> Self {
-        Self { runtime, containers: Mutex::default(), slice: OnceLock::new() }
-    }
-
-    pub fn find(&self, bundle: &str) -> Option<Arc<Container>> {
-        lock(&self.containers).get(bundle).cloned()
-    }
-
-    /// Begins to start the container, unless that was done before.
-    pub fn start(self: &Arc<Self>, request: StartRequest) -> Result<()> {
-        let bundle = request.bundle.clone();
-        if self.find(&bundle).is_some() || recorded(&bundle)?.is_some() {
-            return Ok(());
-        }
-        let container = Arc::new(Container {
-            request,
-            status: watch::Sender::new(None),
-            running: Mutex::default(),
-            output: Mutex::default(),
-            killed: watch::Sender::new(false),
-            warned: Mutex::default(),
-        });
-        lock(&self.containers).insert(bundle.clone(), container.clone());
-        let pod = self.clone();
-        tokio::spawn(async move {
-            let mut report = Report::default();
-            let lived = container.live(&pod, &mut report).await;
-            let last = lived.unwrap_or_else(|error| container.never_started(&error));
-            let last = Status { steps: report.steps, warnings: report.warnings, ..last };
-            // If the file cannot be written, memory is the only place that holds the exit.
-            if container.publish(last) {
-                lock(&pod.containers).remove(&bundle);
-            }
-        });
-        Ok(())
-    }
-
-    fn tally(&self, request: &StartRequest) -> Result<Tally> {
-        let cgroup = Path::new(&request.cgroup);
-        let slice = match (cgroup.parent().filter(|_| request.scope), self.slice.get()) {
-            (None, _) => None,
-            (Some(_), Some(followed)) => followed.clone(),
-            (Some(dir), None) => {
-                Slice::follow(dir).map(|new| self.slice.get_or_init(|| new))?.clone()
-            }
-        };
-        Ok(Tally::begin(cgroup, slice))
-    }
-
-    /// Resolves once every container's exit has been recorded.
-    pub async fn all_exited(&self) {
-        let bundles: Vec<_> = lock(&self.containers).keys().cloned().collect();
-        for bundle in bundles {
-            let _ = self.status(&bundle, |status| status.exit.is_some()).await;
-        }
-    }
-
-    /// The container's status once it satisfies `wanted`, or `None` if it was never started.
-    pub async fn status(
-        &self,
-        bundle: &str,
-        wanted: fn(&Status) -> bool,
-    ) -> Result<Option<Status>> {
-        let Some(container) = self.find(bundle) else { return recorded(bundle) };
-        let mut updates = container.status.subscribe();
-        let mut status =
-            updates.wait_for(|status| status.as_ref().is_some_and(wanted)).await?.clone();
-        status.iter_mut().for_each(|status| status.dropped_log_bytes = container.dropped());
-        Ok(status)
-    }
-}
-
-fn recorded(bundle: &str) -> Result<Option<Status>> {
-    spare::with(|| Status::read(bundle.as_ref())).context("read the container's status")
-}
-
 impl Container {
-    /// Runs the container, and returns its final status.
+    pub fn new(request: StartRequest) -> Self {
+        let (status, running, output, killed, warned) = Default::default();
+        Self { request, status, running, output, killed, warned }
+    }
+
+    /// Its status, once that satisfies `wanted`.
+    pub async fn status(&self, wanted: fn(&Status) -> bool) -> Result<Option<Status>> {
+        let mut updates = self.status.subscribe();
+        let status = updates.wait_for(|status| status.as_ref().is_some_and(wanted)).await?.clone();
+        Ok(status.map(|status| Status { dropped_log_bytes: self.dropped(), ..status }))
+    }
+
+    /// Takes it from its start to its exit. Returns whether that was written to its bundle.
+    pub async fn run(&self, pod: &Pod) -> bool {
+        let mut report = Report::default();
+        let lived = self.live(pod, &mut report).await;
+        let last = lived.unwrap_or_else(|error| self.never_started(&error));
+        self.publish(Status { steps: report.steps, warnings: report.warnings, ..last })
+    }
+
+    /// Returns its final status, or why it never started.
     async fn live(&self, pod: &Pod, report: &mut Report) -> Result<Status> {
         let request = &self.request;
         let path = Some(Path::new(&request.log_path)).filter(|_| !request.log_path.is_empty());

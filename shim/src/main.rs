@@ -10,6 +10,7 @@ mod heap;
 mod log;
 mod oom;
 mod output;
+mod pod;
 mod reaper;
 mod runtime;
 mod service;
@@ -72,7 +73,7 @@ fn serve() -> Result<()> {
         let terminate = signals::Arrivals::of(Signal::SIGTERM)?;
         spare::refill();
         let runtime = runtime::Runtime::new(own_runtime, host_network, reaper::Reaper::start()?);
-        let pod = Arc::new(container::Pod::new(runtime));
+        let pod = Arc::new(pod::Pod::new(runtime));
         let _server = service::serve(UnixListener::from(control), &pod).await?;
         let ending = async {
             terminate.next().await?;

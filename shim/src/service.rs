@@ -11,7 +11,7 @@ use ttrpc::asynchronous::transport::Listener;
 use ttrpc::asynchronous::{MethodHandler, Server, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response, get_status};
 
-use crate::container::Pod;
+use crate::pod::Pod;
 use crate::spare;
 
 const METHODS: [&str; 6] = ["Start", START_IN_SCOPE, "State", "Wait", "Signal", "ReopenLog"];

@@ -17,8 +17,9 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 
-use crate::container::{Container, Pod};
+use crate::container::Container;
 use crate::output::{Chunk, Sources};
+use crate::pod::Pod;
 use crate::{lock, spare};
 
 pub async fn serve(
