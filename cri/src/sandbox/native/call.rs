@@ -44,13 +44,8 @@ impl Handler {
         }
         args.extend(command.iter().map(Into::into));
 
-        let env = &task::environment();
-        let ended = Job { program: &program, args: &args, env, input, deadline: DEADLINE }.run();
-        let ended = ended.await.map_err(|error| match error.kind() {
-            ErrorKind::FileTooLarge => fault!(ResourceExhausted, "{error}"),
-            _ => error.into(),
-        });
-        let Output { status, stdout, stderr } = ended.with_context(|| format!("run {args:?}"))?;
+        let Output { status, stdout, stderr } =
+            task::aside(run(program, args, input.into())).await?;
         let Report { error, mut warnings, .. } = Report::parse(&stderr);
         if let Some((container, _)) = about {
             if let Some(log) = log {
@@ -64,6 +59,17 @@ impl Handler {
         ensure!(code == 0, "{} (exit code {code})", words());
         Ok(stdout)
     }
+}
+
+/// Starting a program waits until that has been read from its disk.
+async fn run(program: PathBuf, args: Vec<OsString>, input: Vec<u8>) -> Result<Output> {
+    let env = &task::environment();
+    let job = Job { program: &program, args: &args, env, input: &input, deadline: DEADLINE };
+    let ended = job.run().await.map_err(|error| match error.kind() {
+        ErrorKind::FileTooLarge => fault!(ResourceExhausted, "{error}"),
+        _ => error.into(),
+    });
+    ended.with_context(|| format!("run {args:?}"))
 }
 
 /// Logs what a runtime or a shim has warned of.

@@ -32,8 +32,9 @@ impl Programs {
 impl Sandboxes {
     pub async fn check_shim(&self) -> Result<()> {
         let path = task::blocking(host::shim_path).await?;
+        let (program, args) = (path.clone(), ["davit-shim", "--version"].map(Into::into));
         let output =
-            task::run_program(&path, &["davit-shim".into(), "--version".into()], b"").await;
+            task::aside(async move { task::run_program(&program, &args, b"").await }).await;
         let output = output.with_context(|| format!("ask {} for its version", path.display()))?;
         let scopes = (self.driver == CgroupDriver::Systemd).then_some(START_IN_SCOPE);
         for needed in [SERVICE].into_iter().chain(scopes) {
