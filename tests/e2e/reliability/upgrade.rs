@@ -36,6 +36,8 @@ fn replacing_all_three_programs_disturbs_no_pod() {
         for pod in survivors {
             pod.use_and_remove(node).await;
         }
+        // A shim that is too old to take one refuses it, and that is no fault.
+        assert!(!node::daemon_log().contains("the new runtime"));
     });
 }
 

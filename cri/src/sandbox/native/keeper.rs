@@ -35,7 +35,7 @@ pub const DEADLINE: Duration = Duration::from_secs(60);
 const DYING: Duration = Duration::from_secs(10);
 
 /// How much of the log's end is shown.
-const TAIL: u64 = 2048;
+const TAIL: usize = 2048;
 
 /// The shim, then the reaper if the pod has one. Each is `None` if it has gone.
 pub type Listed = Vec<Option<Process>>;
@@ -204,8 +204,8 @@ pub async fn find_settled(dir: &Path, patience: Duration) -> Result<Listed> {
 pub fn log_tail(dir: &Path) -> Result<String> {
     let read = || {
         let log = File::open(dir.join(LOG))?;
-        let mut tail = vec![0; TAIL as usize];
-        let length = log.read_at(&mut tail, log.metadata()?.len().saturating_sub(TAIL))?;
+        let mut tail = vec![0; TAIL];
+        let length = log.read_at(&mut tail, log.metadata()?.len().saturating_sub(TAIL as u64))?;
         Ok::<_, std::io::Error>(String::from_utf8_lossy(&tail[..length]).trim().to_owned())
     };
     Ok(found(read()).context("read the shim's log")?.unwrap_or_default())
