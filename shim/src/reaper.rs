@@ -147,7 +147,9 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        self.handle.while_ours().map(family::kill);
+        if let Some(pid) = self.handle.while_ours() {
+            family::kill(pid);
+        }
     }
 }
 
