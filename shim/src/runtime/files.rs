@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use davit_proto::shim::report::Report;
@@ -40,7 +40,8 @@ impl Files {
     pub fn write_process(&mut self, process: &[u8]) -> Result<PathBuf> {
         if self.in_memory.is_empty() {
             let path = self.scratch.with_extension("json");
-            return write(&path, process).map(|()| path);
+            std::fs::write(&path, process).with_context(|| format!("write {}", path.display()))?;
+            return Ok(path);
         }
         let mut file = new_in_memory()?;
         io::Write::write_all(&mut file, process).context("write the process")?;
@@ -49,12 +50,15 @@ impl Files {
         Ok(path)
     }
 
-    /// Fails if a runtime could not have written its log either.
-    pub fn check_space(&self) -> Result<()> {
-        if !self.in_memory.is_empty() {
-            return Ok(());
-        }
-        spare::with(|| write(&self.scratch.with_extension("try"), b"\n"))
+    /// Whether a runtime that keeps its files in the bundle may have failed for want of space. It
+    /// could then not log that, and has freed what it had written.
+    pub fn may_lack_space(&self) -> bool {
+        let bundle = self.scratch.parent().filter(|_| self.in_memory.is_empty());
+        // A file system without limits has no blocks or inodes at all.
+        bundle.and_then(|bundle| rustix::fs::statvfs(bundle).ok()).is_some_and(|room| {
+            (room.f_blocks > 0 && room.f_bavail.saturating_mul(room.f_frsize) < 64 << 10)
+                || (room.f_files > 0 && room.f_favail < 8)
+        })
     }
 
     /// What the runtime has logged so far.
@@ -83,15 +87,11 @@ impl Files {
 
 impl Drop for Files {
     fn drop(&mut self) {
-        let all = ["tty", "log", "pid", "json", "try"];
+        let all = ["tty", "log", "pid", "json"];
         for extension in if self.in_memory.is_empty() { &all[..] } else { &all[..1] } {
             let _ = std::fs::remove_file(self.scratch.with_extension(extension));
         }
     }
-}
-
-fn write(path: &Path, content: &[u8]) -> Result<()> {
-    std::fs::write(path, content).with_context(|| format!("write {}", path.display()))
 }
 
 pub fn new_in_memory() -> Result<File> {

@@ -20,6 +20,7 @@ use davit_linux::spawn::{Spawn, own_environment};
 use davit_proto::shim::report::Report;
 use davit_proto::shim::session::Descriptors;
 use davit_proto::shim::{StartRequest, Streams};
+use rustix::io::Errno;
 
 use self::files::{Files, path_for_others};
 use self::own::Own;
@@ -165,15 +166,16 @@ impl Runtime {
         if code == 0 {
             return Ok(());
         }
-        if let Some(logged) = files.report().error {
-            return Err(anyhow!(logged));
+        let words = ours.stderr.as_ref().and_then(last_words);
+        let failure = match (files.report().error, words) {
+            (Some(logged), _) => logged,
+            (None, Some(words)) => format!("{name} exited with code {code}: {words}"),
+            (None, None) => format!("{name} exited with code {code}"),
+        };
+        if files.may_lack_space() {
+            return Err(Errno::NOSPC).context(format!("{failure}; the state directory is full"));
         }
-        let exited = format!("{name} exited with code {code}");
-        Err(match (ours.stderr.as_ref().and_then(last_words), files.check_space()) {
-            (Some(words), _) => anyhow!("{exited}: {words}"),
-            (None, Err(error)) => error.context(format!("{exited}, and could not log why")),
-            (None, Ok(())) => anyhow!(exited),
-        })
+        Err(anyhow!(failure))
     }
 
     /// The program, and its arguments up to the command.

@@ -24,19 +24,34 @@ fn in_a_full_state_directory_probes_and_stops_work_and_all_else_names_the_cause(
             let waiting = sleeper("waiting").with(|config| config.tty = true);
             pods.push((running, node.try_create(&pod, waiting).await.unwrap()));
         }
-        // Whatever is deleted meanwhile, there is room again for nothing.
+        // It is filled again after each call that may have deleted something.
         let fill = || shell("mount -o remount,size=8m /run; cat /dev/zero >>/run/filler || true");
         fill();
         assert_eq!(node.sh(&pods[0].0, "echo alive").await, "alive\n");
         assert_lacks_space(node.try_exec(&pods[1].0, &["true"], 0).await);
         assert_lacks_space(node.try_run_pod(host_pod("new")).await);
-        for (running, waiting) in &pods {
+        for (_, waiting) in &pods {
             fill();
             assert_lacks_space(node.try_start(waiting).await);
+            node.try_remove(waiting).await.unwrap();
+        }
+        for (running, _) in &pods {
             fill();
             node.try_stop(running, 0).await.unwrap();
             assert_eq!(node.status(running).await.exit_code, 137);
+            node.try_remove(running).await.unwrap();
         }
+        // With a page or two left runc can log, but its words do not name the cause.
+        let pod = node
+            .pods(Default::default())
+            .await
+            .into_iter()
+            .find(|pod| pod.runtime_handler == "runc");
+        shell("truncate -s -1M /run/filler");
+        let late = node.try_create(&pod.unwrap().id, sleeper("late")).await.unwrap();
+        fill();
+        shell("truncate -s -4K /run/filler");
+        assert_lacks_space(node.try_start(&late).await);
         fill();
     });
 }
