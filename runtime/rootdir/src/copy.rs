@@ -1,12 +1,9 @@
 //! Copying one untrusted tree into an empty directory.
 
-use std::collections::HashMap;
-use std::ffi::{CStr, OsStr};
+use std::ffi::CStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 
 use rustix::fs::{
     self, AtFlags, Dir, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid,
@@ -16,24 +13,33 @@ use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
 use crate::RootDir;
+use crate::walk::DIRECTORY;
 
 /// The deepest tree that is copied. Each level holds descriptors.
 const MAX_DEPTH: u32 = 256;
 
 /// Copies the content of `from` into `to` with owners, modes, times and file capabilities,
 /// following no link. Holes and hard links stay what they are, so the copy takes no more room than
-/// the original. Nothing else may be writing to `to`.
+/// the original. Nothing else may be writing to `to`. A tree that is too deep is
+/// [`io::ErrorKind::FileTooLarge`].
 pub fn copy_tree(from: &RootDir, to: &RootDir) -> io::Result<()> {
-    let mut copy = Copy { top: to.as_fd(), path: PathBuf::new(), linked: HashMap::new() };
-    copy.entries(from.as_fd(), to.as_fd(), MAX_DEPTH)
+    let mut copy = Copy { tops: (from.as_fd(), to.as_fd()), firsts: None };
+    copy.entries(from.as_fd(), to.as_fd(), MAX_DEPTH)?;
+    let Some((name, firsts)) = copy.firsts else { return Ok(()) };
+    for entry in Dir::read_from(&firsts)? {
+        match fs::unlinkat(&firsts, entry?.file_name(), AtFlags::empty()) {
+            Ok(()) | Err(Errno::ISDIR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(fs::unlinkat(to, name, AtFlags::REMOVEDIR)?)
 }
 
 struct Copy<'a> {
-    top: BorrowedFd<'a>,
-    /// The directory that is being filled, from the top.
-    path: PathBuf,
-    /// The first copy of each file that has several names.
-    linked: HashMap<(u64, u64), PathBuf>,
+    tops: (BorrowedFd<'a>, BorrowedFd<'a>),
+    /// A directory with a link to the first copy of each file that has several names. A list of
+    /// them in memory would be as long as the tree's maker likes.
+    firsts: Option<(String, OwnedFd)>,
 }
 
 fn open(dir: BorrowedFd<'_>, name: &CStr, flags: OFlags) -> io::Result<OwnedFd> {
@@ -43,8 +49,24 @@ fn open(dir: BorrowedFd<'_>, name: &CStr, flags: OFlags) -> io::Result<OwnedFd> 
 }
 
 impl Copy<'_> {
+    fn firsts(&mut self) -> io::Result<&OwnedFd> {
+        let (from, to) = self.tops;
+        let firsts = self.firsts.take().map(Ok).unwrap_or_else(|| {
+            let mut names = (0_u64..).map(|number| format!(".davit-links-{number}"));
+            let is_free =
+                |name: &String| fs::statat(from, name, AtFlags::SYMLINK_NOFOLLOW).is_err();
+            let name = names.find(is_free).unwrap_or_default();
+            fs::mkdirat(to, &name, Mode::from(0o700))?;
+            fs::openat(to, &name, DIRECTORY, Mode::empty()).map(|dir| (name, dir))
+        })?;
+        Ok(&self.firsts.insert(firsts).1)
+    }
+
     fn entries(&mut self, from: BorrowedFd<'_>, to: BorrowedFd<'_>, depth: u32) -> io::Result<()> {
-        let too_deep = || io::Error::other(format!("directories nest deeper than {MAX_DEPTH}"));
+        let too_deep = || {
+            let message = format!("directories nest deeper than the limit of {MAX_DEPTH}");
+            io::Error::new(io::ErrorKind::FileTooLarge, message)
+        };
         let depth = depth.checked_sub(1).ok_or_else(too_deep)?;
         for entry in Dir::new(open(from, c".", OFlags::DIRECTORY)?)? {
             let entry = entry?;
@@ -53,13 +75,14 @@ impl Copy<'_> {
                 continue;
             }
             let stat = fs::statat(from, name, AtFlags::SYMLINK_NOFOLLOW)?;
-            let own_name = OsStr::from_bytes(name.to_bytes());
-            if stat.st_nlink > 1 && !FileType::from_raw_mode(stat.st_mode).is_dir() {
-                if let Some(first) = self.linked.get(&(stat.st_dev, stat.st_ino)) {
-                    fs::linkat(self.top, first, to, name, AtFlags::empty())?;
-                    continue;
+            let is_linked = stat.st_nlink > 1 && !FileType::from_raw_mode(stat.st_mode).is_dir();
+            let key = is_linked.then(|| format!("{}-{}", stat.st_dev, stat.st_ino));
+            if let Some(key) = &key {
+                match fs::linkat(self.firsts()?, key, to, name, AtFlags::empty()) {
+                    Ok(()) => continue,
+                    Err(Errno::NOENT) => {}
+                    Err(error) => return Err(error.into()),
                 }
-                self.linked.insert((stat.st_dev, stat.st_ino), self.path.join(own_name));
             }
             let mut file = None;
             match FileType::from_raw_mode(stat.st_mode) {
@@ -67,9 +90,7 @@ impl Copy<'_> {
                     fs::mkdirat(to, name, Mode::from(0o700))?;
                     let (from, to) =
                         (open(from, name, OFlags::DIRECTORY)?, open(to, name, OFlags::DIRECTORY)?);
-                    self.path.push(own_name);
                     self.entries(from.as_fd(), to.as_fd(), depth)?;
-                    self.path.pop();
                 }
                 FileType::RegularFile => {
                     let source = File::from(open(from, name, OFlags::RDONLY)?);
@@ -82,6 +103,9 @@ impl Copy<'_> {
                     fs::symlinkat(fs::readlinkat(from, name, Vec::new())?, to, name)?
                 }
                 kind => fs::mknodat(to, name, kind, Mode::from(0o600), stat.st_rdev)?,
+            }
+            if let Some(key) = key {
+                fs::linkat(to, name, self.firsts()?, key, AtFlags::empty())?;
             }
             copy_metadata(&stat, to, name)?;
             // After the chown, which would clear it.
@@ -160,5 +184,6 @@ mod tests {
         assert_eq!(to.path().join("link").read_link().unwrap().to_str(), Some("/etc"));
         let twin = to.path().join("twin").metadata().unwrap();
         assert!(twin.len() == 1 << 31 && twin.nlink() == 2 && (1..1000).contains(&twin.blocks()));
+        assert_eq!(to.path().read_dir().unwrap().count(), 3);
     }
 }

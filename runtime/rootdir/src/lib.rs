@@ -5,6 +5,8 @@
 //! callers act on the descriptor that comes back, never on the path again.
 
 mod copy;
+mod measure;
+mod remove;
 mod walk;
 
 use std::fs::File;
@@ -17,7 +19,8 @@ use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 pub use copy::copy_tree;
-pub use walk::{Usage, measure_tree, remove_directories, remove_tree};
+pub use measure::{Measurement, Usage, measure_busy_tree, measure_tree};
+pub use remove::{remove_directories, remove_tree};
 
 /// How many dangling symlinks one creation follows. The kernel's own limit is the same.
 const MAX_LINKS: u32 = 40;
@@ -63,17 +66,22 @@ impl RootDir {
 
     /// Reads a regular file of at most `limit` bytes. A FIFO or a device is refused unopened.
     pub fn read(&self, path: impl AsRef<Path>, limit: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.open_file(path, limit)?.read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Opens what [`Self::read`] would read. A larger file is [`io::ErrorKind::FileTooLarge`].
+    pub fn open_file(&self, path: impl AsRef<Path>, limit: u64) -> io::Result<io::Take<File>> {
         let path = path.as_ref();
         require_regular(&self.resolve(path)?)?;
         let file = self.open_with(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;
         require_regular(&file)?;
-        let mut bytes = Vec::new();
-        File::from(file).take(limit.saturating_add(1)).read_to_end(&mut bytes)?;
-        if bytes.len() as u64 > limit {
+        if fs::fstat(&file)?.st_size.unsigned_abs() > limit {
             let message = format!("larger than the limit of {limit} bytes");
             return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
         }
-        Ok(bytes)
+        Ok(File::from(file).take(limit))
     }
 
     /// Resolves `path`, first making it and its parents as directories (0755) if it is missing.

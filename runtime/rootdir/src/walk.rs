@@ -1,139 +1,126 @@
-//! Measuring and deleting trees that a container made, and that may be of any depth.
+//! A way through trees that a container made, which may be of any depth and width.
+//!
+//! It does not recurse, lists no directory into memory, and can do with two descriptors.
 
-use std::collections::HashSet;
 use std::ffi::{CStr, CString};
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags};
-use rustix::io::Errno;
+use rustix::fs::{self, Dir, DirEntry, Mode, OFlags, ResolveFlags};
+use rustix::io::{Errno, Result};
 
-/// What a tree takes on disk.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// Allocated bytes.
-    pub bytes: u64,
-    /// Files and directories. Hard links count once.
-    pub inodes: u64,
+pub const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+/// So many of the nearest directories above stay open. The others are found again by `..`.
+const KEPT_OPEN: usize = 8;
+
+pub struct Walk {
+    here: Dir,
+    /// Where the entry that was read last starts, and where it ends.
+    span: (i64, i64),
+    above: Vec<Level>,
 }
 
-/// Measures a tree, passing over what vanishes meanwhile.
-pub fn measure_tree(top: &Path) -> io::Result<Usage> {
-    let (mut usage, mut linked) = (Usage::default(), HashSet::new());
-    let mut visit = |dir: &OwnedFd, name: &CStr| {
-        let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        let is_dir = FileType::from_raw_mode(stat.st_mode).is_dir();
-        if is_dir || stat.st_nlink < 2 || linked.insert(stat.st_ino) {
-            usage.bytes += stat.st_blocks.unsigned_abs() * 512;
-            usage.inodes += 1;
-        }
-        Ok(is_dir)
-    };
-    let top = fs::open(top, DIRECTORY, Mode::empty())?;
-    visit(&top, c".")?;
-    walk(top, visit, |_, _| Ok(()))?;
-    Ok(usage)
+struct Level {
+    inode: u64,
+    /// Where the entry for the directory beneath it starts.
+    place: i64,
+    open: Option<Box<Open>>,
 }
 
-/// Deletes a tree, if it is there. It stops with an error at a mount, and deletes nothing in it.
-pub fn remove_tree(top: &Path) -> io::Result<()> {
-    let dir = match fs::open(top, DIRECTORY, Mode::empty()) {
-        Err(Errno::NOENT) => return Ok(()),
-        result => result?,
-    };
-    let visit = |dir: &OwnedFd, name: &CStr| match fs::unlinkat(dir, name, AtFlags::empty()) {
-        Err(Errno::ISDIR) => Ok(true),
-        result => result.map(|()| false),
-    };
-    walk(dir, visit, |dir, name| fs::unlinkat(dir, name, AtFlags::REMOVEDIR))?;
-    Ok(fs::rmdir(top)?)
+struct Open {
+    dir: Dir,
+    span: (i64, i64),
+    child: CString,
 }
 
-/// Removes every directory beneath `top` and touches no file, which is how cgroups are removed.
-pub fn remove_directories(top: OwnedFd) -> io::Result<()> {
-    let visit = |dir: &OwnedFd, name: &CStr| {
-        let stat = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        Ok(FileType::from_raw_mode(stat.st_mode).is_dir())
-    };
-    walk(top, visit, |dir, name| fs::unlinkat(dir, name, AtFlags::REMOVEDIR))
+/// Where a step up has led.
+pub enum Ascent {
+    /// Nowhere: the walk is at its top.
+    End,
+    /// To the parent, with the name of the directory that was left, if that was still in its place.
+    Parent(Option<CString>),
+    /// To some other directory, because one was moved. The walk cannot go on.
+    Lost,
 }
 
-const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+/// Follows no link and enters no mount.
+pub fn open(dir: impl AsFd, name: &CStr) -> Result<OwnedFd> {
+    fs::openat2(dir, name, DIRECTORY, Mode::empty(), ResolveFlags::NO_XDEV)
+}
 
-/// Calls `visit` on each entry, descends where it returns true, and calls `leave` on the way up.
-/// It holds one directory open and does not recurse.
-fn walk(
-    mut dir: OwnedFd,
-    mut visit: impl FnMut(&OwnedFd, &CStr) -> rustix::io::Result<bool>,
-    leave: impl Fn(&OwnedFd, &CStr) -> rustix::io::Result<()>,
-) -> io::Result<()> {
-    let open = |dir: &OwnedFd, name: &CStr| {
-        fs::openat2(dir, name, DIRECTORY, Mode::empty(), ResolveFlags::NO_XDEV)
-    };
-    let mut scan = |dir: &OwnedFd| {
-        let mut subdirectories = Vec::new();
-        for entry in Dir::read_from(dir.as_fd())? {
-            let entry = entry?;
-            let name = entry.file_name();
-            match if name == c"." || name == c".." { Ok(false) } else { visit(dir, name) } {
-                Ok(true) => subdirectories.push(name.to_owned()),
-                Ok(false) | Err(Errno::NOENT) => {}
-                Err(error) => return Err(error),
+impl Walk {
+    pub fn new(top: OwnedFd) -> Result<Self> {
+        Ok(Self { here: Dir::new(top)?, span: (0, 0), above: Vec::new() })
+    }
+
+    pub fn here(&self) -> Result<BorrowedFd<'_>> {
+        self.here.fd()
+    }
+
+    pub fn depth(&self) -> usize {
+        self.above.len()
+    }
+
+    /// The next entry of the current directory.
+    pub fn read(&mut self) -> Result<Option<DirEntry>> {
+        while let Some(entry) = self.here.read().transpose()? {
+            self.span = (self.span.1, entry.offset());
+            if ![c".", c".."].contains(&entry.file_name()) {
+                return Ok(Some(entry));
             }
         }
-        Ok(subdirectories)
-    };
-    // For each directory above: its inode, the child that we are in, and its children still to do.
-    let mut above: Vec<(u64, CString, Vec<CString>)> = Vec::new();
-    let mut pending = scan(&dir)?;
-    loop {
-        if let Some(name) = pending.pop() {
-            let child = match open(&dir, &name) {
-                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => continue,
-                result => result?,
-            };
-            above.push((
-                fs::fstat(&dir)?.st_ino,
-                name,
-                std::mem::replace(&mut pending, scan(&child)?),
-            ));
-            dir = child;
-        } else if let Some((inode, name, rest)) = above.pop() {
-            dir = open(&dir, c"..")?;
-            if fs::fstat(&dir)?.st_ino != inode {
-                return Err(io::Error::other("a directory was moved during the walk"));
+        Ok(None)
+    }
+
+    /// Reads the current directory on from this place. Its start is 0.
+    pub fn seek(&mut self, place: i64) -> Result<()> {
+        self.span = (place, place);
+        self.here.seek(place)
+    }
+
+    /// Opens a directory in the current one, giving up other descriptors if they are short.
+    pub fn open(&mut self, name: &CStr) -> Result<OwnedFd> {
+        match open(self.here()?, name) {
+            Err(Errno::MFILE | Errno::NFILE) => {
+                self.above.iter_mut().rev().take(KEPT_OPEN).for_each(|level| level.open = None);
+                open(self.here()?, name)
             }
-            leave(&dir, &name)?;
-            pending = rest;
-        } else {
-            return Ok(());
+            result => result,
         }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_tree_deeper_than_any_path_is_measured_and_deleted() {
-        let (outer, kept) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let top = outer.path().join("top");
-        std::fs::create_dir(&top).unwrap();
-        std::fs::write(kept.path().join("file"), "kept").unwrap();
-        std::os::unix::fs::symlink(kept.path(), top.join("link")).unwrap();
-        std::fs::write(top.join("file"), "content").unwrap();
-        std::fs::hard_link(top.join("file"), top.join("twin")).unwrap();
-        let mut dir = fs::open(&top, DIRECTORY, Mode::empty()).unwrap();
-        for _ in 0..5000 {
-            fs::mkdirat(&dir, "d", Mode::from(0o700)).unwrap();
-            dir = fs::openat(&dir, "d", DIRECTORY, Mode::empty()).unwrap();
+    /// Steps down into the directory that the entry read last has led to.
+    pub fn descend(&mut self, name: &CStr, child: OwnedFd) -> Result<()> {
+        let inode = self.here.stat()?.st_ino;
+        let dir = std::mem::replace(&mut self.here, Dir::new(child)?);
+        let span = std::mem::take(&mut self.span);
+        let open = Some(Box::new(Open { dir, span, child: name.into() }));
+        self.above.push(Level { inode, place: span.0, open });
+        if let Some(level) = self.above.iter_mut().nth_back(KEPT_OPEN) {
+            level.open = None;
         }
-        drop(dir);
+        Ok(())
+    }
 
-        assert_eq!(measure_tree(&top).unwrap().inodes, 5003);
-        remove_tree(&top).unwrap();
-        assert!(!top.exists() && kept.path().join("file").exists());
+    pub fn ascend(&mut self) -> Result<Ascent> {
+        let Some(level) = self.above.pop() else { return Ok(Ascent::End) };
+        if let Some(open) = level.open {
+            (self.here, self.span) = (open.dir, open.span);
+            return Ok(Ascent::Parent(Some(open.child)));
+        }
+        let child = self.here.stat()?.st_ino;
+        self.here = match open(self.here()?, c"..") {
+            Err(Errno::NOENT | Errno::XDEV) => return Ok(Ascent::Lost),
+            parent => Dir::new(parent?)?,
+        };
+        if self.here.stat()?.st_ino != level.inode {
+            return Ok(Ascent::Lost);
+        }
+        self.seek(level.place)?;
+        let entry = self.read()?.filter(|entry| entry.ino() == child);
+        if entry.is_none() {
+            self.seek(level.place)?;
+        }
+        Ok(Ascent::Parent(entry.map(|entry| entry.file_name().into())))
     }
 }
