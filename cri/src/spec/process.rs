@@ -74,8 +74,8 @@ impl User {
         self.additional_gids.dedup();
         require!(
             self.additional_gids.len() <= MAX_GROUPS,
-            InvalidArgument,
-            "the user has more than {MAX_GROUPS} groups"
+            ResourceExhausted,
+            "the user has more than the limit of {MAX_GROUPS} groups"
         );
         let mut ids = self.additional_gids.iter().chain([&self.uid]);
         ids.try_for_each(|id| valid_id(id).map(drop))

@@ -1,5 +1,7 @@
 //! The container's uid, gid and groups, as its root names them. Any doubt is an error, never root.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use davit_linux::accounts;
 use davit_proto::cri::{LinuxContainerSecurityContext, SupplementalGroupsPolicy};
@@ -7,6 +9,9 @@ use davit_rootdir::RootDir;
 
 use crate::fault::{fault, require};
 use crate::spec::{User, valid_id};
+
+/// A container's record and status list its groups, so an image may give it only so many.
+const MAX_MEMBERSHIPS: usize = 1024;
 
 /// The request's user name, else its uid, else the image's user.
 ///
@@ -42,14 +47,9 @@ pub fn resolve(
     let gid = match (group, number(group)?) {
         ("", _) => entry.as_ref().map_or(0, |entry| entry.gid),
         (_, Some(gid)) => gid,
-        (name, None) => {
-            let found = accounts::find_groups(root, |entry| entry.name == name)?.into_iter().next();
-            found
-                .ok_or_else(|| {
-                    fault!(InvalidArgument, "no group {name:?} in the container's /etc/group")
-                })?
-                .gid
-        }
+        (name, None) => accounts::find_gid(root, name)?.ok_or_else(|| {
+            fault!(InvalidArgument, "no group {name:?} in the container's /etc/group")
+        })?,
     };
 
     // Without its primary group among these, a process could shed it through a setgid program.
@@ -59,13 +59,24 @@ pub fn resolve(
     }
     let merges = security.supplemental_groups_policy == i32::from(SupplementalGroupsPolicy::Merge);
     if let Some(entry) = entry.filter(|_| merges) {
-        // A user's own group is not one, so that root with another primary group is not in 0.
-        let memberships = accounts::find_groups(root, |group| {
-            group.name != entry.name && group.members.contains(&entry.name)
-        })?;
-        groups.extend(memberships.iter().map(|group| group.gid));
+        groups.extend(memberships(root, &entry.name)?);
     }
     User::new(uid, gid, groups)
+}
+
+/// A user's own group is not one, so that root with another primary group is not in 0.
+fn memberships(root: &RootDir, user: &str) -> Result<BTreeSet<u32>> {
+    let mut gids = BTreeSet::new();
+    accounts::each_group_of(root, user, |name, gid| {
+        gids.extend((name != user).then_some(gid));
+        gids.len() <= MAX_MEMBERSHIPS
+    })?;
+    require!(
+        gids.len() <= MAX_MEMBERSHIPS,
+        ResourceExhausted,
+        "the container's /etc/group puts {user:?} in more than the limit of {MAX_MEMBERSHIPS} groups"
+    );
+    Ok(gids)
 }
 
 /// `None` for a name. What looks like a number is never looked up as one, however large it is.
