@@ -1,26 +1,37 @@
 //! The files of an image archive or an OCI layout, by name.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use davit_rootdir::RootDir;
 use rustix::fs::OFlags;
 
 use crate::error::{Error, ErrorKind, Result, excerpt};
-use crate::layer::Cancel;
 use crate::layer::stream::{self, CHUNK, Compression};
 use crate::limits::{self, Budget, Limit, Limits};
+use crate::memory::{Lender, Place};
 use crate::store::Janitor;
 use crate::tarball::{Kind, Reader, clean};
+use crate::work::Cancel;
 
 /// Everything here blocks.
 pub(crate) enum Archive {
     Directory(RootDir),
-    Tar(Arc<File>, HashMap<PathBuf, Member>),
+    Tar(Arc<File>, BTreeMap<Key, Member>),
+}
+
+/// A member goes by the hash of its path, which takes less memory.
+type Key = [u8; 32];
+
+fn key(path: &Path) -> Key {
+    let hash = digest(&SHA256, clean(path).as_os_str().as_bytes());
+    hash.as_ref().try_into().unwrap_or_default()
 }
 
 pub(crate) enum Member {
@@ -29,77 +40,76 @@ pub(crate) enum Member {
         size: u64,
     },
     /// `docker save` links a repeated layer to its first copy.
-    Link(PathBuf),
+    Link(Key),
 }
 
-/// What it takes to turn a stream into an archive.
+/// What it takes to turn a stream into a file that [`Archive::new`] can read.
 pub(crate) struct Spooler {
     pub janitor: Janitor,
     pub limits: Limits,
-    pub cancel: Cancel,
+    pub lender: Lender,
+    pub _place: Place,
 }
 
 impl Spooler {
     /// A directory or a plain tar file is read where it lies.
-    pub fn open(&self, path: &Path) -> Result<Archive> {
+    pub fn open(&self, path: &Path) -> Result<File> {
         let mut file = File::open(path).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => Error::new(ErrorKind::NotFound, error),
             _ => Error::new(ErrorKind::Storage, error),
         })?;
         let kind = file.metadata()?.file_type();
         if kind.is_dir() {
-            return Ok(Archive::Directory(std::os::fd::OwnedFd::from(file).into()));
+            return Ok(file);
         }
         let mut head = [0; 8];
         if kind.is_file()
             && file.read_exact_at(&mut head, 0).is_ok()
             && matches!(Compression::detect(&head)?, Compression::None)
         {
-            return self.index(file);
+            return Ok(file);
         }
         self.spool(&mut file)
     }
 
     /// Copies a stream to a file with no name, as its manifest may come after its layers.
-    pub fn spool(&self, stream: impl Read) -> Result<Archive> {
+    pub fn spool(&self, stream: impl Read) -> Result<File> {
         let mut file = tempfile::tempfile_in(self.janitor.scratch()?.path())?;
-        let (mut stream, budget) = (stream::decompress(stream)?, Budget::new(self.limits));
+        let (mut stream, budget) =
+            (stream::decompress(stream, &self.lender)?, Budget::new(self.limits));
         let mut buffer = vec![0; CHUNK];
         while let length @ 1.. = stream.read(&mut buffer)? {
-            self.cancel.check()?;
+            self.lender.cancel.check()?;
             budget.bytes.spend(length as u64)?;
             file.write_all(&buffer[..length])?;
         }
         file.rewind()?;
-        self.index(file)
-    }
-
-    fn index(&self, file: File) -> Result<Archive> {
-        let mut tar = Reader::new(BufReader::with_capacity(CHUNK, &file));
-        let (mut members, mut name_bytes) = (HashMap::new(), 0);
-        while let Some(entry) = tar.next_entry()? {
-            self.cancel.check()?;
-            let member = match entry.kind {
-                Kind::File(size) => Member::File { offset: tar.position(), size },
-                Kind::HardLink(target) => Member::Link(target),
-                Kind::Symlink(text) => {
-                    Member::Link(clean(&entry.path.with_file_name("").join(text)))
-                }
-                _ => continue,
-            };
-            name_bytes += entry.path.capacity();
-            if let Member::Link(target) = &member {
-                name_bytes += target.capacity();
-            }
-            limits::ARCHIVE_NAMES.check(name_bytes)?;
-            members.insert(entry.path, member);
-            limits::ARCHIVE_MEMBERS.check(members.len())?;
-        }
-        Ok(Archive::Tar(Arc::new(file), members))
+        Ok(file)
     }
 }
 
 impl Archive {
+    /// `file` is a directory or a plain tar file.
+    pub fn new(file: File, cancel: &Cancel) -> Result<Self> {
+        if file.metadata()?.is_dir() {
+            return Ok(Self::Directory(std::os::fd::OwnedFd::from(file).into()));
+        }
+        let mut tar = Reader::new(BufReader::with_capacity(CHUNK, cancel.reader(&file)));
+        let mut members = BTreeMap::new();
+        while let Some(entry) = tar.next_entry()? {
+            let member = match entry.kind {
+                Kind::File(size) => Member::File { offset: tar.position(), size },
+                Kind::HardLink(target) => Member::Link(key(&target)),
+                Kind::Symlink(text) => Member::Link(key(&entry.path.with_file_name("").join(text))),
+                _ => continue,
+            };
+            members.insert(key(&entry.path), member);
+            limits::ARCHIVE_MEMBERS.check(members.len())?;
+        }
+        drop(tar);
+        Ok(Self::Tar(Arc::new(file), members))
+    }
+
     pub fn find(&self, name: &Path) -> Result<Option<Slice>> {
         match self {
             Self::Directory(root) => {
@@ -114,7 +124,7 @@ impl Archive {
                 }
             }
             Self::Tar(file, members) => {
-                let mut member = members.get(&clean(name));
+                let mut member = members.get(&key(name));
                 let mut links = 0;
                 loop {
                     match member {
@@ -148,7 +158,7 @@ pub(crate) struct Slice {
 impl Slice {
     pub fn read_all(mut self, limit: Limit) -> Result<Vec<u8>> {
         limit.check(self.size)?;
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(self.size.try_into().unwrap_or(0));
         self.read_to_end(&mut bytes)?;
         Ok(bytes)
     }

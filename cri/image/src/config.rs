@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use crate::Digest;
 use crate::error::{Error, ErrorKind, Result};
-use crate::manifest::from_json;
+use crate::json::from_json;
+use crate::{Digest, limits};
 
 /// The defaults that an image gives its containers. What it leaves out is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +31,16 @@ pub struct RunConfig {
     pub labels: BTreeMap<String, String>,
 }
 
+impl RunConfig {
+    /// The memory that it takes: each string's bytes, and 80 more for holding it.
+    pub fn weight(&self) -> usize {
+        let lists = [&self.env, &self.entrypoint, &self.cmd, &self.volumes].into_iter().flatten();
+        let labels = self.labels.iter().flat_map(|(key, value)| [key, value]);
+        let all = lists.chain(labels).chain([&self.user, &self.working_dir, &self.stop_signal]);
+        all.map(|text| text.len() + 80).sum()
+    }
+}
+
 /// All that an image says of itself, for showing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Configuration {
@@ -42,7 +52,7 @@ pub struct Configuration {
 
 impl Configuration {
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
-        let diff_ids = ImageConfig::parse(bytes)?.diff_ids.into_iter();
+        let diff_ids = ImageConfig::read(bytes)?.diff_ids.into_iter();
         let chain_id = diff_ids.reduce(|below, diff_id| below.chained(&diff_id));
         Ok(Self { document: from_json(bytes, "image configuration")?, chain_id })
     }
@@ -80,7 +90,17 @@ struct RunFields {
 }
 
 impl ImageConfig {
+    /// Refuses what is more than the node would keep of a new image.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let config = Self::read(bytes)?;
+        limits::LAYERS.check(config.diff_ids.len())?;
+        limits::USER.check(config.run.user.len())?;
+        limits::RUN_CONFIG.check(config.run.weight())?;
+        config.run.volumes.iter().try_for_each(|path| limits::PATH_LENGTH.check(path.len()))?;
+        Ok(config)
+    }
+
+    fn read(bytes: &[u8]) -> Result<Self> {
         let Fields { os, config, rootfs } = from_json(bytes, "image configuration")?;
         if os.eq_ignore_ascii_case("windows") {
             return Err(Error::new(ErrorKind::NotFound, "the image is for Windows, not Linux"));

@@ -1,6 +1,7 @@
 //! Content addresses, and checking content against them.
 
 use std::fmt::{self, Display};
+use std::ops::Range;
 use std::str::FromStr;
 
 use aws_lc_rs::digest::{Algorithm, Context, SHA256, SHA384, SHA512};
@@ -34,6 +35,14 @@ impl Digest {
     /// The chain id of a layer that lies on the chain with this id.
     pub(crate) fn chained(&self, diff_id: &Self) -> Self {
         Self::of(format!("{self} {diff_id}").as_bytes())
+    }
+
+    /// The ranges in which the digests that start with these digits lie.
+    pub(crate) fn ranges(prefix: &str) -> impl Iterator<Item = Range<Self>> {
+        let algorithms = (0..ALGORITHMS.len()).filter(|_| !prefix.is_empty() && is_hex(prefix));
+        algorithms.map(move |algorithm| {
+            Self { algorithm, hex: prefix.into() }..Self { algorithm, hex: format!("{prefix}g") }
+        })
     }
 
     fn from_hash(algorithm: usize, hash: aws_lc_rs::digest::Digest) -> Self {

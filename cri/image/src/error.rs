@@ -23,7 +23,7 @@ pub enum ErrorKind {
     Corrupt,
     /// The image is larger, in some respect, than a stated limit.
     LimitExceeded,
-    /// The local disk failed or is full.
+    /// The local disk failed or is full, or the node is short of descriptors or threads.
     Storage,
 }
 
@@ -43,7 +43,18 @@ pub struct Error {
     trouble: Option<Trouble>,
     /// The status with which a registry refused.
     status: Option<u16>,
+    blame: Blame,
     message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Blame {
+    /// The kind says all that is known.
+    Kind,
+    /// One endpoint, whose limit another may keep to.
+    Endpoint,
+    /// The node is short of descriptors, memory or threads.
+    Shortage,
 }
 
 impl Error {
@@ -61,6 +72,28 @@ impl Error {
         Self { trouble, ..self }
     }
 
+    pub(crate) fn of_endpoint(self) -> Self {
+        Self { blame: Blame::Endpoint, ..self }
+    }
+
+    pub(crate) fn is_of_endpoint(&self) -> bool {
+        self.blame == Blame::Endpoint
+    }
+
+    /// The shortage on this node that has caused `error`, if one has. It must not pass for a fact
+    /// about an image or a registry.
+    pub(crate) fn shortage(error: &(dyn std::error::Error + 'static)) -> Option<Self> {
+        let causes = std::iter::successors(Some(error), |error| error.source());
+        let mut errnos = causes.filter_map(|cause| Errno::from_io_error(cause.downcast_ref()?));
+        let shortages = [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOBUFS, Errno::AGAIN];
+        let errno = errnos.find(|errno| shortages.contains(errno))?;
+        Some(Self { blame: Blame::Shortage, ..Self::new(ErrorKind::Storage, errno) })
+    }
+
+    pub(crate) fn is_shortage(&self) -> bool {
+        self.blame == Blame::Shortage
+    }
+
     pub(crate) fn status(&self) -> Option<u16> {
         self.status
     }
@@ -72,7 +105,7 @@ impl Error {
     /// Messages quote registries and archives, which must not get to write to a terminal.
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
         let message = message.to_string().replace(char::is_control, " ");
-        Self { kind, trouble: None, status: None, message }
+        Self { kind, trouble: None, status: None, blame: Blame::Kind, message }
     }
 
     pub(crate) fn corrupt(message: impl Display) -> Self {
@@ -114,6 +147,9 @@ impl From<io::Error> for Error {
             Errno::RANGE,
             Errno::TOOBIG,
         ];
+        if let Some(shortage) = Self::shortage(&error) {
+            return shortage;
+        }
         error.downcast().unwrap_or_else(|error| match Errno::from_io_error(&error) {
             Some(errno) if !PROVOKED.contains(&errno) => Self::new(ErrorKind::Storage, error),
             _ => Self::corrupt(error),

@@ -4,23 +4,26 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::future::try_join_all;
 use tokio::sync::{Semaphore, SetOnce};
-use tokio::task::spawn_blocking;
 
 use crate::config::ImageConfig;
 use crate::error::{Error, Result};
-use crate::layer::{CancelOnDrop, Draft, Job};
+use crate::layer::{Draft, Job};
 use crate::limits::{self, Budget};
-use crate::manifest::{self, Descriptor, Document, Manifest};
+use crate::manifest::{Descriptor, Document, Manifest};
+use crate::memory::{Place, Room};
 use crate::progress::{LayerProgress, Phase};
 use crate::store::{Identity, ImageRecord};
+use crate::work::{CancelOnDrop, on_own_thread};
 use crate::{Digest, Image, Lease, Progress, Store};
 
 /// Where an image's content comes from. What it returns has been checked against its digest.
 pub(crate) trait Source: Sync {
     /// Sources of one name share the work on a layer.
     fn name(&self) -> &str;
+    fn room(&self) -> &Room;
     fn manifest(&self, descriptor: &Descriptor) -> impl Future<Output = Result<Vec<u8>>> + Send;
     fn config(&self, descriptor: &Descriptor) -> impl Future<Output = Result<Vec<u8>>> + Send;
     fn layer(
@@ -34,15 +37,15 @@ pub(crate) trait Source: Sync {
 pub(crate) async fn descend(source: &impl Source, mut document: Document) -> Result<Manifest> {
     let mut depth = 0;
     loop {
-        let entries = match document {
+        let entry = match document {
             Document::Manifest(manifest) => return Ok(*manifest),
-            Document::Index(entries) => entries,
+            Document::Index(entry) => entry,
         };
         depth += 1;
         limits::INDEX_DEPTH.check(depth)?;
-        let entry = manifest::choose(&entries)?;
+        let entry = entry?;
         limits::MANIFEST.check(entry.size)?;
-        document = Document::parse(&source.manifest(entry).await?)?;
+        document = source.room().parse(source.manifest(&entry).await?, Document::parse).await?;
     }
 }
 
@@ -54,10 +57,11 @@ pub(crate) async fn import(
     names: BTreeSet<String>,
     progress: &Progress,
 ) -> Result<Image> {
-    limits::LAYERS.check(manifest.layers.len())?;
     limits::CONFIG.check(manifest.config.size)?;
     let config = source.config(&manifest.config).await.map_err(|e| e.during("configuration"))?;
-    let ImageConfig { run, diff_ids } = ImageConfig::parse(&config)?;
+    let config = Bytes::from(config);
+    let ImageConfig { run, diff_ids } =
+        source.room().parse(config.clone(), ImageConfig::parse).await?;
     let import = Import {
         store,
         source,
@@ -70,7 +74,9 @@ pub(crate) async fn import(
 
     let stored = import.layers.into_iter().filter_map(|layer| layer.stored.into_inner());
     let (layers, leases) = stored.unzip();
-    let document = Some(String::from_utf8_lossy(&config).into_owned());
+    let document = String::from_utf8(config.into());
+    let document =
+        Some(document.unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into()));
     let (id, config) = (manifest.config.digest, Arc::new(run));
     let record = ImageRecord { id, names, serial: 0, size: 0, layers, config, document };
     store.commit(record, leases).await
@@ -124,7 +130,8 @@ impl<S: Source> Import<'_, S> {
     }
 
     /// Turns cannot deadlock. The holder of a diff id's turn waits for no other turn, and the
-    /// holder of a chain id's waits only for that and for shorter chains.
+    /// holder of a chain id's waits only for that and for shorter chains. The source is part of a
+    /// turn's key, or a slow registry could hold up pulls from all others.
     async fn find_or_make(
         &self,
         layer: &Layer,
@@ -133,52 +140,65 @@ impl<S: Source> Import<'_, S> {
         let alone = Identity::DiffId(layer.diff_id.clone());
         let leaning = Identity::ChainId(layer.chain_id.clone());
         let find = |id: &Identity| Some(((id.clone(), self.store.lease_layer(id)?), Phase::Reused));
+        let turn = |id: &Identity| self.store.turns().take((self.source.name().into(), id.clone()));
 
-        let _chain_turn = self.store.turns().take(self.source.name(), &leaning).await;
+        let _chain_turn = turn(&leaning).await;
         if let Some(found) = find(&leaning) {
             return Ok(found);
         }
-        let diff_turn = self.store.turns().take(self.source.name(), &alone).await;
+        let diff_turn = turn(&alone).await;
         if let Some(found) = find(&alone) {
             return Ok(found);
         }
-        let draft = self.unpack(layer).await?;
+        let (draft, place) = self.unpack(layer).await?;
         if !draft.leans() {
-            return Ok((self.publish(draft, alone, Vec::new()).await?, Phase::Done));
+            return Ok((self.publish(draft, place, alone, Vec::new()).await?, Phase::Done));
         }
-        drop(diff_turn);
-        let mut lowers = Vec::new();
-        for lower in below.iter().rev() {
-            lowers.push(lower.stored.wait().await.1.clone());
+        // The layers beneath may be waiting for either.
+        drop((diff_turn, place));
+        for lower in below {
+            lower.stored.wait().await;
         }
-        Ok((self.publish(draft, leaning, lowers).await?, Phase::Done))
+        let place = self.place().await;
+        let lowers = below.iter().rev().filter_map(|lower| Some(lower.stored.get()?.1.clone()));
+        let lowers = lowers.collect();
+        Ok((self.publish(draft, place, leaning, lowers).await?, Phase::Done))
     }
 
-    async fn unpack(&self, layer: &Layer) -> Result<Draft> {
+    async fn place(&self) -> Arc<Place> {
+        self.store.memory().admit_layer(self.source.name()).await.into()
+    }
+
+    async fn unpack(&self, layer: &Layer) -> Result<(Draft, Arc<Place>)> {
         let _slot = self.slots.acquire().await;
+        let place = self.place().await;
         let job = Job {
             diff_id: layer.diff_id.clone(),
             janitor: self.store.janitor().clone(),
             budget: self.budget.clone(),
-            cancel: self.cancel.0.clone(),
+            lender: self.store.memory().lender(&self.cancel.0),
             progress: layer.progress.clone(),
+            _place: place.clone(),
         };
-        self.source.layer(&layer.blob, job).await
+        // Boxed, so that the layers which still wait take little memory.
+        Ok((Box::pin(self.source.layer(&layer.blob, job)).await?, place))
     }
 
     async fn publish(
         &self,
         draft: Draft,
+        place: Arc<Place>,
         id: Identity,
         lowers: Vec<Lease>,
     ) -> Result<(Identity, Lease)> {
         let store = self.store.clone();
         let publish = move || {
+            let (_place, lowers) = (place, lowers);
             let dirs: Vec<PathBuf> = lowers.iter().flat_map(Lease::dirs).collect();
             let lease = store.publish(&draft, id.clone(), &dirs)?;
             Ok(((id, lease), draft))
         };
         // The draft goes last, even if no one is waiting, so that `Store::settle` covers the lease.
-        spawn_blocking(publish).await?.map(|(stored, _draft)| stored)
+        on_own_thread("image-publish", publish).await.map(|(stored, _draft)| stored)
     }
 }

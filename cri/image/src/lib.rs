@@ -3,19 +3,22 @@
 //!
 //! [`Store`] is the way in. A pull asks `registry` for a manifest, and `import` then streams each
 //! missing layer through `layer`, which inflates, hashes and unpacks it in one pass. `store`
-//! publishes the result and deletes it once no image or [`Lease`] needs it.
+//! publishes the result and deletes it once no image or [`Lease`] needs it. All pulls and loads
+//! draw on one `memory`.
 
 mod archive;
 mod config;
 mod digest;
 mod error;
 mod import;
+mod json;
 mod layer;
 mod limits;
 mod load;
 mod login;
 mod login_file;
 mod manifest;
+mod memory;
 mod options;
 mod platform;
 mod progress;
@@ -25,6 +28,8 @@ mod registry;
 mod store;
 #[doc(hidden)] // Public for the fuzzer.
 pub mod tarball;
+mod turns;
+mod work;
 
 pub use config::{Configuration, RunConfig};
 pub use digest::Digest;

@@ -16,7 +16,25 @@ const MIB: u64 = 1 << 20;
 
 pub(crate) const MANIFEST: Limit = Limit::new(4 * MIB, "bytes in a manifest or index");
 pub(crate) const CONFIG: Limit = Limit::new(8 * MIB, "bytes in an image configuration");
-pub(crate) const TOKEN: Limit = Limit::new(MIB, "bytes in a token service's answer");
+/// By [`RunConfig::weight`](crate::RunConfig::weight).
+pub(crate) const RUN_CONFIG: Limit =
+    Limit::new(MIB, "bytes in an image's variables, command, volumes and labels");
+/// A list of images shows it.
+pub(crate) const USER: Limit = Limit::new(1024, "bytes in an image's user");
+pub(crate) const NAMES: Limit = Limit::new(1024, "names of one image");
+pub(crate) const CATALOG: Limit =
+    Limit::new(32 * MIB, "bytes of names and settings of all images; remove some images");
+pub(crate) const JSON_TEXT: Limit =
+    Limit::new(8 * MIB, "bytes in a JSON document, once it is made UTF-8");
+pub(crate) const JSON_VALUES: Limit = Limit::new(250_000, "values in a JSON document");
+pub(crate) const JSON_DEPTH: Limit = Limit::new(127, "levels in a JSON document");
+pub(crate) const SHOWN_VALUES: Limit =
+    Limit::new(40_000, "values in an image configuration that is shown");
+pub(crate) const ANSWER_VALUES: Limit = Limit::new(1000, "values in a token service's answer");
+pub(crate) const TOKEN: Limit = Limit::new(128 << 10, "bytes in a token service's answer");
+pub(crate) const REDIRECTS: Limit = Limit::new(10, "redirects");
+pub(crate) const TOKEN_REDIRECTS: Limit = Limit::new(5, "redirects");
+pub(crate) const ZSTD_WINDOW: Limit = Limit::new(128 * MIB, "bytes in a zstd window");
 pub(crate) const LOGIN_FILE: Limit = Limit::new(MIB, "bytes in a file of logins");
 pub(crate) const PADDING: Limit = Limit::new(16 * MIB, "bytes after a gzip stream");
 pub(crate) const INDEX_DEPTH: Limit = Limit::new(8, "nested indexes");
@@ -24,11 +42,14 @@ pub(crate) const INDEX_DEPTH: Limit = Limit::new(8, "nested indexes");
 pub(crate) const LAYERS: Limit = Limit::new(500, "layers in an image");
 pub(crate) const TAR_EXTENSION: Limit = Limit::new(MIB, "bytes in a tar extension header");
 pub(crate) const SPARSE_EXTENTS: Limit = Limit::new(65_536, "extents in a sparse file");
+pub(crate) const XATTRS: Limit = Limit::new(4096, "extended attributes of a file");
+pub(crate) const HARD_LINKS: Limit = Limit::new(1_000_000, "hard links in a layer");
 pub(crate) const PATH_LENGTH: Limit = Limit::new(4095, "bytes in a path");
 pub(crate) const PATH_DEPTH: Limit = Limit::new(256, "nested directories");
 pub(crate) const SYMLINKS: Limit = Limit::new(40, "symlinks followed in a path");
 pub(crate) const ARCHIVE_IMAGES: Limit = Limit::new(1024, "images in an archive");
-pub(crate) const ARCHIVE_NAMES: Limit = Limit::new(8 * MIB, "bytes of names in an image archive");
+pub(crate) const ARCHIVE_LISTING: Limit =
+    Limit::new(65_536, "layers and tags that an image archive lists");
 pub(crate) const ARCHIVE_MEMBERS: Limit = Limit::new(65_536, "files in an image archive");
 
 impl Limit {
@@ -40,8 +61,16 @@ impl Limit {
         if amount.try_into().is_ok_and(|amount| amount <= self.max) {
             return Ok(());
         }
+        Err(self.exceeded())
+    }
+
+    pub fn exceeded(self) -> Error {
         let message = format!("over the limit of {} {}", self.max, self.what);
-        Err(Error::new(ErrorKind::LimitExceeded, message))
+        Error::new(ErrorKind::LimitExceeded, message)
+    }
+
+    pub fn lowered_to(self, max: u64) -> Self {
+        Self { max: max.min(self.max), ..self }
     }
 }
 

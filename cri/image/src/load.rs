@@ -1,6 +1,7 @@
 //! Images from `docker save` archives, OCI archives and OCI layouts.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,10 +13,16 @@ use crate::archive::{Archive, Spooler};
 use crate::config::ImageConfig;
 use crate::error::{Error, Result};
 use crate::import::{Source, descend, import};
-use crate::layer::{CancelOnDrop, Draft, Job};
+use crate::json::from_json;
+use crate::layer::{Draft, Job};
 use crate::limits::{self, Limit};
-use crate::manifest::{self, Descriptor, Document, Manifest, from_json};
+use crate::manifest::{self, Descriptor, Document, Manifest};
+use crate::memory::Room;
+use crate::work::{CancelOnDrop, on_own_thread};
 use crate::{Digest, Image, Progress, Reference, Store};
+
+/// All archives are one source.
+const SOURCE: &str = "an archive";
 
 impl Store {
     /// Stores every image of an archive, compressed or not, or of a directory that holds one
@@ -26,7 +33,7 @@ impl Store {
         images.map_err(|error| error.during(format!("cannot load {}", path.display())))
     }
 
-    /// As [`Store::load`], from a stream. It is read on a blocking thread.
+    /// As [`Store::load`], from a stream. It is read on a thread of its own.
     pub async fn load_from(
         &self,
         stream: impl Read + Send + 'static,
@@ -38,35 +45,42 @@ impl Store {
 
     async fn load_with(
         &self,
-        open: impl FnOnce(Spooler) -> Result<Archive> + Send + 'static,
+        open: impl FnOnce(Spooler) -> Result<File> + Send + 'static,
         progress: &Progress,
     ) -> Result<Vec<Image>> {
-        let cancel = CancelOnDrop::default();
-        let (janitor, limits) = (self.janitor().clone(), self.options().limits);
-        let spooler = Spooler { janitor, limits, cancel: cancel.0.clone() };
-        let (contents, listed) = spawn_blocking(move || Contents::read(open(spooler)?)).await??;
-
-        let mut images: Vec<Image> = Vec::new();
-        for Listed { document, names } in listed {
-            let manifest = descend(&contents, document).await?;
-            let image = Box::pin(import(self, &contents, manifest, names, progress)).await?;
-            images.retain(|earlier| earlier.id != image.id);
-            images.push(image);
-        }
+        let (memory, on_drop) = (self.memory(), CancelOnDrop::default());
+        let (room, cancel) = (memory.admit_import(SOURCE).await, on_drop.0.clone());
+        let spooler = Spooler {
+            janitor: self.janitor().clone(),
+            limits: self.options().limits,
+            lender: memory.lender(&cancel),
+            _place: memory.admit_layer(SOURCE).await,
+        };
+        let file = on_own_thread("image-spool", move || open(spooler)).await?;
+        room.enlarge_for_archive().await;
+        let archive = on_own_thread("image-index", move || Archive::new(file, &cancel)).await?;
+        let mut contents = Contents { archive: archive.into(), room, places: HashMap::new() };
+        let images = contents.import_all(self, progress).await;
         // Closing a spooled archive frees its blocks, which takes a while.
         spawn_blocking(move || drop(contents)).await?;
-        Ok(images)
+        images
     }
 }
 
 /// An image as an archive's table of contents gives it.
 struct Listed {
-    document: Document,
+    form: Form,
     names: BTreeSet<String>,
+}
+
+enum Form {
+    Layout(Box<Descriptor>),
+    Saved { config: PathBuf, layers: Vec<PathBuf> },
 }
 
 struct Contents {
     archive: Arc<Archive>,
+    room: Room,
     /// Where a `docker save` archive keeps what an OCI layout would keep under `blobs`.
     places: HashMap<Digest, PathBuf>,
 }
@@ -85,47 +99,71 @@ struct SavedImage {
 }
 
 impl Contents {
+    async fn import_all(&mut self, store: &Store, progress: &Progress) -> Result<Vec<Image>> {
+        let listed = self.list().await?;
+        // An archive that lacks a file is refused before any of it is stored.
+        for Listed { form, .. } in &listed {
+            self.document_of(form).await?;
+        }
+        let (mut images, mut seen) = (Vec::new(), BTreeSet::new());
+        for Listed { form, names } in listed {
+            let document = self.document_of(&form).await?;
+            let manifest = descend(self, document).await?;
+            let image = Box::pin(import(store, self, manifest, names, progress)).await?;
+            if !seen.insert(image.id.clone()) {
+                images.retain(|earlier: &Image| earlier.id != image.id);
+            }
+            images.push(image);
+        }
+        Ok(images)
+    }
+
     /// Docker writes both tables. The OCI one comes first, because it also gives repo digests.
-    fn read(archive: Archive) -> Result<(Self, Vec<Listed>)> {
-        let mut contents = Self { archive: Arc::new(archive), places: HashMap::new() };
-        let index: Option<LayoutIndex> = contents.table("index.json")?;
-        if let Some(index) = index.filter(|index| !index.manifests.is_empty()) {
-            return Ok((contents, layout_images(index.manifests)?));
+    async fn list(&self) -> Result<Vec<Listed>> {
+        type Parse = fn(&[u8]) -> Result<Vec<Listed>>;
+        for (name, parse) in
+            [("index.json", layout_images as Parse), ("manifest.json", saved_images)]
+        {
+            let table = self.with_archive(move |archive| {
+                archive.find(name.as_ref())?.map(|it| it.read_all(limits::MANIFEST)).transpose()
+            });
+            if let Some(table) = table.await?
+                && let listed = self.room.parse(table, parse).await?
+                && !listed.is_empty()
+            {
+                return Ok(listed);
+            }
         }
-        let saved: Vec<SavedImage> = contents.table("manifest.json")?.unwrap_or_default();
-        limits::ARCHIVE_IMAGES.check(saved.len())?;
-        if saved.is_empty() {
-            let hint = "it has no index.json or manifest.json that lists an image";
-            return Err(Error::corrupt(format!("not an OCI or `docker save` archive: {hint}")));
-        }
-        let listed =
-            saved.into_iter().map(|image| contents.saved_image(image)).collect::<Result<_>>()?;
-        Ok((contents, listed))
+        let hint = "it has no index.json or manifest.json that lists an image";
+        Err(Error::corrupt(format!("not an OCI or `docker save` archive: {hint}")))
     }
 
-    fn table<T: serde::de::DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let file = self.archive.find(Path::new(name))?;
-        file.map(|file| from_json(&file.read_all(limits::MANIFEST)?, name)).transpose()
-    }
-
-    /// Makes up the manifest that the format lacks. Its layers go by their diff ids.
-    fn saved_image(&mut self, image: SavedImage) -> Result<Listed> {
-        let bytes = self.archive.require(&image.config)?.read_all(limits::CONFIG)?;
-        let diff_ids = ImageConfig::parse(&bytes)?.diff_ids;
-        limits::LAYERS.check(diff_ids.len())?;
-        if diff_ids.len() != image.layers.len() {
+    /// Makes up the manifest that `docker save` leaves out. Its layers go by their diff ids.
+    async fn document_of(&mut self, form: &Form) -> Result<Document> {
+        let (config, paths) = match form {
+            Form::Layout(entry) => return Ok(Document::Index(Ok(entry.clone()))),
+            Form::Saved { config, layers } => (config.clone(), layers.clone()),
+        };
+        let bytes = self.read(config.clone(), limits::CONFIG).await?;
+        let parse = |bytes: &[u8]| Ok((Digest::of(bytes), ImageConfig::parse(bytes)?.diff_ids));
+        let (id, diff_ids) = self.room.parse(bytes, parse).await?;
+        if diff_ids.len() != paths.len() {
             return Err(Error::corrupt("manifest.json and the configuration differ on the layers"));
         }
-        let mut place = |(digest, path): (Digest, PathBuf)| {
-            let size = self.archive.require(&path)?.size;
-            self.places.insert(digest.clone(), path);
-            Ok(Descriptor::new(digest, size))
+        let describe = move |archive: &Archive| {
+            let mut places = HashMap::new();
+            let mut place = |(digest, path): (Digest, PathBuf)| {
+                let size = archive.require(&path)?.size;
+                places.insert(digest.clone(), path);
+                Ok(Descriptor::new(digest, size))
+            };
+            let config = place((id, config))?;
+            let layers = diff_ids.into_iter().zip(paths).map(place).collect::<Result<_>>()?;
+            Ok((Manifest { config, layers }, places))
         };
-        let config = place((Digest::of(&bytes), image.config))?;
-        let layers = diff_ids.into_iter().zip(image.layers).map(place).collect::<Result<_>>()?;
-        let names = image.repo_tags.iter().map(|tag| Ok(tag.parse::<Reference>()?.to_string()));
-        let document = Document::Manifest(Box::new(Manifest { config, layers }));
-        Ok(Listed { document, names: names.collect::<Result<_>>()? })
+        let manifest;
+        (manifest, self.places) = self.with_archive(describe).await?;
+        Ok(Document::Manifest(manifest.into()))
     }
 
     fn place(&self, digest: &Digest) -> PathBuf {
@@ -134,41 +172,72 @@ impl Contents {
     }
 
     async fn document(&self, digest: &Digest, limit: Limit) -> Result<Vec<u8>> {
-        let (archive, place) = (self.archive.clone(), self.place(digest));
-        let bytes = spawn_blocking(move || archive.require(&place)?.read_all(limit)).await??;
+        let bytes = self.read(self.place(digest), limit).await?;
         digest.verify(&bytes).map(|()| bytes)
+    }
+
+    async fn read(&self, place: PathBuf, limit: Limit) -> Result<Vec<u8>> {
+        self.with_archive(move |archive| archive.require(&place)?.read_all(limit)).await
+    }
+
+    async fn with_archive<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Archive) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let archive = self.archive.clone();
+        spawn_blocking(move || work(&archive)).await?
     }
 }
 
+fn saved_images(table: &[u8]) -> Result<Vec<Listed>> {
+    let saved: Vec<SavedImage> = from_json(table, "manifest.json")?;
+    limits::ARCHIVE_IMAGES.check(saved.len())?;
+    let listed = saved.iter().map(|image| image.layers.len() + image.repo_tags.len());
+    limits::ARCHIVE_LISTING.check(listed.sum::<usize>())?;
+    let list = |SavedImage { config, repo_tags, layers }| {
+        let names = repo_tags.iter().map(|tag| Ok(tag.parse::<Reference>()?.to_string()));
+        Ok(Listed { form: Form::Saved { config, layers }, names: names.collect::<Result<_>>()? })
+    };
+    saved.into_iter().map(list).collect()
+}
+
 /// Entries that share a name are one image for several platforms. Each nameless one stands alone.
-fn layout_images(entries: Vec<Descriptor>) -> Result<Vec<Listed>> {
-    let mut groups: BTreeMap<String, (Option<Reference>, Vec<Descriptor>)> = BTreeMap::new();
+fn layout_images(table: &[u8]) -> Result<Vec<Listed>> {
+    let LayoutIndex { manifests: entries } = from_json(table, "index.json")?;
+    let mut groups: BTreeMap<String, (Option<Reference>, Vec<&Descriptor>)> = BTreeMap::new();
     for entry in &entries {
         let label = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
         let label = label.into_iter().find_map(|key| entry.annotations.get(key));
         // A layout may give a bare tag, which says nothing of the repository.
         let name = label.filter(|label| label.contains(['/', ':'])).map(|name| name.parse());
         let key = label.cloned().unwrap_or_else(|| entry.digest.to_string());
-        groups.entry(key).or_insert((name.transpose()?, Vec::new())).1.push(entry.clone());
+        groups.entry(key).or_insert((name.transpose()?, Vec::new())).1.push(entry);
+        limits::ARCHIVE_IMAGES.check(groups.len())?;
     }
-    limits::ARCHIVE_IMAGES.check(groups.len())?;
     let mut images = Vec::new();
     for (name, group) in groups.into_values() {
-        let Ok(entry) = manifest::choose(&group) else { continue };
+        let Ok(entry) = manifest::choose(group.into_iter()) else { continue };
         // The digest in a name is only a claim. The entry's own is checked.
         let names = name.into_iter().flat_map(|name| {
             let by_digest = name.at(entry.digest.clone());
             [name.digest().is_none().then_some(name), Some(by_digest)]
         });
         let names = names.flatten().map(|name| name.to_string()).collect();
-        images.push(Listed { document: Document::Index(vec![entry.clone()]), names });
+        images.push(Listed { form: Form::Layout(entry.pointer().into()), names });
     }
-    manifest::choose(&entries).map(|_| images)
+    if !entries.is_empty() {
+        manifest::choose(entries.iter())?;
+    }
+    Ok(images)
 }
 
 impl Source for Contents {
     fn name(&self) -> &str {
-        "an archive"
+        SOURCE
+    }
+
+    fn room(&self) -> &Room {
+        &self.room
     }
 
     async fn manifest(&self, descriptor: &Descriptor) -> Result<Vec<u8>> {
@@ -181,7 +250,7 @@ impl Source for Contents {
 
     /// The diff id vouches for the content, so the blob's own digest has nothing to add.
     async fn layer(&self, descriptor: &Descriptor, job: Job) -> Result<Draft> {
-        let (archive, place) = (self.archive.clone(), self.place(&descriptor.digest));
-        job.start(spawn_blocking(move || archive.require(&place)).await??).await
+        let place = self.place(&descriptor.digest);
+        job.start(self.with_archive(move |archive| archive.require(&place)).await?).await
     }
 }

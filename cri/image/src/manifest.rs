@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::IgnoredAny;
 
-use crate::Digest;
 use crate::error::{Error, ErrorKind, Result, excerpt};
+use crate::json::from_json;
 use crate::platform::Platform;
+use crate::{Digest, limits};
 
 pub(crate) const INDEX_TYPES: [&str; 2] = [
     "application/vnd.oci.image.index.v1+json",
@@ -38,6 +39,19 @@ impl Descriptor {
         Self { media_type, digest, size, platform, annotations, data }
     }
 
+    /// A copy with only what it takes to fetch the content, which is cheap to keep.
+    pub fn pointer(&self) -> Self {
+        let media_type = Some(&self.media_type).filter(|name| name.len() <= 255);
+        let media_type = media_type.cloned().unwrap_or_default();
+        Self { media_type, ..Self::new(self.digest.clone(), self.size) }
+    }
+
+    /// The same, with the content itself if that is here.
+    fn with_content(&self) -> Self {
+        let data = Some(&self.data).filter(|data| data.is_ascii());
+        Self { data: data.cloned().unwrap_or_default(), ..self.pointer() }
+    }
+
     /// The content, if the descriptor carries it. A registry need not have it as well.
     pub fn embedded(&self) -> Option<Vec<u8>> {
         let content = BASE64_STANDARD.decode(&self.data).ok()?;
@@ -57,7 +71,8 @@ pub(crate) struct Manifest {
 }
 
 pub(crate) enum Document {
-    Index(Vec<Descriptor>),
+    /// Its entry for this machine.
+    Index(Result<Box<Descriptor>>),
     Manifest(Box<Manifest>),
 }
 
@@ -86,7 +101,10 @@ impl Document {
             || MANIFEST_TYPES.contains(&media_type);
         match (is_index, is_manifest, fields.config) {
             (true, true, _) => Err(Error::corrupt("the document is both an index and a manifest")),
-            (true, false, _) => Ok(Self::Index(fields.manifests.unwrap_or_default())),
+            (true, false, _) => {
+                let entry = choose(fields.manifests.iter().flatten());
+                Ok(Self::Index(entry.map(|entry| entry.with_content().into())))
+            }
             (false, _, None) => Err(Error::corrupt("the manifest names no configuration")),
             (false, _, Some(config)) => Manifest::new(config, fields.layers.unwrap_or_default())
                 .map(|manifest| Self::Manifest(Box::new(manifest))),
@@ -112,26 +130,25 @@ impl Manifest {
         if layers.iter().any(|layer| layer.media_type.ends_with("+encrypted")) {
             return Err(Error::corrupt("encrypted layers are not supported"));
         }
-        Ok(Self { config, layers })
+        limits::LAYERS.check(layers.len())?;
+        let layers = layers.iter().map(Descriptor::pointer).collect();
+        Ok(Self { config: config.with_content(), layers })
     }
 }
 
 /// The entry of an index that suits this machine best. One that names no platform comes last.
-pub(crate) fn choose(entries: &[Descriptor]) -> Result<&Descriptor> {
+pub(crate) fn choose<'a>(
+    entries: impl Iterator<Item = &'a Descriptor> + Clone,
+) -> Result<&'a Descriptor> {
     let host = Platform::host();
     let rank = |entry: &Descriptor| match &entry.platform {
         Some(platform) => host.rank(platform),
         None => Some((u32::MAX, 0, 0)),
     };
-    let runnable = entries.iter().filter(|entry| rank(entry).is_some());
+    let runnable = entries.clone().filter(|entry| rank(entry).is_some());
     runnable.min_by_key(|entry| rank(entry)).ok_or_else(|| {
-        let offered = entries.iter().flat_map(|entry| &entry.platform).map(Platform::to_string);
+        let offered = entries.flat_map(|entry| &entry.platform).map(Platform::to_string);
         let offered = excerpt(offered.collect::<Vec<_>>().join(", "));
         Error::new(ErrorKind::NotFound, format!("no image for {host} in an index of [{offered}]"))
     })
-}
-
-pub(crate) fn from_json<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
-    davit_lenient::parse(bytes)
-        .map_err(|error| Error::corrupt(format!("malformed {what}: {}", excerpt(error))))
 }

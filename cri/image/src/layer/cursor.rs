@@ -16,10 +16,12 @@ use super::overlay::UNLISTED;
 use crate::error::{Error, Result};
 use crate::limits::{self, Budget};
 use crate::tarball::Attributes;
+use crate::work::Cancel;
 
 pub(super) struct Cursor<'a> {
     pub root: RootDir,
     budget: &'a Budget,
+    cancel: &'a Cancel,
     /// Holds no symlink.
     path: PathBuf,
     dir: OwnedFd,
@@ -29,11 +31,11 @@ pub(super) struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    pub fn new(tree: &Path, budget: &'a Budget) -> Result<Self> {
+    pub fn new(tree: &Path, budget: &'a Budget, cancel: &'a Cancel) -> Result<Self> {
         let root = RootDir::open(tree)?;
         let dir = root.open_with("", DIRECTORY)?;
         let mtime = node::mtime(&fs::fstat(&dir)?);
-        Ok(Self { root, budget, path: PathBuf::new(), dir, mtime, made: 0 })
+        Ok(Self { root, budget, cancel, path: PathBuf::new(), dir, mtime, made: 0 })
     }
 
     pub fn path(&self) -> &Path {
@@ -87,6 +89,7 @@ impl<'a> Cursor<'a> {
         let mut real = PathBuf::new();
         let mut links = 0;
         while let Some(name) = pending.pop() {
+            self.cancel.check()?;
             match name.as_encoded_bytes() {
                 b"/" => real.clear(),
                 b"." => {}

@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ use davit_rootdir::RootDir;
 use rustix::fs::{self, FileType, OFlags, Stat};
 use rustix::io::Errno;
 
-use super::Cancel;
+use super::content;
 use super::cursor::Cursor;
 use super::node::{self, DIRECTORY, Node};
 use super::overlay::{self, OPAQUE, UNLISTED};
@@ -24,6 +24,7 @@ use crate::Digest;
 use crate::error::{Error, Result, excerpt};
 use crate::limits::Budget;
 use crate::store::Scratch;
+use crate::work::Cancel;
 
 const STAND_INS: &str = "stand-ins";
 const COPIES: &str = "copies";
@@ -86,12 +87,12 @@ impl Finisher<'_> {
         let copy_name = inode.to_string();
         let copy = Node::new(&self.copies, &copy_name);
         self.budget.bytes.spend(stat.st_size.cast_unsigned())?;
-        duplicate(Node::new(&dir, name), &stat, copy)?;
+        duplicate(Node::new(&dir, name), &stat, copy, self.cancel)?;
         self.stand_ins.insert(inode);
 
         // The old name must be the same file, unless this layer has replaced or deleted it.
         if let Sight::Through = look(tree, parent, name)? {
-            let mut cursor = Cursor::new(tree, self.budget)?;
+            let mut cursor = Cursor::new(tree, self.budget, self.cancel)?;
             cursor.enter(parent)?;
             Node::new(cursor.dir(), name).link_to(copy)?;
             cursor.leave()?;
@@ -101,9 +102,9 @@ impl Finisher<'_> {
 
     /// Completes what is in `dir`, given the lower layers that have a directory at its `path`.
     fn complete(&self, dir: &OwnedFd, path: &Path, lowers: &[&PathBuf]) -> Result<()> {
-        self.cancel.check()?;
         let mtime = node::mtime(&fs::fstat(dir)?);
         node::for_each(dir, |node, stat| {
+            self.cancel.check()?;
             if node::kind(stat) == FileType::Directory {
                 self.complete_directory(node, &path.join(node.name), lowers)?;
             } else if self.stand_ins.contains(&stat.st_ino) {
@@ -169,10 +170,10 @@ fn look(layer: &Path, parent: &Path, name: &OsStr) -> Result<Sight> {
     })
 }
 
-fn duplicate(original: Node<'_>, stat: &Stat, copy: Node<'_>) -> Result<()> {
+fn duplicate(original: Node<'_>, stat: &Stat, copy: Node<'_>, cancel: &Cancel) -> Result<()> {
     match node::kind(stat) {
         FileType::RegularFile => {
-            io::copy(&mut File::from(original.open(OFlags::RDONLY)?), &mut copy.create()?)?;
+            content::copy(&File::from(original.open(OFlags::RDONLY)?), &copy.create()?, cancel)?;
         }
         FileType::Symlink => fs::symlinkat(original.read_link()?, copy.dir, copy.name)?,
         special => copy.make_special(special, stat.st_rdev)?,

@@ -3,6 +3,7 @@
 //! [`Job::start`] needs nothing but the blob, so layers unpack side by side. What a layer takes
 //! from those beneath it is only marked then, and [`Draft::finish`] fills it in afterwards.
 
+mod content;
 mod cursor;
 mod gzip;
 mod lean;
@@ -11,13 +12,13 @@ mod overlay;
 pub(crate) mod stream;
 pub(crate) mod survey;
 mod unpack;
+mod zstd;
 
 use std::fs;
 use std::io::{self, BufRead, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{SyncSender, sync_channel};
 
 use bytes::Bytes;
@@ -26,30 +27,12 @@ use self::stream::{CHUNK, Chunks, Counted};
 use self::survey::Survey;
 use self::unpack::Unpacked;
 use crate::Digest;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::limits::Budget;
+use crate::memory::{Lender, Place};
 use crate::progress::{LayerProgress, Phase};
 use crate::store::{Janitor, Scratch};
-
-/// Tells blocking work that the future which wanted it has gone.
-#[derive(Clone, Default)]
-pub(crate) struct Cancel(Arc<AtomicBool>);
-
-impl Cancel {
-    pub fn check(&self) -> Result<()> {
-        if self.0.load(Relaxed) { Err(Error::unavailable("cancelled")) } else { Ok(()) }
-    }
-}
-
-/// Raises its [`Cancel`] when dropped.
-#[derive(Default)]
-pub(crate) struct CancelOnDrop(pub Cancel);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        self.0.0.store(true, Relaxed);
-    }
-}
+use crate::work::{no_thread, on_own_thread};
 
 /// All that it takes to unpack one layer, but its bytes.
 #[derive(Clone)]
@@ -57,8 +40,10 @@ pub(crate) struct Job {
     pub diff_id: Digest,
     pub janitor: Janitor,
     pub budget: Arc<Budget>,
-    pub cancel: Cancel,
+    pub lender: Lender,
     pub progress: LayerProgress,
+    /// It stays taken until the threads have ended.
+    pub _place: Arc<Place>,
 }
 
 /// A layer that is unpacked and has the right diff id. Dropping it deletes it.
@@ -66,23 +51,17 @@ pub(crate) struct Draft {
     scratch: Scratch,
     unpacked: Unpacked,
     budget: Budget,
-    cancel: Cancel,
+    lender: Lender,
 }
 
 impl Job {
-    /// Starts unpacking `blob` at once. This lasts as long as a download, so it gets a thread of
-    /// its own rather than one of the pool that the rest of the process relies on.
+    /// Starts unpacking `blob` at once.
     pub fn start(self, blob: impl Read + Send + 'static) -> impl Future<Output = Result<Draft>> {
         let token = self.janitor.token();
-        let (sender, outcome) = tokio::sync::oneshot::channel();
-        let started = std::thread::Builder::new().name("image-unpack".into()).spawn(move || {
+        on_own_thread("image-unpack", move || {
             let _token = token;
-            drop(sender.send(self.unpack(blob)));
-        });
-        async {
-            started?;
-            outcome.await.map_err(|_| Error::new(ErrorKind::Storage, "the unpacker has crashed"))?
-        }
+            self.unpack(blob)
+        })
     }
 
     /// Inflates and hashes `blob` on one thread while this one writes its files.
@@ -92,15 +71,17 @@ impl Job {
         let budget = self.budget.share();
         let (sender, receiver) = sync_channel(2);
         let unpacked: Result<_> = std::thread::scope(|scope| {
-            std::thread::Builder::new().spawn_scoped(scope, || {
-                let sender = sender;
-                if let Err(error) = self.inflate(blob, &budget, &sender) {
-                    // The receiver has gone only if it has an error of its own to report.
-                    sender.send(Err(io::Error::other(error))).ok();
-                }
-            })?;
+            std::thread::Builder::new()
+                .spawn_scoped(scope, || {
+                    let sender = sender;
+                    if let Err(error) = self.inflate(blob, &budget, &sender) {
+                        // The receiver has gone only if it has an error of its own to report.
+                        sender.send(Err(io::Error::other(error))).ok();
+                    }
+                })
+                .map_err(no_thread)?;
             let mut tar = Chunks::new(receiver.into_iter());
-            let unpacked = unpack::unpack(&mut tar, &scratch, &budget, &self.cancel)?;
+            let unpacked = unpack::unpack(&mut tar, &scratch, &budget, &self.lender.cancel)?;
             // The diff id covers whatever follows the end marker too.
             while let length @ 1.. = tar.fill_buf()?.len() {
                 tar.consume(length);
@@ -108,7 +89,7 @@ impl Job {
             Ok(unpacked)
         });
         let unpacked = unpacked.inspect_err(|_| budget.refund())?;
-        Ok(Draft { scratch, unpacked, budget, cancel: self.cancel })
+        Ok(Draft { scratch, unpacked, budget, lender: self.lender })
     }
 
     fn inflate(
@@ -118,10 +99,10 @@ impl Job {
         sender: &SyncSender<io::Result<Bytes>>,
     ) -> Result<()> {
         let blob = Counted::new(blob, |done| self.progress.report(Phase::Unpacking(done)));
-        let mut tar = stream::decompress(blob)?;
+        let mut tar = stream::decompress(blob, &self.lender)?;
         let mut diff_id = self.diff_id.verifier();
         loop {
-            self.cancel.check()?;
+            self.lender.cancel.check()?;
             let mut chunk = Vec::with_capacity(CHUNK);
             if tar.by_ref().take(CHUNK as u64).read_to_end(&mut chunk)? == 0 {
                 return diff_id.finish().map_err(|error| error.during("uncompressed content"));
@@ -152,11 +133,14 @@ impl Draft {
 
     /// Completes the tree from `lowers` (top-most first), measures it and syncs it. Blocks.
     pub fn finish(&self, lowers: &[PathBuf]) -> Result<Survey> {
+        let _loan = self.lender.lend(Survey::memory(self.unpacked.hard_links))?;
+        let cancel = &self.lender.cancel;
         if self.leans() {
-            lean::finish(&self.scratch, lowers, &self.budget, &self.cancel)?;
+            lean::finish(&self.scratch, lowers, &self.budget, cancel)?;
         }
-        let survey = Survey::take(&self.tree(), self.unpacked.contents)?;
-        survey.sync(&self.tree())?;
+        let survey = Survey::take(&self.tree(), self.unpacked.contents, cancel)?;
+        survey.sync(&self.tree(), cancel)?;
+        cancel.check()?;
         Ok(survey)
     }
 }

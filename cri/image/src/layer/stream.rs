@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 use bytes::{Buf, Bytes};
 
 use crate::error::{Error, Result};
+use crate::memory::Lender;
 
 /// How many bytes pass between threads at a time.
 pub(crate) const CHUNK: usize = 128 << 10;
@@ -32,7 +33,12 @@ impl Compression {
 }
 
 /// Decodes every gzip member or zstd frame of `source`, or passes it on if it is neither.
-pub(crate) fn decompress<'a>(mut source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
+pub(crate) fn decompress<'a>(
+    source: impl Read + 'a,
+    lender: &Lender,
+) -> Result<Box<dyn Read + 'a>> {
+    // Any amount of input may decode to nothing, so it is the input that has to stop.
+    let mut source = lender.cancel.reader(source);
     let mut head = Vec::new();
     source.by_ref().take(8).read_to_end(&mut head)?;
     let compression = Compression::detect(&head)?;
@@ -40,7 +46,7 @@ pub(crate) fn decompress<'a>(mut source: impl Read + 'a) -> Result<Box<dyn Read 
     Ok(match compression {
         Compression::None => Box::new(source),
         Compression::Gzip => Box::new(super::gzip::Members::new(source)),
-        Compression::Zstd => Box::new(zstd::Decoder::with_buffer(source)?),
+        Compression::Zstd => Box::new(super::zstd::Frames::new(source, lender.clone())),
     })
 }
 

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -15,10 +15,12 @@ use davit_rootdir::RootDir;
 use rustix::fs::{self, FileType, OFlags, Stat};
 use serde::{Deserialize, Serialize};
 
+use super::content;
 use super::node::{self, DIRECTORY, Node};
 use super::overlay::OPAQUE;
-use super::stream::CHUNK;
 use crate::error::Result;
+use crate::limits;
+use crate::work::Cancel;
 
 /// Up to so many inodes are synced one by one. For more, one `syncfs` is quicker, though it also
 /// waits for everyone else's writes.
@@ -34,7 +36,8 @@ pub(crate) struct Survey {
     contents: u64,
 }
 
-struct Surveyor {
+struct Surveyor<'a> {
+    cancel: &'a Cancel,
     survey: Survey,
     reads_contents: bool,
     /// The inodes met so far that have several names.
@@ -42,10 +45,16 @@ struct Surveyor {
 }
 
 impl Survey {
+    /// What it takes to remember so many files with several names.
+    pub fn memory(linked: u64) -> u64 {
+        linked.min(limits::HARD_LINKS.max) * 32
+    }
+
     /// Walks a tree. Its files are read only if the sum of their checksums is not known.
-    pub fn take(tree: &Path, contents: Option<u64>) -> Result<Self> {
+    pub fn take(tree: &Path, contents: Option<u64>, cancel: &Cancel) -> Result<Self> {
         let root = RootDir::open(tree)?.open_with("", DIRECTORY)?;
         let mut surveyor = Surveyor {
+            cancel,
             survey: Self { contents: contents.unwrap_or(0), ..Self::default() },
             reads_contents: contents.is_none(),
             linked: HashSet::new(),
@@ -64,8 +73,9 @@ impl Survey {
     }
 
     /// Returns once the surveyed tree is on stable storage.
-    pub fn sync(&self, tree: &Path) -> Result<()> {
+    pub fn sync(&self, tree: &Path, cancel: &Cancel) -> Result<()> {
         let root = RootDir::open(tree)?.open_with("", DIRECTORY)?;
+        cancel.check()?;
         if self.inodes > FEW_INODES {
             return Ok(fs::syncfs(&root)?);
         }
@@ -73,9 +83,10 @@ impl Survey {
     }
 }
 
-impl Surveyor {
+impl Surveyor<'_> {
     fn directory(&mut self, dir: &OwnedFd, path: &Hasher) -> Result<()> {
         node::for_each(dir, |node, stat| {
+            self.cancel.check()?;
             let mut path = path.clone();
             path.update(b"/");
             path.update(node.name.as_bytes());
@@ -94,9 +105,8 @@ impl Surveyor {
             FileType::RegularFile => {
                 if is_new && self.reads_contents {
                     let file = File::from(node.open(OFlags::RDONLY | OFlags::NOATIME)?);
-                    let checksum =
-                        copy(&mut BufReader::with_capacity(CHUNK, file), &mut io::sink());
-                    self.survey.contents = self.survey.contents.wrapping_add(checksum?);
+                    let checksum = content::checksum(&file, self.cancel)?;
+                    self.survey.contents = self.survey.contents.wrapping_add(checksum);
                 }
                 crc.update(&stat.st_size.to_le_bytes());
             }

@@ -12,11 +12,12 @@ use rustix::io::Errno;
 use super::cursor::Cursor;
 use super::node::{self, DIRECTORY, Node};
 use super::overlay::{self, OPAQUE, UNLISTED};
-use super::{Cancel, lean, survey};
+use super::{lean, survey};
 use crate::error::{Error, Result, excerpt};
-use crate::limits::Budget;
+use crate::limits::{self, Budget};
 use crate::store::Scratch;
 use crate::tarball::{Entry, Extent, Kind, Reader};
+use crate::work::Cancel;
 
 /// What unpacking has learnt about a layer.
 pub(super) struct Unpacked {
@@ -24,6 +25,7 @@ pub(super) struct Unpacked {
     pub unlisted_directories: u64,
     /// Whether a hard link names a file that the layer does not have.
     pub links_down: bool,
+    pub hard_links: u64,
     /// The sum of the files' checksums, if each was written whole and is still there.
     pub contents: Option<u64>,
 }
@@ -34,6 +36,7 @@ struct Unpacker<'a> {
     budget: &'a Budget,
     listed_late: u64,
     links_down: bool,
+    hard_links: u64,
     contents: Cell<Option<u64>>,
     has_warned: bool,
 }
@@ -46,11 +49,12 @@ pub(super) fn unpack(
 ) -> Result<Unpacked> {
     let mut tar = Reader::new(tar);
     let mut unpacker = Unpacker {
-        cursor: Cursor::new(&super::tree(scratch), budget)?,
+        cursor: Cursor::new(&super::tree(scratch), budget, cancel)?,
         scratch,
         budget,
         listed_late: 0,
         links_down: false,
+        hard_links: 0,
         contents: Some(0).into(),
         has_warned: false,
     };
@@ -63,6 +67,7 @@ pub(super) fn unpack(
     Ok(Unpacked {
         unlisted_directories: unpacker.cursor.made - unpacker.listed_late,
         links_down: unpacker.links_down,
+        hard_links: unpacker.hard_links,
         contents: unpacker.contents.get().filter(|_| !unpacker.links_down),
     })
 }
@@ -165,6 +170,8 @@ impl Unpacker<'_> {
     }
 
     fn hard_link(&mut self, name: &OsStr, target: &Path) -> Result<FileType> {
+        self.hard_links += 1;
+        limits::HARD_LINKS.check(self.hard_links)?;
         let not_a_file = || lean::not_a_file(target);
         let (parent, base) = target.parent().zip(target.file_name()).ok_or_else(not_a_file)?;
         let parent = self.cursor.real_path(parent)?;

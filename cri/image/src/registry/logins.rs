@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::hosts::Endpoint;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::{Credentials, Login, LoginFile, Reference};
 
 /// Who a pull is to one endpoint.
@@ -43,6 +43,9 @@ impl<'a> Logins<'a> {
         }
         let (credentials, problem) = match self.of_node(endpoint) {
             Ok(credentials) => (credentials, None),
+            Err(error) if error.kind() == ErrorKind::LimitExceeded => {
+                (Credentials::Anonymous, Some(error.of_endpoint()))
+            }
             Err(error) => (Credentials::Anonymous, Some(error)),
         };
         let words = match self.path.filter(|_| credentials != Credentials::Anonymous) {

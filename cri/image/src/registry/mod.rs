@@ -27,12 +27,14 @@ use crate::import::Source;
 use crate::layer::{Draft, Job};
 use crate::limits::{self, Limit};
 use crate::manifest::Descriptor;
+use crate::memory::Room;
 use crate::{Login, Reference, Store};
 
 pub(crate) struct Registry {
     store: Store,
     reference: Reference,
     sessions: Vec<Session>,
+    room: Room,
 }
 
 /// What an endpoint must be trusted with to be asked.
@@ -46,6 +48,7 @@ enum Need {
 
 impl Registry {
     pub async fn new(store: &Store, reference: &Reference, login: &Login) -> Result<Self> {
+        let room = store.memory().admit_import(reference.registry()).await;
         let (store, reference, login) = (store.clone(), reference.clone(), login.clone());
         spawn_blocking(move || {
             let options = store.options();
@@ -55,7 +58,7 @@ impl Registry {
                 let visitor = logins.visitor_of(&endpoint);
                 sessions.push(Session::new(endpoint, &reference, visitor, &options));
             }
-            Ok(Self { store, reference, sessions })
+            Ok(Self { store, reference, sessions, room })
         })
         .await?
     }
@@ -64,12 +67,18 @@ impl Registry {
         if self.reference.digest().is_some() { Need::Pull } else { Need::Resolve }
     }
 
-    async fn document(&self, of: &Descriptor, wanted: &Wanted, limit: Limit) -> Result<Vec<u8>> {
+    /// A blob counts as a download, though not while it waits for room.
+    async fn document(&self, of: &Descriptor, is_blob: bool, limit: Limit) -> Result<Vec<u8>> {
         if let Some(content) = of.embedded() {
             return Ok(content);
         }
+        let wanted = &if is_blob { Wanted::blob(of) } else { Wanted::manifest(of) };
         self.ask(Need::Pull, |session, is_last| async move {
-            let bytes = session.document(wanted, limit, is_last).await?;
+            let read = |limit| async move {
+                let _place = if is_blob { Some(self.store.admit_download().await) } else { None };
+                session.document(wanted, limit, is_last).await
+            };
+            let bytes = self.room.read(of.size, limit, read).await?;
             of.digest.verify(&bytes).map(|()| bytes)
         })
         .await
@@ -95,6 +104,7 @@ impl Registry {
             };
             answers.push(format!("{session}: {error}"));
             match error.kind() {
+                _ if error.is_of_endpoint() => session.note_down(),
                 // No other endpoint can mend these.
                 ErrorKind::Storage | ErrorKind::LimitExceeded => {
                     return Err(Error::new(error.kind(), answers.join("; ")));
@@ -119,13 +129,16 @@ impl Source for Registry {
         self.reference.registry()
     }
 
+    fn room(&self) -> &Room {
+        &self.room
+    }
+
     async fn manifest(&self, descriptor: &Descriptor) -> Result<Vec<u8>> {
-        self.document(descriptor, &Wanted::manifest(descriptor), limits::MANIFEST).await
+        self.document(descriptor, false, limits::MANIFEST).await
     }
 
     async fn config(&self, descriptor: &Descriptor) -> Result<Vec<u8>> {
-        let _place = self.store.admit_download().await;
-        self.document(descriptor, &Wanted::blob(descriptor), limits::CONFIG).await
+        self.document(descriptor, true, limits::CONFIG).await
     }
 
     async fn layer(&self, descriptor: &Descriptor, job: Job) -> Result<Draft> {

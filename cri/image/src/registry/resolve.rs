@@ -4,7 +4,7 @@
 //! HEAD, and the manifest is then fetched by its digest, which any mirror may serve.
 
 use reqwest::Method;
-use reqwest::header::CONTENT_TYPE;
+use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE};
 
 use super::session::Session;
 use super::{Registry, Wanted};
@@ -14,7 +14,7 @@ use crate::manifest::{Descriptor, Document};
 use crate::{Digest, limits};
 
 pub(crate) struct Resolved {
-    /// Its size is not known.
+    /// Its size is only a hint.
     descriptor: Descriptor,
     /// It is there already if the endpoint would not name it without sending it.
     document: Option<Document>,
@@ -51,7 +51,9 @@ impl Registry {
     pub async fn open(&self, resolved: Resolved) -> Result<Document> {
         match resolved.document {
             Some(document) => Ok(document),
-            None => Document::parse(&self.manifest(&resolved.descriptor).await?),
+            None => {
+                self.room.parse(self.manifest(&resolved.descriptor).await?, Document::parse).await
+            }
         }
     }
 
@@ -64,20 +66,22 @@ impl Registry {
         let media_type = header(CONTENT_TYPE.as_str()).and_then(|value| value.split(';').next());
         // A signed manifest of Docker's schema 1 does not have the digest that is stated for it.
         let stated = stated.filter(|_| !media_type.is_some_and(|it| it.ends_with("+prettyjws")));
+        let size = header(CONTENT_LENGTH.as_str()).and_then(|size| size.parse().ok());
         Ok(self.reference.digest().cloned().or(stated).map(|digest| Descriptor {
             media_type: media_type.unwrap_or_default().into(),
-            ..Descriptor::new(digest, 0)
+            ..Descriptor::new(digest, size.unwrap_or(0))
         }))
     }
 
     /// Fetches the manifest by the reference's own tag or digest.
     pub(super) async fn get(&self, session: &Session, is_last: bool) -> Result<(Digest, Document)> {
         let wanted = Wanted::named(&self.reference);
-        let bytes = session.document(&wanted, limits::MANIFEST, is_last).await?;
+        let read = |limit| session.document(&wanted, limit, is_last);
+        let bytes = self.room.read(0, limits::MANIFEST, read).await?;
         let digest = match self.reference.digest() {
             Some(digest) => digest.verify(&bytes).map(|()| digest.clone())?,
             None => Digest::of(&bytes),
         };
-        Ok((digest, Document::parse(&bytes)?))
+        Ok((digest, self.room.parse(bytes, Document::parse).await?))
     }
 }

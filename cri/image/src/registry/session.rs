@@ -16,14 +16,13 @@ use super::hosts::Endpoint;
 use super::logins::Visitor;
 use super::retry::{Backoff, Fault};
 use super::token::TokenRequest;
-use super::transport::{Transport, origin, redirect};
+use super::transport::{MAX_ORIGINS, Transport, origin, redirect};
 use super::wanted::Wanted;
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::Limit;
+use crate::limits::{Limit, REDIRECTS};
 use crate::login::same_host;
 use crate::{Credentials, Options, Reference};
 
-const MAX_REDIRECTS: usize = 10;
 /// A token may expire between being issued and being shown, but not again and again.
 const MAX_CHALLENGES: usize = 3;
 
@@ -123,7 +122,7 @@ impl Session {
 
         let home = self.url(&wanted.path)?;
         let mut url = home.clone();
-        for _ in 0..=MAX_REDIRECTS {
+        for _ in 0..=REDIRECTS.max {
             let is_home = url.origin() == home.origin();
             let hop = async {
                 let response = self.exchange(&method, &url, &headers, is_home).await?;
@@ -140,7 +139,7 @@ impl Session {
                 Err(fault) => return Err(fault.during(format!("redirected to {}", origin(&url)))),
             }
         }
-        Err(Error::unavailable("too many redirects").into())
+        Err(REDIRECTS.exceeded().of_endpoint().into())
     }
 
     /// Finds out, telling no secret, whether an endpoint that may speak either speaks HTTPS.
@@ -235,6 +234,10 @@ impl Session {
             }
             _ => return Ok(None),
         };
+        if authorizations.len() >= MAX_ORIGINS {
+            let home = origin(&self.url("")?);
+            authorizations.retain(|known, _| *known == home);
+        }
         authorizations.insert(origin(url), authorization.clone());
         Ok(Some(authorization))
     }

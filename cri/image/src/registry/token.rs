@@ -11,9 +11,8 @@ use super::hosts::is_loopback;
 use super::retry::Fault;
 use super::transport::{Transport, origin, redirect};
 use crate::error::{Error, ErrorKind};
+use crate::json::Size;
 use crate::{Credentials, limits};
-
-const MAX_REDIRECTS: usize = 5;
 
 pub(super) struct TokenRequest<'a> {
     pub transport: &'a Transport,
@@ -70,7 +69,11 @@ impl TokenRequest<'_> {
                 fault => fault,
             });
         }
-        let body = self.transport.body(response).read(limits::TOKEN).await?;
+        let body = match self.transport.body(response).read(limits::TOKEN).await {
+            Err(Fault::Final(error)) => return Err(error.of_endpoint().into()),
+            result => result?,
+        };
+        Size::of(&body).check(limits::ANSWER_VALUES).map_err(Error::of_endpoint)?;
         let answer = davit_lenient::parse::<Answer>(&body)
             .map_err(|error| Error::unavailable(format!("its answer holds no token: {error}")))?;
         let token = [answer.access_token, answer.token].into_iter().find(|one| !one.is_empty());
@@ -136,7 +139,7 @@ impl TokenRequest<'_> {
             headers.remove(AUTHORIZATION);
         }
         let mut url = start.clone();
-        for _ in 0..=MAX_REDIRECTS {
+        for _ in 0..=limits::TOKEN_REDIRECTS.max {
             let request = if url.origin() == start.origin() {
                 add_secret(
                     self.transport.request(method.clone(), &url).await?.headers(headers.clone()),
@@ -150,6 +153,6 @@ impl TokenRequest<'_> {
                 None => return Ok(response),
             }
         }
-        Err(Error::unavailable("too many redirects").into())
+        Err(limits::TOKEN_REDIRECTS.exceeded().of_endpoint().into())
     }
 }

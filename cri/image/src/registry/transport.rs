@@ -1,6 +1,6 @@
 //! Single HTTP exchanges: no redirect is followed, and no wait on the network is unbounded.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,20 +16,30 @@ use super::proxy::Proxy;
 use super::retry::{Fault, retry_after};
 use super::tls::{self, Tls};
 use crate::error::{Error, ErrorKind, Result, Trouble, excerpt};
-use crate::limits::Limit;
+use crate::json::Size;
+use crate::limits::{ANSWER_VALUES, Limit};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A server that speaks only HTTP may take a TLS handshake for the start of a request, and wait.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A body that yields less than this in one stall timeout has stalled.
 pub(super) const STRIDE: u64 = 64 << 10;
+/// Redirects can lead to any number of hosts. Connections and tokens are kept for so many.
+pub(super) const MAX_ORIGINS: usize = 8;
 const REFUSAL: Limit = Limit::new(64 << 10, "bytes in a refusal");
 
 pub(super) struct Transport {
     tls: Tls,
     dial_timeout: Duration,
     stall_timeout: Duration,
-    clients: Mutex<HashMap<Route, Client>>,
+    clients: Mutex<Clients>,
+}
+
+#[derive(Default)]
+struct Clients {
+    by_route: HashMap<Route, Client>,
+    /// Those to which they may have idle connections.
+    origins: HashSet<String>,
 }
 
 /// What decides how a connection is made.
@@ -51,11 +61,14 @@ impl Transport {
         let has_tls = proxy.iter().map(|to| &to.url).chain([url]).any(|to| to.scheme() == "https");
         let route = Route { proxy, has_tls, is_loopback: is_loopback(url) };
         let mut clients = self.clients.lock().await;
-        let client = match clients.get(&route) {
+        if clients.origins.insert(origin(url)) && clients.origins.len() > MAX_ORIGINS {
+            *clients = Clients::default();
+        }
+        let client = match clients.by_route.get(&route) {
             Some(client) => client.clone(),
             None => self.client(&route).await?,
         };
-        Ok(clients.entry(route).or_insert(client).request(method, url.clone()))
+        Ok(clients.by_route.entry(route).or_insert(client).request(method, url.clone()))
     }
 
     async fn client(&self, route: &Route) -> Result<Client> {
@@ -68,6 +81,8 @@ impl Transport {
             .tls_backend_preconfigured(tls)
             .user_agent(concat!("davit/", env!("CARGO_PKG_VERSION")))
             .redirect(reqwest::redirect::Policy::none())
+            // An idle connection keeps its buffer.
+            .pool_max_idle_per_host(2)
             .connect_timeout(self.dial_timeout);
         let builder = match &route.proxy {
             Some(proxy) => reqwest::Proxy::all(proxy.url.clone()).map(|proxy| builder.proxy(proxy)),
@@ -90,6 +105,9 @@ impl Transport {
                 )));
             }
         };
+        if let Some(shortage) = Error::shortage(&error) {
+            return Err(shortage.during(format!("cannot connect{through}")).into());
+        }
         // TLS 1.3 tells of a refused client certificate only once the connection is made.
         let of_tls = tls::cause(&error);
         if error.is_connect() || matches!(of_tls, Some(rustls::Error::AlertReceived(_))) {
@@ -104,6 +122,9 @@ impl Transport {
     /// Whether there is a TLS server at an HTTPS URL, be it one that we cannot use.
     pub async fn speaks_tls(&self, url: &Url) -> Result<bool> {
         let ping = self.request(Method::GET, url).await?.timeout(PROBE_TIMEOUT).send().await;
+        if let Some(shortage) = ping.as_ref().err().and_then(|error| Error::shortage(error)) {
+            return Err(shortage.during("cannot connect"));
+        }
         Ok(ping.err().is_none_or(|error| {
             !matches!(tls::cause(&error), None | Some(rustls::Error::InvalidMessage(_)))
         }))
@@ -120,7 +141,9 @@ impl Transport {
         let url = response.url();
         let through = if url.scheme() == "http" { through(url) } else { String::new() };
         let body = self.body(response).read(REFUSAL).await.unwrap_or_default();
-        let reason = davit_lenient::parse(&body).ok().and_then(Reasons::first);
+        let body = Some(body).filter(|body| Size::of(body).check(ANSWER_VALUES).is_ok());
+        let reason =
+            body.and_then(|body| davit_lenient::parse(&body).ok()).and_then(Reasons::first);
         let is_safe =
             |text: &String| secrets.iter().all(|one| one.is_empty() || !text.contains(one));
         let message = match reason.filter(is_safe) {
@@ -215,8 +238,9 @@ impl Body {
     }
 
     pub async fn read(mut self, limit: Limit) -> Result<Vec<u8>, Fault> {
-        limit.check(self.response.content_length().unwrap_or(0))?;
-        let mut bytes = Vec::new();
+        let length = self.response.content_length().unwrap_or(0);
+        limit.check(length)?;
+        let mut bytes = Vec::with_capacity(length.try_into().unwrap_or(0));
         while let Some(chunk) = self.chunk().await? {
             limit.check(bytes.len() + chunk.len())?;
             bytes.extend_from_slice(&chunk);

@@ -1,22 +1,31 @@
-//! What the store knows, in memory: its images, its layers, and who needs which.
+//! What the store knows, in memory: its images, its layers, and who needs which. A change costs
+//! time in proportion to the image that changes, however many others there are.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::Usage;
 use super::disk::{Disk, Identity, ImageRecord, LayerRecord, Slot};
-use crate::digest::is_hex;
 use crate::error::Result;
-use crate::{Digest, Reference};
+use crate::{Digest, Reference, limits};
 
 /// What a record is taken to occupy.
 const RECORD_BYTES: u64 = 4096;
+/// The memory that a layer takes here.
+const LAYER_WEIGHT: usize = 640;
 
 #[derive(Default)]
 pub(super) struct Catalog {
     /// Every layer of these is in `layers`.
-    pub images: BTreeMap<Digest, ImageRecord>,
+    images: BTreeMap<Digest, ImageRecord>,
+    names: HashMap<String, Digest>,
     layers: BTreeMap<Slot, Layer>,
+    copies: HashMap<Identity, Copies>,
+    /// The memory that the images take.
+    weight: usize,
     next_slot: Slot,
+    next_serial: u64,
+    /// Layers that may have lost their last use since [`Self::take_unused`] last looked.
+    suspects: Vec<Slot>,
     /// Layers that no image needed at opening. They are held until leases have been restored.
     orphans: Vec<Slot>,
 }
@@ -28,11 +37,20 @@ struct Layer {
     holds: usize,
 }
 
+/// The trees of one layer, of which a repair makes a second.
+#[derive(Default)]
+struct Copies {
+    slots: Vec<Slot>,
+    /// How often images list the layer.
+    uses: usize,
+}
+
 impl Catalog {
     pub fn read(disk: &Disk) -> Result<Self> {
         let mut catalog = Self::default();
         for (slot, record) in disk.layers()? {
-            catalog.layer(slot).record = record;
+            catalog.layer(slot);
+            record.into_iter().for_each(|record| catalog.set_layer(slot, record));
         }
         let mut images = disk.images()?;
         images.sort_by_key(|image| image.serial);
@@ -43,23 +61,28 @@ impl Catalog {
                 disk.set_image_aside(&image.id, "one of its layers is missing");
             }
         }
-        catalog.orphans = catalog.unused();
+        let slots = catalog.layers.keys().copied();
+        catalog.orphans = slots.filter(|slot| catalog.is_unused(*slot)).collect();
         catalog.hold(&catalog.orphans.clone());
         Ok(catalog)
     }
 
+    /// In the order of their ids.
+    pub fn images(&self) -> impl Iterator<Item = &ImageRecord> {
+        self.images.values()
+    }
+
+    pub fn get(&self, id: &Digest) -> Option<&ImageRecord> {
+        self.images.get(id)
+    }
+
     pub fn find(&self, name: &str) -> Option<&ImageRecord> {
-        let by_name = name.parse::<Reference>().ok().and_then(|reference| {
-            let name = reference.to_string();
-            self.images.values().find(|image| image.names.contains(&name))
-        });
-        by_name.or_else(|| self.images.get(&name.parse().ok()?)).or_else(|| {
+        let reference = name.parse::<Reference>().ok();
+        let by_name = reference.and_then(|it| self.get(self.names.get(&it.to_string())?));
+        by_name.or_else(|| self.get(&name.parse().ok()?)).or_else(|| {
             let prefix = name.strip_prefix("sha256:").unwrap_or(name);
-            let mut matches =
-                self.images.values().filter(|image| image.id.hex().starts_with(prefix));
-            matches
-                .next()
-                .filter(|_| !prefix.is_empty() && is_hex(prefix) && matches.next().is_none())
+            let mut matches = Digest::ranges(prefix).flat_map(|range| self.images.range(range));
+            matches.next().filter(|_| matches.next().is_none()).map(|(_, image)| image)
         })
     }
 
@@ -68,24 +91,53 @@ impl Catalog {
         self.find(name).filter(|image| image.layers.iter().all(|layer| self.sound(layer).is_some()))
     }
 
-    /// Gives a record that is about to be written its size and serial number.
-    pub fn stamp(&self, image: &mut ImageRecord) {
+    /// Gives a record that is about to be written its size and serial number, unless it would take
+    /// the catalog over a limit. One that does not grow is never refused.
+    pub fn stamp(&self, image: &mut ImageRecord) -> Result<()> {
+        let growth = weight(image).saturating_sub(self.get(&image.id).map_or(0, weight));
+        if growth > 0 {
+            limits::NAMES.check(image.names.len())?;
+            limits::CATALOG.check(self.weight + self.layers.len() * LAYER_WEIGHT + growth)?;
+        }
         let layers = self.slots(image).into_iter().filter_map(|slot| self.record(slot));
         image.size = RECORD_BYTES + layers.map(|layer| layer.survey.bytes).sum::<u64>();
-        image.serial = self.images.values().map(|other| other.serial + 1).max().unwrap_or(0);
+        image.serial = self.next_serial;
+        Ok(())
     }
 
     /// Adds or replaces an image, and returns the others that have lost a name to it.
-    pub fn insert_image(&mut self, image: ImageRecord) -> Vec<ImageRecord> {
-        let mut losers = Vec::new();
-        for other in self.images.values_mut() {
-            if other.id != image.id && !other.names.is_disjoint(&image.names) {
-                other.names.retain(|name| !image.names.contains(name));
-                losers.push(other.clone());
+    pub fn insert_image(&mut self, image: ImageRecord) -> BTreeSet<Digest> {
+        self.remove_image(&image.id);
+        let mut losers = BTreeSet::new();
+        for name in &image.names {
+            let earlier = self.names.insert(name.clone(), image.id.clone());
+            if let Some(loser) = earlier.and_then(|id| self.images.get_mut(&id)) {
+                loser.names.remove(name);
+                self.weight -= weight_of_name(name);
+                losers.insert(loser.id.clone());
             }
         }
+        for identity in &image.layers {
+            self.copies.entry(identity.clone()).or_default().uses += 1;
+        }
+        self.weight += weight(&image);
+        self.next_serial = self.next_serial.max(image.serial + 1);
         self.images.insert(image.id.clone(), image);
         losers
+    }
+
+    pub fn remove_image(&mut self, id: &Digest) {
+        let Some(image) = self.images.remove(id) else { return };
+        self.weight -= weight(&image);
+        for name in &image.names {
+            self.names.remove(name);
+        }
+        for identity in &image.layers {
+            if let Some(copies) = self.copies.get_mut(identity) {
+                copies.uses -= 1;
+                self.suspects.extend(&copies.slots);
+            }
+        }
     }
 
     /// An image's layers, top-most first. Of a layer that occurs twice, the upper copy hides all
@@ -106,8 +158,8 @@ impl Catalog {
 
     /// The copy of a layer that images use: the oldest sound one, failing that the oldest.
     fn best(&self, identity: &Identity) -> Option<Slot> {
-        let copies = self.records().filter(|(_, record)| record.identity == *identity);
-        copies.min_by_key(|(_, record)| record.damaged).map(|(slot, _)| slot)
+        let slots = self.copies.get(identity)?.slots.iter().copied();
+        slots.min_by_key(|slot| (self.record(*slot).is_none_or(|record| record.damaged), *slot))
     }
 
     pub fn sound(&self, identity: &Identity) -> Option<Slot> {
@@ -123,7 +175,11 @@ impl Catalog {
         self.layers.entry(slot).or_default()
     }
 
+    /// A slot's record may be replaced, but keeps its identity.
     pub fn set_layer(&mut self, slot: Slot, record: LayerRecord) {
+        let slots = &mut self.copies.entry(record.identity.clone()).or_default().slots;
+        slots.extend((!slots.contains(&slot)).then_some(slot));
+        self.suspects.extend(&*slots);
         self.layer(slot).record = Some(record);
     }
 
@@ -131,10 +187,9 @@ impl Catalog {
         slots.iter().for_each(|slot| self.layer(*slot).holds += 1);
     }
 
-    /// Returns whether any of the layers is now held by no one.
-    pub fn release(&mut self, slots: &[Slot]) -> bool {
+    pub fn release(&mut self, slots: &[Slot]) {
         slots.iter().for_each(|slot| self.layer(*slot).holds -= 1);
-        slots.iter().any(|slot| self.layer(*slot).holds == 0)
+        self.suspects.extend(slots);
     }
 
     pub fn release_orphans(&mut self) {
@@ -142,24 +197,33 @@ impl Catalog {
         self.release(&orphans);
     }
 
-    fn unused(&self) -> Vec<Slot> {
-        let mut best = HashMap::new();
-        for (slot, record) in self.records() {
-            let rank = (record.damaged, slot);
-            best.entry(&record.identity).and_modify(|old| *old = rank.min(*old)).or_insert(rank);
-        }
-        let identities = self.images.values().flat_map(|image| &image.layers);
-        let used: HashSet<_> = identities.filter_map(|id| Some(best.get(id)?.1)).collect();
-        let unused =
-            self.layers.iter().filter(|(slot, layer)| layer.holds == 0 && !used.contains(*slot));
-        unused.map(|(slot, _)| *slot).collect()
+    fn is_unused(&self, slot: Slot) -> bool {
+        let is_in_image = |LayerRecord { identity, .. }: &LayerRecord| {
+            let is_listed = self.copies.get(identity).is_some_and(|copies| copies.uses > 0);
+            is_listed && self.best(identity) == Some(slot)
+        };
+        let layer = self.layers.get(&slot);
+        layer.is_some_and(|it| it.holds == 0 && !it.record.as_ref().is_some_and(is_in_image))
     }
 
     /// Forgets the layers that nothing needs, and returns them for deletion.
     pub fn take_unused(&mut self) -> Vec<Slot> {
-        let mut unused = self.unused();
-        unused.retain(|slot| self.layers.remove(slot).is_some());
+        let mut unused = std::mem::take(&mut self.suspects);
+        unused.retain(|slot| self.is_unused(*slot) && self.forget(*slot));
         unused
+    }
+
+    fn forget(&mut self, slot: Slot) -> bool {
+        let Some(layer) = self.layers.remove(&slot) else { return false };
+        if let Some(LayerRecord { identity, .. }) = layer.record
+            && let Some(copies) = self.copies.get_mut(&identity)
+        {
+            copies.slots.retain(|other| *other != slot);
+            if copies.slots.is_empty() && copies.uses == 0 {
+                self.copies.remove(&identity);
+            }
+        }
+        true
     }
 
     pub fn usage(&self) -> Usage {
@@ -169,5 +233,69 @@ impl Catalog {
             bytes: records * RECORD_BYTES + surveys().map(|survey| survey.bytes).sum::<u64>(),
             inodes: records + surveys().map(|survey| survey.inodes).sum::<u64>(),
         }
+    }
+}
+
+/// The memory that an image takes. What a list shows of it counts at least twice, so that the
+/// list of a full catalog fits into 16 MiB.
+fn weight(image: &ImageRecord) -> usize {
+    let names: usize = image.names.iter().map(|name| weight_of_name(name)).sum();
+    512 + names + image.layers.len() * 160 + image.config.weight() + image.config.user.len()
+}
+
+fn weight_of_name(name: &str) -> usize {
+    256 + name.len() * 2
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ErrorKind, RunConfig};
+
+    /// Adds an image of one layer of its own.
+    fn add(catalog: &mut Catalog, number: u32, config: RunConfig) -> Result<Digest> {
+        let id = Digest::of(&number.to_le_bytes());
+        let (identity, survey) = (Identity::DiffId(id.clone()), Default::default());
+        let mut image = ImageRecord {
+            id: id.clone(),
+            names: [format!("a.test/app:{number}")].into(),
+            serial: 0,
+            size: 0,
+            layers: vec![identity.clone()],
+            config: config.into(),
+            document: None,
+        };
+        catalog.stamp(&mut image)?;
+        catalog.set_layer(catalog.next_slot(), LayerRecord { identity, survey, damaged: false });
+        catalog.insert_image(image);
+        assert_eq!(catalog.take_unused(), []);
+        Ok(id)
+    }
+
+    #[test]
+    fn ten_thousand_images_fit_and_a_removal_looks_at_its_own_layers_only() {
+        let mut catalog = Catalog::default();
+        let add = |number| add(&mut catalog, number, RunConfig::default()).unwrap();
+        for id in (0..10_000).map(add).collect::<Vec<_>>() {
+            assert_eq!(catalog.find(&id.hex()[..12]).unwrap().id, id);
+            catalog.remove_image(&id);
+            assert_eq!((catalog.suspects.len(), catalog.take_unused().len()), (1, 1));
+        }
+        assert_eq!((catalog.weight, catalog.names.len(), catalog.copies.len()), (0, 0, 0));
+    }
+
+    #[test]
+    fn a_full_catalog_refuses_only_what_would_make_it_grow() {
+        let mut catalog = Catalog::default();
+        let large = || RunConfig { env: vec!["x".repeat(1_000_000)], ..RunConfig::default() };
+        let ids: Vec<_> = (0..33).map(|n| add(&mut catalog, n, large()).unwrap()).collect();
+        assert_eq!(add(&mut catalog, 33, large()).unwrap_err().kind(), ErrorKind::LimitExceeded);
+        let mut known = catalog.get(&ids[0]).unwrap().clone();
+        catalog.stamp(&mut known).unwrap();
+        known.names.extend((0..1024).map(|number| number.to_string()));
+        assert!(catalog.stamp(&mut known).unwrap_err().to_string().contains("1024 names"));
+        catalog.remove_image(&ids[0]);
+        catalog.take_unused();
+        add(&mut catalog, 33, large()).unwrap();
     }
 }

@@ -11,13 +11,13 @@
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, BufReader, BufWriter, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use davit_linux::failure;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -84,7 +84,7 @@ pub(crate) struct ImageRecord {
     pub layers: Vec<Identity>,
     pub config: Arc<RunConfig>,
     /// The whole configuration. It stays on disk, so the catalog's records have none.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
     pub document: Option<String>,
 }
 
@@ -193,14 +193,33 @@ impl Disk {
     pub fn images(&self) -> Result<Vec<ImageRecord>> {
         let mut paths = self.list(IMAGES)?;
         paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
-        let records = paths.iter().filter_map(|path| read_record(path).transpose());
-        records.map(|record| Ok(ImageRecord { document: None, ..record? })).collect()
+        paths.iter().filter_map(|path| read_record(path).transpose()).collect()
     }
 
-    /// The whole configuration in an image's record, if it has one and can be read.
-    pub fn document(&self, id: &Digest) -> Option<String> {
-        let bytes = fs::read(self.image_record(id)).ok()?;
-        serde_json::from_slice::<Versioned<ImageRecord>>(&bytes).ok()?.record.document
+    /// The whole configuration in an image's record, unless it has none or is damaged.
+    pub fn document<T: DeserializeOwned>(&self, id: &Digest) -> Result<Option<T>> {
+        #[derive(Deserialize)]
+        struct Part<T> {
+            document: Option<T>,
+        }
+        let path = self.image_record(id);
+        let read = |file| Ok(serde_json::from_reader(BufReader::new(file))?);
+        match File::open(&path).and_then(read) {
+            Ok(Versioned { record: Part { document }, .. }) => Ok(document),
+            Err(error) if Error::shortage(&error).is_some() => {
+                Err(Error::storage("read", &path, error))
+            }
+            Err(_) => Ok(None),
+        }
+    }
+
+    pub fn has_document(&self, id: &Digest) -> Result<bool> {
+        Ok(self.document::<IgnoredAny>(id)?.is_some())
+    }
+
+    /// The size of an image's record, or 0.
+    pub fn image_bytes(&self, id: &Digest) -> u64 {
+        self.image_record(id).metadata().map_or(0, |metadata| metadata.len())
     }
 
     fn list(&self, name: &str) -> Result<Vec<PathBuf>> {
@@ -230,10 +249,14 @@ impl Disk {
         remove_all(&self.tree(slot))
     }
 
-    pub fn write_image(&self, record: &ImageRecord) -> Result<()> {
-        let mut record = record.clone();
-        record.document = record.document.or_else(|| self.document(&record.id));
-        self.write_record("record the image", &self.image_record(&record.id), &record)
+    /// Takes the document out of `record`. If it has none, the stored one stays.
+    pub fn write_image(&self, record: &mut ImageRecord) -> Result<()> {
+        if record.document.is_none() {
+            record.document = self.document(&record.id)?;
+        }
+        let written = self.write_record("record the image", &self.image_record(&record.id), record);
+        record.document = None;
+        written
     }
 
     pub fn remove_image(&self, id: &Digest) -> Result<()> {
@@ -247,11 +270,15 @@ impl Disk {
     fn write_record(&self, name: &str, path: &Path, record: &impl Serialize) -> Result<()> {
         let write = || {
             self.make_directories()?;
-            let mut file = tempfile::NamedTempFile::new_in(self.0.join(SCRATCH))?;
-            file.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)?;
+            let file = tempfile::NamedTempFile::new_in(self.0.join(SCRATCH))?;
+            let mut writer = BufWriter::new(file.as_file());
+            serde_json::to_writer(&mut writer, &Versioned { version: VERSION, record })?;
+            writer.flush()?;
+            drop(writer);
             file.as_file().sync_all()?;
+            let dir = path.parent().map(File::open).transpose()?;
             file.persist(path)?;
-            path.parent().map_or(Ok(()), sync)
+            dir.map_or(Ok(()), |dir| dir.sync_all())
         };
         step(name, write).map_err(|error| Error::storage("write", path, error))
     }
@@ -279,14 +306,20 @@ fn set_aside(record: &Path, why: &str) {
 }
 
 fn remove_record(name: &str, path: &Path) -> Result<()> {
-    let remove = || fs::remove_file(path).and_then(|()| path.parent().map_or(Ok(()), sync));
+    // Opened first, so that a lack of descriptors cannot fail a removal that has happened.
+    let remove = || {
+        let dir = path.parent().map(File::open).transpose()?;
+        fs::remove_file(path).and_then(|()| dir.map_or(Ok(()), |dir| dir.sync_all()))
+    };
     if_present(step(name, remove)).map(drop).map_err(|error| Error::storage("remove", path, error))
 }
 
 /// Removes a file or a tree, following no symlink.
 pub(super) fn remove_all(path: &Path) -> Result<()> {
     let removed = match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::IsADirectory => fs::remove_dir_all(path),
+        Err(error) if error.kind() == io::ErrorKind::IsADirectory => {
+            davit_rootdir::remove_tree(path)
+        }
         result => result,
     };
     if_present(removed).map(drop).map_err(|error| Error::storage("remove", path, error))

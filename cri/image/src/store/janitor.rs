@@ -1,12 +1,19 @@
 //! A thread that does all deleting, so that dropping a lease or a draft never blocks.
 
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
 use tokio::sync::{oneshot, watch};
 
 use super::disk::{self, Disk, Slot};
 use crate::error::Result;
+use crate::work::no_thread;
+
+/// The shortest and the longest pause before chores that failed are tried again.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(60));
+/// Deleting does not recurse.
+const STACK: usize = 512 << 10;
 
 enum Chore {
     Discard(PathBuf),
@@ -30,18 +37,8 @@ impl Janitor {
     pub(super) fn start(disk: Disk) -> Result<Self> {
         let (chores, queue) = mpsc::channel();
         let janitor = Self { disk: disk.clone(), chores, busy: watch::Sender::new(()) };
-        std::thread::Builder::new().name("image-janitor".into()).spawn(move || {
-            for (chore, _token) in queue {
-                let outcome = match chore {
-                    Chore::Discard(path) => disk::remove_all(&path),
-                    Chore::DeleteLayer(slot) => disk.remove_layer(slot),
-                    Chore::Marker(_done) => Ok(()),
-                };
-                if let Err(error) = outcome {
-                    tracing::warn!(%error, "space stays in use until the next start");
-                }
-            }
-        })?;
+        let thread = std::thread::Builder::new().name("image-janitor".into()).stack_size(STACK);
+        thread.spawn(move || work(&disk, &queue)).map_err(no_thread)?;
         Ok(janitor)
     }
 
@@ -79,6 +76,42 @@ impl Janitor {
     fn queue(&self, chore: Chore) {
         // The thread outlives every sender.
         self.chores.send((chore, self.busy.subscribe())).ok();
+    }
+}
+
+impl Chore {
+    fn run(&self, disk: &Disk) -> Result<()> {
+        match self {
+            Self::Discard(path) => disk::remove_all(path),
+            Self::DeleteLayer(slot) => disk.remove_layer(*slot),
+            Self::Marker(_done) => Ok(()),
+        }
+    }
+}
+
+/// What fails, as for lack of descriptors, is tried again at growing intervals.
+fn work(disk: &Disk, queue: &Receiver<(Chore, Token)>) {
+    let (mut failed, mut pause, mut due) = (Vec::<Chore>::new(), PAUSES.0, Instant::now());
+    loop {
+        let next = match failed.is_empty() {
+            true => queue.recv().map_err(RecvTimeoutError::from),
+            false => queue.recv_timeout(due.saturating_duration_since(Instant::now())),
+        };
+        match next {
+            Ok((chore, _token)) => {
+                if let Err(error) = chore.run(disk) {
+                    tracing::warn!(%error, "space stays in use until this works");
+                    failed.push(chore);
+                    (pause, due) = (PAUSES.0, Instant::now() + PAUSES.0);
+                }
+            }
+            Err(RecvTimeoutError::Timeout) => {
+                failed.retain(|chore| chore.run(disk).is_err());
+                pause = PAUSES.1.min(pause * 2);
+                due = Instant::now() + pause;
+            }
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
     }
 }
 

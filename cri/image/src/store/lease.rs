@@ -81,10 +81,7 @@ impl Clone for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut catalog = self.store.catalog();
-        if catalog.release(&self.slots) {
-            self.store.sweep(&mut catalog);
-        }
+        self.store.change(|catalog| catalog.release(&self.slots));
     }
 }
 

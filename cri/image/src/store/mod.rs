@@ -6,7 +6,6 @@ mod downloads;
 mod janitor;
 mod lease;
 mod shares;
-mod turns;
 mod verify;
 
 use std::collections::BTreeSet;
@@ -22,11 +21,13 @@ use self::downloads::Downloads;
 pub(crate) use self::janitor::{Janitor, Scratch};
 pub use self::lease::Lease;
 pub use self::shares::Shares;
-use self::turns::Turns;
 pub use self::verify::Damage;
 use crate::error::{Error, ErrorKind, Result, excerpt};
+use crate::json::Size;
 use crate::layer::Draft;
-use crate::{Configuration, Digest, Options, Reference, RunConfig};
+use crate::memory::Memory;
+use crate::turns::Turns;
+use crate::{Configuration, Digest, Options, Reference, RunConfig, limits};
 
 /// An image, with the names it had when it was looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,17 +64,19 @@ struct Shared {
     disk: Disk,
     options: Mutex<Arc<Options>>,
     janitor: Janitor,
-    turns: Turns,
+    /// Lets pulls that need the same layer from one source find what the first of them made.
+    turns: Turns<(String, Identity)>,
+    memory: Memory,
     downloads: Downloads,
     /// Never held across a disk operation.
     catalog: Mutex<Catalog>,
     /// Held while image records change, so that disk and catalog see changes in one order.
-    writing: Mutex<()>,
+    writing: Arc<tokio::sync::Mutex<()>>,
     /// What unfinished work had left in the scratch directory when the store was opened.
     leftovers: Mutex<Vec<PathBuf>>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -90,9 +93,10 @@ impl Store {
             catalog: Mutex::new(Catalog::read(&disk)?),
             leftovers: Mutex::new(disk.leftovers()?),
             janitor: Janitor::start(disk.clone())?,
-            turns: Turns::default(),
+            turns: Turns::new(1),
+            memory: Memory::default(),
             downloads: Downloads::default(),
-            writing: Mutex::default(),
+            writing: Arc::default(),
             disk,
             options: Mutex::new(options.into()),
         })))
@@ -106,12 +110,33 @@ impl Store {
     /// The whole configuration of an image, which is read from disk. A record from an earlier
     /// release may have none. Blocks.
     pub fn configuration(&self, id: &Digest) -> Option<Configuration> {
-        Configuration::parse(self.0.disk.document(id)?.as_bytes()).ok()
+        Configuration::parse(self.0.disk.document::<String>(id).ok()??.as_bytes()).ok()
+    }
+
+    /// Hands [`Store::configuration`] to `show`, away from the async threads and once there is
+    /// memory for it and for a copy.
+    pub async fn show_configuration<T: Send + 'static>(
+        &self,
+        id: &Digest,
+        show: impl FnOnce(Option<Configuration>) -> T + Send + 'static,
+    ) -> Result<T> {
+        /// What a byte of JSON can come to.
+        const GROWTH: u64 = 400;
+        let (disk, id) = (self.0.disk.clone(), id.clone());
+        let (bytes, disk, id) = spawn_blocking(move || (disk.image_bytes(&id), disk, id)).await?;
+        let loan = self.0.memory.lend(bytes.saturating_mul(GROWTH)).await;
+        spawn_blocking(move || {
+            let _loan = loan;
+            let Some(text) = disk.document::<String>(&id)? else { return Ok(show(None)) };
+            Size::of(text.as_bytes()).check(limits::SHOWN_VALUES)?;
+            Ok(show(Configuration::parse(text.as_bytes()).ok()))
+        })
+        .await?
     }
 
     /// Every image, in the order of their ids.
     pub fn list(&self) -> Vec<Image> {
-        self.catalog().images.values().map(|record| self.describe(record)).collect()
+        self.catalog().images().map(|record| self.describe(record)).collect()
     }
 
     /// The space taken by images, and by layers that only a [`Lease`] still holds.
@@ -147,7 +172,7 @@ impl Store {
                 return Ok(());
             };
             store.0.disk.remove_image(&id)?;
-            store.change(|catalog| catalog.images.remove(&id));
+            store.change(|catalog| catalog.remove_image(&id));
             Ok(())
         })
         .await?;
@@ -185,8 +210,12 @@ impl Store {
         &self.0.janitor
     }
 
-    pub(crate) fn turns(&self) -> &Turns {
+    pub(crate) fn turns(&self) -> &Turns<(String, Identity)> {
         &self.0.turns
+    }
+
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.0.memory
     }
 
     /// Moves a draft into place, finished against `lowers`. Blocks.
@@ -212,7 +241,7 @@ impl Store {
         self.write(move |store| {
             let _layers = layers;
             let names = std::mem::take(&mut record.names);
-            let known = store.catalog().images.get(&record.id).cloned();
+            let known = store.catalog().get(&record.id).cloned();
             let document = record.document.take();
             store.put(ImageRecord { document, ..known.unwrap_or(record) }, names)
         })
@@ -229,20 +258,25 @@ impl Store {
         let (known_as, name) = (known_as.to_string(), reference.to_string());
         self.write(move |store| {
             let record = store.catalog().find_sound(&known_as).cloned();
-            let record = record.filter(|record| store.0.disk.document(&record.id).is_some());
-            record.map(|record| store.put(record, BTreeSet::from([name]))).transpose()
+            match record {
+                Some(record) if store.0.disk.has_document(&record.id)? => {
+                    store.put(record, BTreeSet::from([name])).map(Some)
+                }
+                _ => Ok(None),
+            }
         })
         .await
     }
 
-    /// Runs a change of image records to its end, even if the caller goes away.
+    /// Once a change of records has begun, it runs to its end even if the caller goes away. Those
+    /// that wait for it take no thread, so a disk that stalls takes only one.
     async fn write<T: Send + 'static>(
         &self,
         change: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let store = self.clone();
+        let (store, writing) = (self.clone(), self.0.writing.clone().lock_owned().await);
         spawn_blocking(move || {
-            let _writing = lock(&store.0.writing);
+            let _writing = writing;
             change(&store)
         })
         .await?
@@ -250,20 +284,19 @@ impl Store {
 
     /// Stores `record` with `names` added, and takes those from other images.
     fn put(&self, mut record: ImageRecord, names: BTreeSet<String>) -> Result<Image> {
-        let is_known = self.catalog().images.contains_key(&record.id);
-        let gains_document =
-            record.document.is_some() && self.0.disk.document(&record.id).is_none();
+        let is_known = self.catalog().get(&record.id).is_some();
+        let gains_document = record.document.is_some() && !self.0.disk.has_document(&record.id)?;
         if is_known && record.names.is_superset(&names) && !gains_document {
             return Ok(self.describe(&record));
         }
         record.names.extend(names);
-        self.catalog().stamp(&mut record);
-        self.0.disk.write_image(&record)?;
-        record.document = None;
+        self.catalog().stamp(&mut record)?;
+        self.0.disk.write_image(&mut record)?;
         let image = self.describe(&record);
         for loser in self.change(|catalog| catalog.insert_image(record)) {
+            let Some(mut loser) = self.catalog().get(&loser).cloned() else { continue };
             // Not fatal: when two records claim a name, the later one gets it.
-            if let Err(error) = self.0.disk.write_image(&loser) {
+            if let Err(error) = self.0.disk.write_image(&mut loser) {
                 tracing::warn!(%error, "an image's record still has a name that it lost");
             }
         }
@@ -278,12 +311,8 @@ impl Store {
     fn change<T>(&self, change: impl FnOnce(&mut Catalog) -> T) -> T {
         let mut catalog = self.catalog();
         let outcome = change(&mut catalog);
-        self.sweep(&mut catalog);
-        outcome
-    }
-
-    fn sweep(&self, catalog: &mut Catalog) {
         catalog.take_unused().into_iter().for_each(|slot| self.0.janitor.delete_layer(slot));
+        outcome
     }
 
     fn describe(&self, record: &ImageRecord) -> Image {

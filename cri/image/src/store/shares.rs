@@ -18,10 +18,10 @@ impl Store {
     pub fn shares(&self) -> Shares {
         let catalog = self.catalog();
         let mut users: HashMap<Slot, usize> = HashMap::new();
-        for slot in catalog.images.values().flat_map(|image| catalog.slots(image)) {
+        for slot in catalog.images().flat_map(|image| catalog.slots(image)) {
             *users.entry(slot).or_default() += 1;
         }
-        let images = catalog.images.values().map(|image| {
+        let images = catalog.images().map(|image| {
             let shared = catalog.slots(image).into_iter().filter(|slot| users[slot] > 1);
             let layers = shared.filter_map(|slot| catalog.record(slot));
             (self.describe(image), layers.map(|layer| layer.survey.bytes).sum())

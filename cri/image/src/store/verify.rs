@@ -1,13 +1,14 @@
 //! Checks an image's layers against the surveys taken when they were made.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use tokio::task::spawn_blocking;
 
 use super::disk::Slot;
-use super::{Lease, Store, lock, no_such_image};
+use super::{Lease, Store, no_such_image};
 use crate::error::Result;
 use crate::layer::survey::Survey;
+use crate::work::{CancelOnDrop, on_own_thread};
 
 /// A layer that is no longer as it was unpacked.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,38 +24,61 @@ impl Store {
     /// pull or load of an image that has them, which replaces them.
     pub async fn verify(&self, name: &str) -> Result<Vec<Damage>> {
         let (_, lease) = self.lease(name).ok_or_else(|| no_such_image(name))?;
-        self.verify_where(lease, |_| true).await
+        let mut damage = Vec::new();
+        for &slot in lease.slots() {
+            let reason = self.examine(slot).await?;
+            self.mark(&lease, slot, reason.is_some()).await?;
+            damage.extend(reason.map(|reason| Damage { dir: self.0.disk.tree(slot), reason }));
+        }
+        Ok(damage)
     }
 
     /// The part of [`Store::verify`] that is cheap enough for every pull: are the layers there?
     pub(crate) async fn notice_missing(&self, lease: Lease) -> Result<()> {
-        self.verify_where(lease, |dir| !dir.is_dir()).await.map(drop)
+        let (disk, mut slots) = (self.0.disk.clone(), lease.slots().to_vec());
+        let missing = spawn_blocking(move || {
+            slots.retain(|slot| !disk.tree(*slot).is_dir());
+            slots
+        });
+        for slot in missing.await? {
+            self.mark(&lease, slot, true).await?;
+        }
+        Ok(())
     }
 
-    async fn verify_where(&self, lease: Lease, suspect: fn(&Path) -> bool) -> Result<Vec<Damage>> {
-        let store = self.clone();
-        let verify = move || {
-            let slots = lease.slots().iter().filter(|slot| suspect(&store.0.disk.tree(**slot)));
-            slots.filter_map(|slot| store.verify_layer(*slot)).collect()
-        };
-        Ok(spawn_blocking(verify).await?)
+    /// What is wrong with a layer. A shortage on the node is an error, and no verdict.
+    async fn examine(&self, slot: Slot) -> Result<Option<String>> {
+        let Some(stored) = self.catalog().record(slot).map(|it| it.survey) else { return Ok(None) };
+        let place = self.0.memory.admit_layer("the store").await;
+        let loan = self.0.memory.lend(Survey::memory(stored.inodes)).await;
+        let on_drop = CancelOnDrop::default();
+        let (dir, cancel) = (self.0.disk.tree(slot), on_drop.0.clone());
+        on_own_thread("image-verify", move || {
+            let _memory = (place, loan);
+            match Survey::take(&dir, None, &cancel) {
+                Ok(now) => Ok(stored.damage(&now).map(str::to_owned)),
+                Err(error) if error.is_shortage() => {
+                    Err(error.during(format!("cannot read {dir:?}")))
+                }
+                Err(error) => Ok(Some(format!("it cannot be read: {error}"))),
+            }
+        })
+        .await
     }
 
-    fn verify_layer(&self, slot: Slot) -> Option<Damage> {
-        let dir = self.0.disk.tree(slot);
-        let mut record = self.catalog().record(slot)?.clone();
-        let reason = match Survey::take(&dir, None) {
-            Ok(now) => record.survey.damage(&now).map(str::to_owned),
-            Err(error) => Some(format!("it cannot be read: {error}")),
-        };
-        if record.damaged != reason.is_some() {
-            let _writing = lock(&self.0.writing);
-            record.damaged = reason.is_some();
-            if let Err(error) = self.0.disk.write_layer(slot, &record) {
+    async fn mark(&self, lease: &Lease, slot: Slot, damaged: bool) -> Result<()> {
+        let record = self.catalog().record(slot).filter(|it| it.damaged != damaged).cloned();
+        let Some(mut record) = record else { return Ok(()) };
+        record.damaged = damaged;
+        let lease = lease.clone();
+        self.write(move |store| {
+            let _lease = lease;
+            if let Err(error) = store.0.disk.write_layer(slot, &record) {
                 tracing::warn!(%error, "the verdict on a layer lasts only until the next start");
             }
-            self.change(|catalog| catalog.set_layer(slot, record));
-        }
-        reason.map(|reason| Damage { dir, reason })
+            store.change(|catalog| catalog.set_layer(slot, record));
+            Ok(())
+        })
+        .await
     }
 }

@@ -110,9 +110,12 @@ impl<R: BufRead> Reader<R> {
         while let Some(header) = self.next_header()? {
             let size = header::unsigned(&header.as_old().size, "size")?;
             match header.as_old().linkflag[0] {
-                b'x' => extensions.pax = Pax::parse(&self.extension(size)?)?,
-                b'L' => extensions.long_name = Some(until_nul(self.extension(size)?)),
-                b'K' => extensions.long_link = Some(until_nul(self.extension(size)?)),
+                b'x' => {
+                    drop(std::mem::take(&mut extensions.pax));
+                    extensions.pax = Pax::parse(&self.extension(size)?)?;
+                }
+                b'L' => extensions.long_name = Some(until_nul(&self.extension(size)?)),
+                b'K' => extensions.long_link = Some(until_nul(&self.extension(size)?)),
                 // A global header or a volume label describes no file.
                 b'g' | b'V' => {
                     self.extension(size)?;
@@ -163,8 +166,8 @@ impl<R: BufRead> Reader<R> {
     fn extension(&mut self, size: u64) -> Result<Vec<u8>> {
         limits::TAR_EXTENSION.check(size)?;
         self.expect(size)?;
-        let mut body = Vec::new();
-        self.read_to_end(&mut body)?;
+        let mut body = vec![0; size.try_into().unwrap_or(0)];
+        self.read_exact(&mut body)?;
         Ok(body)
     }
 
@@ -224,9 +227,14 @@ impl<R: BufRead> Read for Reader<R> {
     }
 }
 
-fn until_nul(mut bytes: Vec<u8>) -> Vec<u8> {
-    bytes.truncate(bytes.iter().position(|byte| *byte == 0).unwrap_or(bytes.len()));
-    bytes
+fn until_nul(bytes: &[u8]) -> Vec<u8> {
+    shortened(bytes.split(|byte| *byte == 0).next().unwrap_or_default())
+}
+
+/// Of a path that is too long, only enough is kept for [`as_path`] to refuse it.
+fn shortened(path: &[u8]) -> Vec<u8> {
+    let enough = usize::try_from(limits::PATH_LENGTH.max + 1).unwrap_or(usize::MAX);
+    path.get(..enough).unwrap_or(path).into()
 }
 
 fn as_path(bytes: &[u8]) -> Result<&Path> {

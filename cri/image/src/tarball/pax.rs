@@ -1,7 +1,9 @@
 //! PAX extension headers: records of `LENGTH KEY=VALUE\n`, whose values may hold any byte.
 
 use super::header::invalid;
-use crate::error::Result;
+use super::shortened;
+use crate::error::{Result, excerpt};
+use crate::limits::{SPARSE_EXTENTS, XATTRS};
 
 #[derive(Default)]
 pub(super) struct Pax {
@@ -31,7 +33,13 @@ impl Pax {
         let mut pax = Self::default();
         while !body.is_empty() {
             let (key, value) = take_record(&mut body).ok_or_else(|| invalid("PAX record"))?;
-            pax.set(key, value).ok_or_else(|| invalid(&format!("PAX {}", key.escape_ascii())))?;
+            if key.starts_with(b"GNU.sparse.") {
+                let numbers = pax.sparse.map.len() + value.split(|byte| *byte == b',').count();
+                SPARSE_EXTENTS.check(numbers / 2)?;
+            }
+            pax.set(key, value)
+                .ok_or_else(|| invalid(&format!("PAX {}", excerpt(key.escape_ascii()))))?;
+            XATTRS.check(pax.xattrs.len())?;
         }
         Ok(pax)
     }
@@ -42,13 +50,13 @@ impl Pax {
         }
         match key {
             _ if value.is_empty() => {}
-            b"path" => self.path = Some(value.into()),
-            b"linkpath" => self.link = Some(value.into()),
+            b"path" => self.path = Some(shortened(value)),
+            b"linkpath" => self.link = Some(shortened(value)),
             b"size" => self.size = Some(decimal(value)?),
             b"uid" => self.uid = Some(decimal(value)?),
             b"gid" => self.gid = Some(decimal(value)?),
             b"mtime" => self.mtime = Some(time(value)?),
-            b"GNU.sparse.name" => self.sparse.name = Some(value.into()),
+            b"GNU.sparse.name" => self.sparse.name = Some(shortened(value)),
             b"GNU.sparse.major" => self.sparse.map_in_content = value == b"1",
             b"GNU.sparse.size" | b"GNU.sparse.realsize" => self.sparse.size = Some(decimal(value)?),
             b"GNU.sparse.offset" | b"GNU.sparse.numbytes" | b"GNU.sparse.map" => {

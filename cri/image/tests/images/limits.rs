@@ -11,6 +11,7 @@ async fn documents_are_bounded() {
     let image = || Fixture::hello("x");
     let nested =
         |depth| (0..depth).fold(image(), |inner, _| Fixture::index(&[(ARCHITECTURE, &inner)]));
+    let with = |run| Fixture::from_blobs(&[], run);
     let huge_config = Fixture::from_blobs(&[], json!({"User": "x".repeat(8 << 20)}));
     let node = Node::new();
     for (fixture, words) in [
@@ -22,6 +23,12 @@ async fn documents_are_bounded() {
             huge_config.edit(|it| it["config"]["size"] = 1.into()),
             "8388608 bytes in an image config",
         ),
+        (with(json!({"User": "x".repeat(1025)})), "1024 bytes in an image's user"),
+        (with(json!({"Env": vec!["A=1"; 20_000]})), "1048576 bytes in an image's variables"),
+        (with(json!({"Volumes": {"v".repeat(4096): {}}})), "4095 bytes in a path"),
+        (with(json!({"Other": vec![0; 250_000]})), "250000 values"),
+        (Fixture::configured(&[b'['; 128]), "127 levels"),
+        (Fixture::configured(&[0xff; 3 << 20]), "once it is made UTF-8"),
         (nested(9), "8 nested indexes"),
         (image().edit(|it| it["layers"] = vec![it["layers"][0].clone(); 501].into()), "500 layers"),
     ] {
@@ -44,6 +51,14 @@ async fn headers_and_paths_are_bounded() {
         (Tar::new().symlink("s", &deep(200)).file(format!("s/{}f", deep(200)), ""), "256 nested"),
         (Tar::new().symlink("s", "s").file("s/f", ""), "40 symlinks"),
         (Tar::new().pax(&[("GNU.sparse.major", b"1")]).file("f", "65537\n"), "65536 extents"),
+        (
+            Tar::new().pax(&[("GNU.sparse.map", &b"0,".repeat(200_000))]).file("f", ""),
+            "65536 extents",
+        ),
+        (
+            Tar::new().pax(&vec![("SCHILY.xattr.user.a", &b"1"[..]); 4097]).file("f", ""),
+            "4096 extended",
+        ),
     ] {
         node.refused(node.pull_layers(&[layer]).await, LimitExceeded, words).await;
     }
@@ -78,14 +93,13 @@ async fn what_an_image_unpacks_to_is_bounded_over_all_its_layers() {
 
 #[tokio::test]
 async fn the_contents_of_an_archive_are_bounded() {
-    let files = |count, prefix: &str| {
-        (0..count).fold(Tar::new(), |tar, n| tar.file(format!("{prefix}{n}"), ""))
-    };
+    let files = |count| (0..count).fold(Tar::new(), |tar, n: u32| tar.file(n.to_string(), ""));
+    let listing = json!([{"Layers": vec!["l"; 65_537]}]).to_string();
     let table = json!(vec![json!({"Config": "c.json"}); 1025]).to_string();
     let node = Node::new();
     for (archive, words) in [
-        (files(65_537, ""), "65536 files in an image archive"),
-        (files(2100, &"n".repeat(4000)), "bytes of names"),
+        (files(65_537), "65536 files in an image archive"),
+        (Tar::new().file("manifest.json", listing), "65536 layers and tags"),
         (Tar::new().file("manifest.json", table), "1024 images"),
         (Tar::new().symlink("index.json", "index.json"), "40 symlinks"),
     ] {

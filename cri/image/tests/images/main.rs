@@ -18,4 +18,5 @@ mod mirrors;
 mod network;
 mod properties;
 mod proxies;
+mod starved;
 mod store;

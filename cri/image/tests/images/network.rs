@@ -51,7 +51,7 @@ async fn retries_are_bounded_in_number_and_in_waiting() {
     }
     let looping = Scripted::serving(&Fixture::hello("x"))
         .script(|request, _| Reply::new(302, "").with("Location", &request.target));
-    assert_fails(node.pull(&looping.name()).await, ErrorKind::Unavailable, "too many redirects");
+    assert_fails(node.pull(&looping.name()).await, ErrorKind::LimitExceeded, "10 redirects");
 }
 
 #[tokio::test]

@@ -61,10 +61,13 @@ impl ImageService for Cri {
         let request = request.into_inner();
         let store = &self.node.storage.images;
         let image = store.find(&name(request.image));
-        let info = image
-            .as_ref()
-            .map(|image| verbose::info(request.verbose, || verbose::image(store, image)));
-        let info = info.unwrap_or_default();
+        let mut info = verbose::Info::new();
+        if let Some(image) = image.clone().filter(|_| request.verbose) {
+            let id = image.id.clone();
+            let show = move |whole| verbose::info(true, || verbose::image(whole, &image));
+            let shown = store.show_configuration(&id, show).await;
+            info = shown.map_err(|error| status_of(error.into()))?;
+        }
         Ok(Response::new(ImageStatusResponse { image: image.map(describe), info }))
     }
 
@@ -106,9 +109,11 @@ fn name(spec: Option<ImageSpec>) -> String {
 fn describe(image: davit_image::Image) -> Image {
     let user = image.config.user.split(':').next().unwrap_or_default();
     let uid = user.parse().ok().map(|value| Int64Value { value });
+    // An earlier release stored users of any length, and one such would break the whole list.
+    let shown = &user[..user.floor_char_boundary(1024)];
     Image {
         id: image.id.to_string(),
-        username: if uid.is_some() { String::new() } else { user.into() },
+        username: if uid.is_some() { String::new() } else { shown.into() },
         uid,
         spec: Some(ImageSpec { image: image.id.to_string(), ..Default::default() }),
         size: image.size,

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use davit_image::{Image, Store};
+use davit_image::{Configuration, Image};
 use serde_json::{Map, Value, json};
 use tokio::sync::Semaphore;
 
@@ -184,8 +184,8 @@ fn program(handler: &HandlerSettings) -> &std::path::Path {
 }
 
 /// Of an image that an earlier release stored, only the part that runs a container is known.
-pub fn image(store: &Store, image: &Image) -> Value {
-    let (spec, chain_id) = match store.configuration(&image.id) {
+pub fn image(whole: Option<Configuration>, image: &Image) -> Value {
+    let (spec, chain_id) = match whole {
         Some(whole) => (whole.document, whole.chain_id),
         None => (json!({"config": &*image.config}), None),
     };

@@ -37,7 +37,11 @@ impl Tls {
         let skip_verify = self.skip_verify || (self.trusts_loopback && for_loopback);
         let mut trusted = Vec::new();
         if !skip_verify {
-            trusted = rustls_native_certs::load_native_certs().certs;
+            let system = rustls_native_certs::load_native_certs();
+            if let Some(shortage) = system.errors.iter().find_map(|error| Error::shortage(error)) {
+                return Err(shortage.during("cannot read the system's certificates"));
+            }
+            trusted = system.certs;
         }
         for path in &self.authorities {
             trusted.extend(certificates(path)?);
