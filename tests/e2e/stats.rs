@@ -1,3 +1,5 @@
+use std::sync::mpsc::TryRecvError;
+
 use crate::prelude::*;
 
 pub async fn stats_of(node: &Node, id: &str) -> cri::ContainerStats {
@@ -32,6 +34,58 @@ fn cpu_time_and_the_writable_layer_grow() {
         let written =
             async || stats_of(node, &id).await.writable_layer.unwrap().used_bytes.unwrap().value;
         until("the walk", async || (3_000_000..3_500_000).contains(&written().await)).await;
+    });
+}
+
+/// When the writable layer was measured, and its bytes.
+async fn written(node: &Node, id: &str) -> (i64, u64) {
+    let layer = node.listed_stats(id).await.unwrap().writable_layer.unwrap();
+    (layer.timestamp, layer.used_bytes.unwrap().value)
+}
+
+/// The bytes by the next walk to end.
+async fn next_figure(node: &Node, id: &str) -> u64 {
+    let now = davit_linux::clock::now();
+    eventually("a walk", async || Some(written(node, id).await).filter(|it| it.0 > now)).await.1
+}
+
+#[test]
+fn a_container_that_keeps_moving_its_directories_is_counted() {
+    story(async |node| {
+        let id = node.launch(&node.run_pod(host_pod("web")).await, sleeper("app")).await;
+        let script = "head -c 3000000 /dev/urandom >/file; mkdir /m; cd /m; seq 0 7 | xargs mkdir
+            for n in $(seq 0 7); do mkdir 0/d$n; (cd 0/d$n; seq 200 | xargs touch); done";
+        node.sh(&id, script).await;
+        // From here, as the container's shell would start a program for each move.
+        let top = format!("/proc/{}/root/m", node.pid(&id).await);
+        let (keeps_moving, is_wanted) = std::sync::mpsc::channel::<()>();
+        let mover = std::thread::spawn(move || {
+            let goes_on = |_: &u64| is_wanted.try_recv() == Err(TryRecvError::Empty);
+            for step in (0..).take_while(goes_on) {
+                let place = |round: u64| format!("{top}/{}/d{}", round % 8, step % 8);
+                std::fs::rename(place(step / 8), place(step / 8 + 1)).unwrap();
+            }
+        });
+        assert!(next_figure(node, &id).await >= 3_000_000);
+        let log = node::daemon_log();
+        assert!(!log.contains("cannot measure"), "{log}");
+        drop(keeps_moving);
+        mover.join().unwrap();
+    });
+}
+
+#[test]
+fn the_pods_files_in_etc_count_once_towards_a_container_that_runs() {
+    story(async |node| {
+        let pod = node.run_pod(host_pod("web")).await;
+        let first = node.launch(&pod, sleeper("first")).await;
+        let second = node.launch(&pod, sleeper("second")).await;
+        node.sh(&second, "head -c 3000000 /dev/urandom >/etc/hostname").await;
+        let megabytes = async |id| next_figure(node, id).await / 1_000_000;
+        assert_eq!([megabytes(&first).await, megabytes(&second).await], [3, 0]);
+        node.try_stop(&first, 0).await.unwrap();
+        until("the second to bear them", async || written(node, &second).await.1 > 3_000_000).await;
+        assert!(written(node, &first).await.1 < 1_000_000);
     });
 }
 

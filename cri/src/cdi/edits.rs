@@ -109,10 +109,7 @@ impl Edits {
             all.devices
                 .push(device.with_context(|| format!("the CDI device node {:?}", node.path))?);
         }
-        for mount in self.mounts.iter().map(Mount::resolve) {
-            all.mounts.retain(|earlier| earlier.destination != mount.destination);
-            all.mounts.push(mount);
-        }
+        all.mounts.extend(self.mounts.iter().map(Mount::resolve));
         for Hook { hook_name, path, args, env, timeout } in &self.hooks {
             let (path, args, env) = (path.clone(), args.clone(), env.clone());
             all.hooks.push((*hook_name, spec::Hook { path, args, env, timeout: *timeout }));

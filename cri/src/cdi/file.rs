@@ -21,7 +21,7 @@ pub struct Specification {
     #[serde(rename = "annotations")]
     _annotations: IgnoredAny,
     pub kind: String,
-    devices: Vec<Device>,
+    pub devices: Vec<Device>,
     /// For a container that uses any of the devices.
     pub container_edits: Edits,
 }
@@ -29,7 +29,7 @@ pub struct Specification {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Device {
-    name: String,
+    pub name: String,
     #[serde(rename = "annotations")]
     _annotations: IgnoredAny,
     pub container_edits: Edits,
@@ -76,10 +76,6 @@ impl Specification {
             container_edits.check().with_context(|| format!("the device {name:?}"))?;
         }
         Ok(())
-    }
-
-    pub fn device(&self, name: &str) -> Option<&Device> {
-        self.devices.iter().find(|device| device.name == name)
     }
 }
 

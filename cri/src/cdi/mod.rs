@@ -4,7 +4,7 @@
 mod edits;
 mod file;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -36,7 +36,7 @@ pub fn names(config: &ContainerConfig) -> Names {
 
 /// What those devices need, in a container that runs as this uid and gid. Blocks.
 pub fn edits(dirs: &[PathBuf], names: &Names, user: (u32, u32)) -> Result<spec::Edits> {
-    let catalog = Catalog::read(dirs);
+    let catalog = Catalog::read(dirs)?;
     let (mut edits, mut used) = (spec::Edits::default(), BTreeSet::new());
     for name in names {
         let (source, device) = catalog.find(name)?;
@@ -45,6 +45,7 @@ pub fn edits(dirs: &[PathBuf], names: &Names, user: (u32, u32)) -> Result<spec::
         }
         device.container_edits.add_to(&mut edits, user)?;
     }
+    edits.drop_covered_mounts();
     Ok(edits)
 }
 
@@ -52,6 +53,8 @@ struct Catalog<'a> {
     dirs: &'a [PathBuf],
     /// By directory, and then by name.
     sources: Vec<Source>,
+    /// For each full name, the places of the sources that define it, and its place in each.
+    places: HashMap<String, Vec<(usize, usize)>>,
     /// One vendor's broken file must not block another's devices, so it only explains a missing
     /// one.
     problems: String,
@@ -63,13 +66,24 @@ struct Source {
 }
 
 impl<'a> Catalog<'a> {
-    fn read(dirs: &'a [PathBuf]) -> Self {
-        let mut catalog = Self { dirs, sources: Vec::new(), problems: String::new() };
+    /// A shortage is an error, or a device would be taken from a file that another overrides.
+    fn read(dirs: &'a [PathBuf]) -> Result<Self> {
+        let (sources, places, problems) = Default::default();
+        let mut catalog = Self { dirs, sources, places, problems };
         for dir in dirs {
-            let paths: BTreeSet<PathBuf> = crate::layout::entries(dir).collect();
+            let entries = match std::fs::read_dir(dir).map_err(anyhow::Error::from) {
+                Err(error) if is_shortage(&error) => {
+                    return Err(error.context(format!("list {dir:?}")));
+                }
+                entries => entries.into_iter().flatten().flatten(),
+            };
+            let paths: BTreeSet<PathBuf> = entries.map(|entry| entry.path()).collect();
             for path in paths.into_iter().filter(|path| is_specification(path)) {
                 match Specification::read(&path) {
-                    Ok(specification) => catalog.sources.push(Source { path, specification }),
+                    Ok(specification) => catalog.add(Source { path, specification }),
+                    Err(error) if is_shortage(&error) => {
+                        return Err(error.context(format!("read {path:?}")));
+                    }
                     Err(error) => {
                         let error = davit_linux::error::describe(&error);
                         tracing::warn!(?path, error, "passing over a CDI file");
@@ -78,18 +92,27 @@ impl<'a> Catalog<'a> {
                 }
             }
         }
-        catalog
+        Ok(catalog)
+    }
+
+    fn add(&mut self, source: Source) {
+        let Specification { kind, devices, .. } = &source.specification;
+        for (place, device) in devices.iter().enumerate() {
+            let places = self.places.entry(format!("{kind}={}", device.name)).or_default();
+            places.push((self.sources.len(), place));
+        }
+        self.sources.push(source);
     }
 
     /// A later directory overrides an earlier one. Within one, nothing says which file is right.
     fn find(&self, name: &str) -> Result<(&Source, &Device)> {
-        let (kind, wanted) = name.split_once('=').ok_or_else(|| {
-            fault!(InvalidArgument, "the CDI device {name:?} is not vendor/class=name")
-        })?;
-        let of_kind = self.sources.iter().filter(|source| source.specification.kind == kind);
-        let mut found: Vec<_> = of_kind
-            .filter_map(|source| Some((source, source.specification.device(wanted)?)))
-            .collect();
+        let has_form = name.contains('=');
+        require!(has_form, InvalidArgument, "the CDI device {name:?} is not vendor/class=name");
+        let at = |&(source, device): &(usize, usize)| {
+            let source = &self.sources[source];
+            (source, &source.specification.devices[device])
+        };
+        let mut found: Vec<_> = self.places.get(name).into_iter().flatten().map(at).collect();
         for ((one, _), (other, _)) in found.iter().zip(found.iter().skip(1)) {
             let (one, other) = (&one.path, &other.path);
             require!(
@@ -106,6 +129,11 @@ impl<'a> Catalog<'a> {
             )
         })
     }
+}
+
+fn is_shortage(error: &anyhow::Error) -> bool {
+    let errno = error.downcast_ref().and_then(std::io::Error::raw_os_error);
+    matches!(errno, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
 }
 
 fn is_specification(path: &Path) -> bool {

@@ -23,6 +23,7 @@ mod table;
 mod teardown;
 mod transition;
 mod unfinished;
+mod usage;
 
 use std::sync::{Arc, Mutex};
 

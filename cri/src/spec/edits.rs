@@ -1,5 +1,7 @@
 //! Changing a spec once it is built.
 
+use std::collections::HashSet;
+use std::hash::Hash;
 use std::path::Path;
 
 use anyhow::Result;
@@ -20,6 +22,20 @@ pub struct Edits {
     pub resources: Option<Resources>,
 }
 
+impl Edits {
+    /// Leaves only the last of the mounts at each path.
+    pub fn drop_covered_mounts(&mut self) {
+        keep_last(&mut self.mounts, |mount| mount.destination.clone());
+    }
+}
+
+fn keep_last<T, K: Eq + Hash>(items: &mut Vec<T>, key: impl Fn(&T) -> K) {
+    let mut seen = HashSet::new();
+    items.reverse();
+    items.retain(|item| seen.insert(key(item)));
+    items.reverse();
+}
+
 impl Spec {
     /// The only way to change a spec. After an error there is none, and so no half-edited one.
     pub fn apply(mut self, edits: Edits) -> Result<Self> {
@@ -29,6 +45,7 @@ impl Spec {
         }
         self.process.user.add_groups(groups)?;
         devices.into_iter().for_each(|device| self.add_device(device));
+        keep_last(&mut self.linux.devices, |node| node.path.clone());
         if !mounts.is_empty() {
             self.add_mounts(mounts);
         }
@@ -46,7 +63,6 @@ impl Spec {
                 (Some(node.kind.clone()), Some(node.major), Some(node.minor));
             rules.push(DeviceRule { allow: true, kind, major, minor, access });
         }
-        self.linux.devices.retain(|earlier| earlier.path != node.path);
         self.linux.devices.push(node);
     }
 
@@ -59,7 +75,7 @@ impl Spec {
         };
         self.mounts.retain(|mount| !(mount.is_standard && covered(&mount.destination)));
         self.mounts.extend(mounts);
-        self.mounts.sort_by_key(|mount| {
+        self.mounts.sort_by_cached_key(|mount| {
             (!mount.is_standard).then(|| mount.destination.components().count())
         });
     }
@@ -68,5 +84,20 @@ impl Spec {
 impl DeviceRule {
     pub(super) fn all(allow: bool) -> Self {
         Self { allow, access: Some("rwm".into()), ..Self::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_of_each_kind_is_kept_with_one_look_at_each() {
+        let (mut items, looks) = (Vec::from_iter(0..1000), std::cell::Cell::new(0));
+        keep_last(&mut items, |item| {
+            looks.update(|looks| looks + 1);
+            item % 500
+        });
+        assert_eq!((items, looks.get()), (Vec::from_iter(500..1000), 1000));
     }
 }

@@ -7,9 +7,10 @@ use anyhow::{Context, Result};
 use davit_linux::error::found;
 use davit_linux::mount::{self, Attributes};
 use davit_proto::cri::DnsConfig;
-use davit_rootdir::RootDir;
+use davit_rootdir::{RootDir, Usage};
 
 use super::Storage;
+use super::usage::{self, DiskUsage};
 use crate::id::PodId;
 use crate::request::PodRequest;
 use crate::spec::ETC;
@@ -19,11 +20,24 @@ use crate::{host, layout};
 pub struct PodFiles {
     etc: PathBuf,
     shm: PathBuf,
+    usage: DiskUsage,
 }
 
 impl PodFiles {
     pub fn new(storage: &Storage, id: &PodId) -> Self {
-        Self { etc: storage.layout.etc_dir(id), shm: storage.layout.pod_dir(id).join("shm") }
+        let (etc, shm) = (storage.layout.etc_dir(id), storage.layout.pod_dir(id).join("shm"));
+        Self { usage: DiskUsage::new(etc.clone(), 0), etc, shm }
+    }
+
+    /// The latest figure of the files in `/etc`, which containers can write to, and when that was
+    /// measured. It does not block.
+    pub fn usage(&self) -> (i64, Usage) {
+        self.usage.latest()
+    }
+
+    /// The bytes in those files, measured now. Blocks.
+    pub fn measure(&self) -> Result<u64> {
+        usage::bytes_in(&self.etc)
     }
 
     pub fn etc(&self) -> &Path {

@@ -12,6 +12,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result};
 use davit_image::{Image, Lease, Store};
 use davit_rootdir::{RootDir, Usage};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub use self::files::PodFiles;
 use self::overlay::Overlay;
@@ -19,13 +20,16 @@ pub use self::overlay::try_overlay;
 use self::usage::DiskUsage;
 pub use self::usage::{empty_dir_bytes, log_bytes};
 use crate::config::Config;
-use crate::fault::fault;
+use crate::fault::{Code, Fault, fault};
 use crate::id::ContainerId;
 use crate::layout::{self, Layout};
 use crate::request::{ContainerRequest, Volume};
 use crate::spec::{self, User};
 use crate::task::lock;
 use crate::trace::Tracer;
+
+/// How many kibibytes of images' settings are being made into specs at one time.
+const SPEC_ROOM: usize = 512;
 
 pub struct Storage {
     pub images: Store,
@@ -35,6 +39,15 @@ pub struct Storage {
 impl Storage {
     pub fn open(config: &Config, layout: &'static Layout) -> Result<Self> {
         Ok(Self { images: Store::open(&layout.images(), config.image_options()?)?, layout })
+    }
+
+    /// Waits until there is memory to make a container of this image, which holds until the result
+    /// is dropped. A spec takes many times what the image's variables and volumes do.
+    pub async fn admit(&self, image: &str) -> Option<SemaphorePermit<'static>> {
+        static KIBIBYTES: Semaphore = Semaphore::const_new(SPEC_ROOM);
+        let weight = self.images.find(image)?.config.weight() >> 10;
+        let share = u32::try_from(weight.min(SPEC_ROOM)).ok().filter(|_| weight > 8)?;
+        KIBIBYTES.acquire_many(share).await.ok()
     }
 
     /// Images and writable layers share one file system, and the kubelet must see them as one.
@@ -59,6 +72,15 @@ impl Storage {
             .or_else(|error| if full() { Ok(()) } else { Err(error) })
             .with_context(|| format!("make a container's root in {}", root.display()))
     }
+}
+
+/// Gives its code to the error of a file or a tree that is over a limit of `davit_rootdir`.
+fn as_limit(error: anyhow::Error) -> anyhow::Error {
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
+    if causes.any(|cause| cause.kind() == std::io::ErrorKind::FileTooLarge) {
+        return Fault { code: Code::ResourceExhausted, ..Fault::from(&error) }.into();
+    }
+    error
 }
 
 /// A container's root and its volumes. All methods that touch them block.
@@ -115,10 +137,10 @@ impl Root {
         layout::create(&self.dir).and_then(|()| layout::create(&self.bundle))?;
         trace.step_here("mount the root", || self.mount(layers, Some(volatile), owner, &target))?;
         let root = RootDir::open(target)?;
-        let volumes = trace.step_here("prepare the volumes", || {
-            self.prepare_volumes(&request.volumes, &image.config.volumes, &root, owner)
-        })?;
-        let user = user::resolve(&request.security, &image.config.user, &root)?;
+        let prepare =
+            || self.prepare_volumes(&request.volumes, &image.config.volumes, &root, owner);
+        let volumes = trace.step_here("prepare the volumes", prepare).map_err(as_limit)?;
+        let user = user::resolve(&request.security, &image.config.user, &root).map_err(as_limit)?;
         self.usage.measure_now();
         Ok(Prepared { image, volumes, user })
     }
@@ -156,12 +178,12 @@ impl Root {
     }
 
     /// The bytes in the writable layer and in the anonymous volumes, measured now.
-    pub fn measure(&self) -> (u64, u64) {
-        let volumes = usage::entries(&self.dir, volumes::ANONYMOUS);
-        (
-            usage::bytes_in(&self.dir.join("upper")),
-            volumes.iter().map(|dir| usage::bytes_in(dir)).sum(),
-        )
+    pub fn measure(&self) -> Result<(u64, u64)> {
+        let volumes = usage::entries(&self.dir, volumes::ANONYMOUS)?;
+        Ok((
+            usage::bytes_in(&self.dir.join("upper"))?,
+            volumes.iter().map(|dir| usage::bytes_in(dir)).sum::<Result<_>>()?,
+        ))
     }
 
     /// Takes the mounts out of the host's table. A running container has copies of its own.

@@ -1,5 +1,6 @@
 //! The sources of a container's volumes: host paths, images, and an image's own `VOLUME`s.
 
+use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -27,11 +28,11 @@ impl Root {
         root: &RootDir,
         owner: &Owner,
     ) -> Result<Vec<Volume>> {
-        let mut volumes = requested.to_vec();
+        let (mut volumes, mut mounts) = (requested.to_vec(), HashMap::new());
         for (index, volume) in volumes.iter_mut().enumerate() {
             volume.source = match &volume.image {
                 Some(image) => self.image(image, index, owner).context(ImageVolume::FAILED)?,
-                None => host_path(volume)
+                None => host_path(volume, &mut mounts)
                     .with_context(|| format!("the volume at {:?}", volume.destination))?,
             };
             // The runtime would make writable what the host has mounted read-only.
@@ -39,8 +40,9 @@ impl Root {
                 .with_context(|| format!("the file system of {:?}", volume.source))?;
             volume.readonly |= fs.f_flag.contains(StatVfsMountFlags::RDONLY);
         }
+        let mut taken: HashSet<_> = volumes.iter().map(|one| one.destination.clone()).collect();
         for (index, destination) in declared.iter().map(|path| clean(path)).enumerate() {
-            if destination != *"/" && volumes.iter().all(|one| one.destination != destination) {
+            if destination != *"/" && taken.insert(destination.clone()) {
                 let source = self.anonymous(root, &destination, index, owner);
                 let source =
                     source.with_context(|| format!("the image's VOLUME {destination:?}"))?;
@@ -101,8 +103,8 @@ impl Root {
 }
 
 /// Resolves a host path, making a directory if nothing is there, and checks that it can
-/// propagate as asked.
-fn host_path(request: &Volume) -> Result<PathBuf> {
+/// propagate as asked. `mounts` keeps the host's table from one volume to the next.
+fn host_path(request: &Volume, mounts: &mut HashMap<u64, mount::Entry>) -> Result<PathBuf> {
     let path = &request.source;
     let unaliased = Path::new("/").join(path.strip_prefix("/var").unwrap_or(path));
     require!(
@@ -119,10 +121,10 @@ fn host_path(request: &Volume) -> Result<PathBuf> {
     if request.propagation != MountPropagation::PropagationPrivate {
         let id = rustix::fs::statx(rustix::fs::CWD, &real, AtFlags::empty(), StatxFlags::MNT_ID)?
             .stx_mnt_id;
-        let holder = mount::table()?
-            .into_iter()
-            .find(|mount| mount.id == id)
-            .context("its mount is not in the table")?;
+        if !mounts.contains_key(&id) {
+            *mounts = mount::table()?.into_iter().map(|mount| (mount.id, mount)).collect();
+        }
+        let holder = mounts.get(&id).context("its mount is not in the table")?;
         let receives =
             holder.slave && request.propagation == MountPropagation::PropagationHostToContainer;
         require!(

@@ -23,31 +23,34 @@ pub fn measure(node: &Node) -> Result<DiskUsageResponse> {
         store_bytes: node.storage.images.usage().bytes,
         held_bytes: shares.held,
         images: images.collect(),
-        pods: node.pods.all().iter().map(|pod| of_pod(pod)).collect(),
+        pods: node.pods.all().iter().map(|pod| of_pod(pod)).collect::<Result<_>>()?,
     })
 }
 
-fn of_pod(pod: &Pod) -> PodUsage {
+fn of_pod(pod: &Pod) -> Result<PodUsage> {
     let containers = pod.containers();
     let mounts = containers.iter().flat_map(|container| container.record().config.mounts.clone());
-    PodUsage {
+    Ok(PodUsage {
         id: pod.id.to_string(),
         namespace: pod.request.metadata.namespace.clone(),
         name: pod.request.metadata.name.clone(),
-        empty_dir_bytes: storage::empty_dir_bytes(&mounts.map(|mount| mount.host_path).collect()),
-        containers: containers.iter().map(|container| of_container(container)).collect(),
-    }
+        empty_dir_bytes: storage::empty_dir_bytes(&mounts.map(|mount| mount.host_path).collect())?,
+        containers: containers
+            .iter()
+            .map(|container| of_container(container))
+            .collect::<Result<_>>()?,
+    })
 }
 
-fn of_container(container: &Container) -> ContainerUsage {
+fn of_container(container: &Container) -> Result<ContainerUsage> {
     let record = container.record().clone();
-    let (writable_bytes, volume_bytes) = container.root.measure();
-    ContainerUsage {
+    let (writable_bytes, volume_bytes) = container.measure_disk()?;
+    Ok(ContainerUsage {
         id: container.id.to_string(),
         name: record.config.metadata.unwrap_or_default().name,
         image_id: record.image_id,
         writable_bytes,
         volume_bytes,
-        log_bytes: storage::log_bytes(record.log_path.as_ref()),
-    }
+        log_bytes: storage::log_bytes(record.log_path.as_ref())?,
+    })
 }

@@ -28,7 +28,7 @@ fn unless_incomplete<T>(figures: T, sample: Option<&Sample>) -> Result<T> {
 /// A container that is not running has only its disk use.
 pub fn of_container(node: &Node, container: &Container) -> Result<cri::ContainerStats> {
     let cri::Container { id, metadata, labels, annotations, .. } = container_summary(container);
-    let (sample, (timestamp, used)) = (sample_of(container)?, container.root.usage());
+    let (sample, (timestamp, used)) = (sample_of(container)?, container.disk_usage());
     let stats = cri::ContainerStats {
         attributes: Some(cri::ContainerAttributes { id, metadata, labels, annotations }),
         cpu: sample.as_ref().and_then(|sample| cpu(sample, &container.cpu)),
@@ -165,7 +165,7 @@ pub fn pod_metrics(node: &Node, pod: &Pod) -> Result<cri::PodSandboxMetrics> {
         let (record, id, state) = (container.record().clone(), &container.id, container.state());
         let reading = Reading {
             sample: sample_of(container)?,
-            disk: disk(node, container.root.usage().1.bytes),
+            disk: disk(node, container.disk_usage().1.bytes),
             pid: container.task.details(state.running()).pid,
             cpu_shares: record.config.linux.and_then(|linux| Some(linux.resources?.cpu_shares)),
             started_at: state.run().map(|run| run.started_at).or(state.exit().map(|_| 0)),
