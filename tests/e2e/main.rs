@@ -24,6 +24,7 @@ mod runtime;
 mod security;
 mod settings;
 mod starved;
+mod starved_images;
 mod stats;
 mod streaming;
 mod vm;

@@ -13,7 +13,7 @@ use davit_linux::error::found;
 use davit_rootdir::{Measurement, Usage, measure_busy_tree, measure_tree};
 use tokio::sync::Semaphore;
 
-use crate::task::lock;
+use crate::task::{blocking, lock};
 
 /// A figure is old after this long, or after ten times as long as it took to measure.
 const FRESH: Duration = Duration::from_secs(2);
@@ -62,7 +62,10 @@ impl DiskUsage {
             let inner = self.0.clone();
             tokio::spawn(async move {
                 let _turn = WALKS.acquire().await;
-                tokio::task::spawn_blocking(move || inner.measure()).await
+                blocking(move || {
+ inner.measure();
+ Ok(())
+}).await
             });
         }
         (latest.timestamp, latest.usage)

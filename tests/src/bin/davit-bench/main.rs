@@ -23,7 +23,7 @@ use davit_tests::isolation::{self, Host};
 use crate::report::Report;
 
 /// What runs if no part is named.
-const NATIVE: [&str; 6] = ["runtime", "pods", "node", "pull", "log", "growth"];
+const NATIVE: [&str; 7] = ["runtime", "pods", "node", "pull", "log", "growth", "images"];
 
 /// `make bench-vm` runs the first of these in the VM, and the second beside it.
 const OTHER: [&str; 2] = ["systemd", "rollout"];
@@ -61,6 +61,7 @@ async fn measure(parts: &[&str]) -> Report {
             "pull" => pulls::measure(&mut report, &registry).await,
             "log" => logs::measure(&mut report).await,
             "growth" => growth::measure(&mut report, &registry).await,
+            "images" => growth::measure_images(&mut report, &registry).await,
             _ => rollout::measure(&mut report),
         }
     }
