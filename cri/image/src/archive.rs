@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, Result, excerpt};
 use crate::layer::stream::{self, CHUNK, Compression};
 use crate::limits::{self, Budget, Limit, Limits};
 use crate::memory::{Lender, Place};
-use crate::store::Janitor;
+use crate::store::{Janitor, Scratch};
 use crate::tarball::{Kind, Reader, clean};
 use crate::work::Cancel;
 
@@ -43,6 +43,10 @@ pub(crate) enum Member {
     Link(Key),
 }
 
+/// A directory or a plain tar file, and the place of that file if it is a copy. Freeing a copy's
+/// blocks takes a while, and is so left to the janitor.
+pub(crate) type Opened = (File, Option<Scratch>);
+
 /// What it takes to turn a stream into a file that [`Archive::new`] can read.
 pub(crate) struct Spooler {
     pub janitor: Janitor,
@@ -53,28 +57,29 @@ pub(crate) struct Spooler {
 
 impl Spooler {
     /// A directory or a plain tar file is read where it lies.
-    pub fn open(&self, path: &Path) -> Result<File> {
+    pub fn open(&self, path: &Path) -> Result<Opened> {
         let mut file = File::open(path).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => Error::new(ErrorKind::NotFound, error),
             _ => Error::new(ErrorKind::Storage, error),
         })?;
         let kind = file.metadata()?.file_type();
         if kind.is_dir() {
-            return Ok(file);
+            return Ok((file, None));
         }
         let mut head = [0; 8];
         if kind.is_file()
             && file.read_exact_at(&mut head, 0).is_ok()
             && matches!(Compression::detect(&head)?, Compression::None)
         {
-            return Ok(file);
+            return Ok((file, None));
         }
         self.spool(&mut file)
     }
 
-    /// Copies a stream to a file with no name, as its manifest may come after its layers.
-    pub fn spool(&self, stream: impl Read) -> Result<File> {
-        let mut file = tempfile::tempfile_in(self.janitor.scratch()?.path())?;
+    /// Copies a stream to a file, as its manifest may come after its layers.
+    pub fn spool(&self, stream: impl Read) -> Result<Opened> {
+        let scratch = self.janitor.scratch()?;
+        let mut file = File::create_new(scratch.path().join("archive"))?;
         let (mut stream, budget) =
             (stream::decompress(stream, &self.lender)?, Budget::new(self.limits));
         let mut buffer = vec![0; CHUNK];
@@ -84,7 +89,7 @@ impl Spooler {
             file.write_all(&buffer[..length])?;
         }
         file.rewind()?;
-        Ok(file)
+        Ok((file, Some(scratch)))
     }
 }
 

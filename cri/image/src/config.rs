@@ -34,11 +34,18 @@ pub struct RunConfig {
 impl RunConfig {
     /// The memory that it takes: each string's bytes, and 80 more for holding it.
     pub fn weight(&self) -> usize {
-        let lists = [&self.env, &self.entrypoint, &self.cmd, &self.volumes].into_iter().flatten();
-        let labels = self.labels.iter().flat_map(|(key, value)| [key, value]);
-        let all = lists.chain(labels).chain([&self.user, &self.working_dir, &self.stop_signal]);
-        all.map(|text| text.len() + 80).sum()
+        self.weight_in_spec() + weight(self.labels.iter().flat_map(|(key, value)| [key, value]))
     }
+
+    /// The same without the labels, which no container gets.
+    pub fn weight_in_spec(&self) -> usize {
+        let lists = [&self.env, &self.entrypoint, &self.cmd, &self.volumes].into_iter().flatten();
+        weight(lists.chain([&self.user, &self.working_dir, &self.stop_signal]))
+    }
+}
+
+fn weight<'a>(texts: impl Iterator<Item = &'a String>) -> usize {
+    texts.map(|text| text.len() + 80).sum()
 }
 
 /// All that an image says of itself, for showing.

@@ -26,10 +26,10 @@ pub(crate) const CATALOG: Limit =
     Limit::new(32 * MIB, "bytes of names and settings of all images; remove some images");
 pub(crate) const JSON_TEXT: Limit =
     Limit::new(8 * MIB, "bytes in a JSON document, once it is made UTF-8");
-pub(crate) const JSON_VALUES: Limit = Limit::new(250_000, "values in a JSON document");
+pub(crate) const JSON_VALUES: Limit = Limit::new(50_000, "values in a JSON document");
 pub(crate) const JSON_DEPTH: Limit = Limit::new(127, "levels in a JSON document");
 pub(crate) const SHOWN_VALUES: Limit =
-    Limit::new(40_000, "values in an image configuration that is shown");
+    Limit::new(15_000, "values in an image configuration that is shown");
 pub(crate) const ANSWER_VALUES: Limit = Limit::new(1000, "values in a token service's answer");
 pub(crate) const TOKEN: Limit = Limit::new(128 << 10, "bytes in a token service's answer");
 pub(crate) const REDIRECTS: Limit = Limit::new(10, "redirects");
@@ -48,8 +48,6 @@ pub(crate) const PATH_LENGTH: Limit = Limit::new(4095, "bytes in a path");
 pub(crate) const PATH_DEPTH: Limit = Limit::new(256, "nested directories");
 pub(crate) const SYMLINKS: Limit = Limit::new(40, "symlinks followed in a path");
 pub(crate) const ARCHIVE_IMAGES: Limit = Limit::new(1024, "images in an archive");
-pub(crate) const ARCHIVE_LISTING: Limit =
-    Limit::new(65_536, "layers and tags that an image archive lists");
 pub(crate) const ARCHIVE_MEMBERS: Limit = Limit::new(65_536, "files in an image archive");
 
 impl Limit {

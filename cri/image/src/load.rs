@@ -1,7 +1,6 @@
 //! Images from `docker save` archives, OCI archives and OCI layouts.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,7 +8,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
-use crate::archive::{Archive, Spooler};
+use crate::archive::{Archive, Opened, Spooler};
 use crate::config::ImageConfig;
 use crate::error::{Error, Result};
 use crate::import::{Source, descend, import};
@@ -45,7 +44,7 @@ impl Store {
 
     async fn load_with(
         &self,
-        open: impl FnOnce(Spooler) -> Result<File> + Send + 'static,
+        open: impl FnOnce(Spooler) -> Result<Opened> + Send + 'static,
         progress: &Progress,
     ) -> Result<Vec<Image>> {
         let (memory, on_drop) = (self.memory(), CancelOnDrop::default());
@@ -56,14 +55,15 @@ impl Store {
             lender: memory.lender(&cancel),
             _place: memory.admit_layer(SOURCE).await,
         };
-        let file = on_own_thread("image-spool", move || open(spooler)).await?;
+        let opened = on_own_thread("image-spool", move || open(spooler)).await?;
         room.enlarge_for_archive().await;
-        let archive = on_own_thread("image-index", move || Archive::new(file, &cancel)).await?;
-        let mut contents = Contents { archive: archive.into(), room, places: HashMap::new() };
-        let images = contents.import_all(self, progress).await;
-        // Closing a spooled archive frees its blocks, which takes a while.
-        spawn_blocking(move || drop(contents)).await?;
-        images
+        let index = move || {
+            let (file, copy) = opened;
+            Ok((Archive::new(file, &cancel)?.into(), copy))
+        };
+        let (archive, _copy) = on_own_thread("image-index", index).await?;
+        let mut contents = Contents { archive, room, places: HashMap::new() };
+        contents.import_all(self, progress).await
     }
 }
 
@@ -192,8 +192,6 @@ impl Contents {
 fn saved_images(table: &[u8]) -> Result<Vec<Listed>> {
     let saved: Vec<SavedImage> = from_json(table, "manifest.json")?;
     limits::ARCHIVE_IMAGES.check(saved.len())?;
-    let listed = saved.iter().map(|image| image.layers.len() + image.repo_tags.len());
-    limits::ARCHIVE_LISTING.check(listed.sum::<usize>())?;
     let list = |SavedImage { config, repo_tags, layers }| {
         let names = repo_tags.iter().map(|tag| Ok(tag.parse::<Reference>()?.to_string()));
         Ok(Listed { form: Form::Saved { config, layers }, names: names.collect::<Result<_>>()? })

@@ -36,6 +36,7 @@ pub(crate) struct Memory {
     documents: Pool,
     layers: Places,
     loans: Pool,
+    parsers: Pool,
 }
 
 impl Default for Memory {
@@ -45,6 +46,7 @@ impl Default for Memory {
             documents: Pool::new(DOCUMENTS),
             layers: Places::new(9, 7),
             loans: Pool::new(LOANS),
+            parsers: Pool::new(1),
         }
     }
 }
@@ -61,6 +63,12 @@ impl Memory {
 
     pub async fn lend(&self, bytes: u64) -> Loan {
         self.loans.take(if bytes > TRIFLE { bytes } else { 0 }).await
+    }
+
+    /// A tree of JSON is many small blocks, which each of the allocator's arenas keeps for a while
+    /// after they are freed. So there is only one large tree at a time.
+    pub async fn lend_for_parsing(&self, bytes: u64) -> [Loan; 2] {
+        [self.parsers.take((bytes > TRIFLE).into()).await, self.lend(bytes).await]
     }
 
     pub fn lender(&self, cancel: &Cancel) -> Lender {
@@ -111,7 +119,7 @@ impl Room {
         if size.memory() <= TRIFLE {
             return parse(&text);
         }
-        let loan = self.memory.lend(size.memory()).await;
+        let loan = self.memory.lend_for_parsing(size.memory()).await;
         on_own_thread("image-parse", move || {
             let _loan = loan;
             parse(&text)

@@ -124,7 +124,7 @@ impl Store {
         const GROWTH: u64 = 400;
         let (disk, id) = (self.0.disk.clone(), id.clone());
         let (bytes, disk, id) = spawn_blocking(move || (disk.image_bytes(&id), disk, id)).await?;
-        let loan = self.0.memory.lend(bytes.saturating_mul(GROWTH)).await;
+        let loan = self.0.memory.lend_for_parsing(bytes.saturating_mul(GROWTH)).await;
         spawn_blocking(move || {
             let _loan = loan;
             let Some(text) = disk.document::<String>(&id)? else { return Ok(show(None)) };

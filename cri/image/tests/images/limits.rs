@@ -26,7 +26,7 @@ async fn documents_are_bounded() {
         (with(json!({"User": "x".repeat(1025)})), "1024 bytes in an image's user"),
         (with(json!({"Env": vec!["A=1"; 20_000]})), "1048576 bytes in an image's variables"),
         (with(json!({"Volumes": {"v".repeat(4096): {}}})), "4095 bytes in a path"),
-        (with(json!({"Other": vec![0; 250_000]})), "250000 values"),
+        (with(json!({"Other": vec![0; 50_000]})), "50000 values"),
         (Fixture::configured(&[b'['; 128]), "127 levels"),
         (Fixture::configured(&[0xff; 3 << 20]), "once it is made UTF-8"),
         (nested(9), "8 nested indexes"),
@@ -94,12 +94,10 @@ async fn what_an_image_unpacks_to_is_bounded_over_all_its_layers() {
 #[tokio::test]
 async fn the_contents_of_an_archive_are_bounded() {
     let files = |count| (0..count).fold(Tar::new(), |tar, n: u32| tar.file(n.to_string(), ""));
-    let listing = json!([{"Layers": vec!["l"; 65_537]}]).to_string();
     let table = json!(vec![json!({"Config": "c.json"}); 1025]).to_string();
     let node = Node::new();
     for (archive, words) in [
         (files(65_537), "65536 files in an image archive"),
-        (Tar::new().file("manifest.json", listing), "65536 layers and tags"),
         (Tar::new().file("manifest.json", table), "1024 images"),
         (Tar::new().symlink("index.json", "index.json"), "40 symlinks"),
     ] {
