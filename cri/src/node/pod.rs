@@ -38,7 +38,7 @@ pub struct Pod {
     phase: Mutex<Phase>,
     resized: Mutex<Option<Box<Size>>>,
     /// Oldest first.
-    containers: Mutex<BTreeMap<(i64, ContainerId), Weak<Container>>>,
+    pub(super) containers: Mutex<BTreeMap<(i64, ContainerId), Weak<Container>>>,
     events: &'static Events,
     /// Held while the record is written, so that an older one cannot replace a newer.
     saving: tokio::sync::Mutex<()>,

@@ -3,10 +3,13 @@
 //! The kubelet evicts a pod by the sum over its containers, and may leave out those that have
 //! ended. So the pod's own files in `/etc` count towards one container, which runs if any does.
 
+use std::sync::Weak;
+
 use anyhow::Result;
 use davit_rootdir::Usage;
 
 use super::Container;
+use crate::task::lock;
 
 impl Container {
     /// The latest figure, and when its oldest part was measured. It does not block.
@@ -27,9 +30,12 @@ impl Container {
         Ok((layer + shared, volumes))
     }
 
+    /// The first that runs, or else the last.
     fn bears_pods_files(&self) -> bool {
-        let all = self.pod.containers();
-        let running = all.iter().find(|one| one.state().running().is_some());
-        running.or(all.last()).is_some_and(|bearer| bearer.id == self.id)
+        let runs = |one: &Self| one.state().running().is_some();
+        let all = lock(&self.pod.containers);
+        let is_last = all.last_key_value().is_some_and(|((_, last), _)| *last == self.id);
+        let first_running = || all.values().filter_map(Weak::upgrade).find(|one| runs(one));
+        (is_last || runs(self)) && first_running().is_none_or(|first| first.id == self.id)
     }
 }

@@ -45,7 +45,7 @@ impl Storage {
     /// is dropped. A spec takes many times what the image's variables and volumes do.
     pub async fn admit(&self, image: &str) -> Option<SemaphorePermit<'static>> {
         static KIBIBYTES: Semaphore = Semaphore::const_new(SPEC_ROOM);
-        let weight = self.images.find(image)?.config.weight() >> 10;
+        let weight = self.images.find(image)?.config.weight_in_spec() >> 10;
         let share = u32::try_from(weight.min(SPEC_ROOM)).ok().filter(|_| weight > 8)?;
         KIBIBYTES.acquire_many(share).await.ok()
     }

@@ -63,9 +63,10 @@ impl DiskUsage {
             tokio::spawn(async move {
                 let _turn = WALKS.acquire().await;
                 blocking(move || {
- inner.measure();
- Ok(())
-}).await
+                    inner.measure();
+                    Ok(())
+                })
+                .await
             });
         }
         (latest.timestamp, latest.usage)
