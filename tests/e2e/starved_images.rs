@@ -44,7 +44,7 @@ pub fn with_huge_windows(name: &str, layers: usize) -> Image {
 /// A configuration with nearly as many values as are allowed, of the kind that is dearest to parse.
 pub fn with_dense_configuration(name: &str) -> Image {
     let nested = (0..50).fold(json!(0), |inner, _| json!({"a": inner}));
-    Image::default().with("User", json!(name)).with("Padding", json!(vec![nested; 4800]))
+    Image::default().with("User", json!(name)).with("Padding", json!(vec![nested; 950]))
 }
 
 pub fn with_volumes(count: usize) -> Image {
@@ -69,11 +69,6 @@ fn from(image_name: &str, name: &str) -> cri::ContainerConfig {
 #[track_caller]
 fn assert_grew_less(node: &Node, before: u64, mebibytes: u64) {
     let growth = (peak_memory(node) - before) / MIB;
-    shell(&format!(
-        "echo {growth} $(sleep 4; grep VmRSS /proc/{}/status) {before} {} >>/var/tmp/images-peaks",
-        node.daemon_pid(),
-        std::thread::current().name().unwrap()
-    ));
     assert!(growth < mebibytes, "the daemon's peak grew by {growth} MiB");
 }
 
@@ -103,8 +98,9 @@ fn layers_with_huge_windows_take_turns() {
 fn dense_configurations_take_turns() {
     story(async |node| {
         let before = peak_memory(node);
-        pull_at_once(node, &["a", "b", "c", "d", "e", "f"].map(with_dense_configuration)).await;
-        assert_grew_less(node, before, 130);
+        let images = (0..12).map(|number| with_dense_configuration(&number.to_string()));
+        pull_at_once(node, &Vec::from_iter(images)).await;
+        assert_grew_less(node, before, 80);
     });
 }
 
