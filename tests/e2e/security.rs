@@ -84,12 +84,14 @@ fn an_images_passwd_cannot_hang_or_redirect_the_lookup() {
                 &Image::busybox().layer(Layer::default().file("etc/passwd", vec![b'\n'; 11 << 20])),
             )
             .await;
-        for (name, words) in [(linked, "symbolic links"), (huge, "limit")] {
+        for (name, code, words) in
+            [(linked, Code::Unknown, "symbolic links"), (huge, Code::ResourceExhausted, "limit")]
+        {
             let config = sleeper("a").with(|config| {
                 (config.image, config.security().run_as_username) =
                     (Some(image(&name)), "daemon".into())
             });
-            assert_refused(node.try_create(&pod, config).await, Code::Unknown, words);
+            assert_refused(node.try_create(&pod, config).await, code, words);
         }
     });
 }

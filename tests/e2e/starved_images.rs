@@ -167,3 +167,30 @@ fn each_of_many_volumes_is_mounted_once() {
         );
     });
 }
+
+#[test]
+fn images_are_shown_while_the_store_stalls_and_removals_pile_up() {
+    story(async |node| {
+        std::fs::create_dir(node::failure_points()).unwrap();
+        node.build = davit_tests::debug_build();
+        node.restart().await;
+        let point = |kind| node::failure_points().join(format!("before 'record the image'.{kind}"));
+        std::fs::write(point("stall"), "").unwrap();
+        let other = Image::default();
+        let others = async {
+            until("the stall", async || point("stalled").exists()).await;
+            let removals = join_all((0..100).map(|_| node.remove_image("absent")));
+            let look = async {
+                let list = node.images().list_images(cri::ListImagesRequest::default()).await;
+                assert_eq!(list.unwrap().into_inner().images.len(), 1);
+                let request =
+                    cri::ImageStatusRequest { image: Some(image(BUSYBOX)), verbose: true };
+                let status = node.images().image_status(request).await.unwrap().into_inner();
+                assert!(status.info["info"].contains("diff_ids"));
+                std::fs::remove_file(point("stalled")).unwrap();
+            };
+            tokio::join!(biased; removals, look);
+        };
+        tokio::join!(node.provide("other", &other), others);
+    });
+}

@@ -87,10 +87,8 @@ impl Inner {
         latest.stale_at = Some(Instant::now() + fresh_for);
         let had_failed = std::mem::replace(&mut latest.has_failed, measured.is_err());
         match found(measured) {
-            Ok(Some(Measurement { usage, is_whole })) => {
-                if is_whole || usage.bytes > latest.usage.bytes {
-                    (latest.timestamp, latest.usage) = (clock::now(), usage);
-                }
+            Ok(Some(seen)) if seen.is_whole || seen.usage.bytes > latest.usage.bytes => {
+                (latest.timestamp, latest.usage) = (clock::now(), seen.usage);
             }
             Err(error) if !had_failed => {
                 drop(latest);
