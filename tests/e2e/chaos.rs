@@ -114,8 +114,16 @@ fn on_a_full_disk_the_daemon_starts_lists_stops_and_removes() {
         assert!(
             node.try_pull("app").await.unwrap_err().message().to_lowercase().contains("no space")
         );
-        assert_refused(node.try_run_pod(host_pod("other")).await, Code::Unknown, "no space left");
-        assert_refused(node.try_create(&pod, sleeper("b")).await, Code::Unknown, "no space left");
+        assert_refused(
+            node.try_run_pod(host_pod("other")).await,
+            Code::ResourceExhausted,
+            "no space left",
+        );
+        assert_refused(
+            node.try_create(&pod, sleeper("b")).await,
+            Code::ResourceExhausted,
+            "no space left",
+        );
         node.try_stop(&id, 0).await.unwrap();
         node.restart().await;
         assert_eq!(node.status(&id).await.exit_code, 137);

@@ -24,7 +24,6 @@ mod runtime;
 mod security;
 mod settings;
 mod starved;
-mod starved_images;
 mod stats;
 mod streaming;
 mod vm;

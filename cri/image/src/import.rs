@@ -74,6 +74,8 @@ pub(crate) async fn import(
 
     let stored = import.layers.into_iter().filter_map(|layer| layer.stored.into_inner());
     let (layers, leases) = stored.unzip();
+    // The record holds the configuration as a string, with escapes.
+    let _room = source.room().lend(3 * config.len()).await;
     let document = String::from_utf8(config.into());
     let document =
         Some(document.unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into()));

@@ -1,11 +1,11 @@
-//! The 224 MiB that a store's pulls and loads share. Work that would take more waits its turn.
+//! The 201 MiB that a store's pulls and loads share. Work that would take more waits its turn.
 //!
 //! | Share | MiB | Held |
 //! |---|---|---|
-//! | 1. A place for each of 24 imports | 24 | From its first request to its end |
+//! | 1. A place for each of 12 imports | 12 | From its first request to its end |
 //! | 2. Large documents and archives' indexes | 24 | From the first that it meets to its end |
-//! | 3. A place for each of 9 layers | 45 | While it is unpacked, and while it is finished |
-//! | 4. Loans: zstd windows, parsing, lists of hard links | 130 | While they are in use |
+//! | 3. A place for each of 7 layers | 35 | While it is unpacked, and while it is finished |
+//! | 4. Loans: zstd windows, parsing, writing a record, lists of hard links | 130 | While they are in use |
 //!
 //! They are taken in this order, and no more than one of each. The holder of a layer's place or of
 //! a loan never waits for another layer, so there is no deadlock.
@@ -42,9 +42,9 @@ pub(crate) struct Memory {
 impl Default for Memory {
     fn default() -> Self {
         Self {
-            imports: Places::new(24, 18),
+            imports: Places::new(12, 9),
             documents: Pool::new(DOCUMENTS),
-            layers: Places::new(9, 7),
+            layers: Places::new(7, 5),
             loans: Pool::new(LOANS),
             parsers: Pool::new(1),
         }
@@ -105,6 +105,10 @@ impl Room {
     /// Makes room for an archive's index and table of contents, beside any document.
     pub async fn enlarge_for_archive(&self) {
         self.documents.get_or_init(|| self.memory.documents.take(DOCUMENTS)).await;
+    }
+
+    pub async fn lend(&self, bytes: usize) -> Loan {
+        self.memory.lend(bytes as u64).await
     }
 
     /// Runs `parse` once there is memory for it. What that returns must be small.
@@ -202,9 +206,9 @@ mod tests {
             std::iter::from_fn(|| memory.admit_layer(source).now_or_never()).collect()
         };
         let (slow, other) = (all_of("slow"), all_of("other"));
-        assert_eq!((slow.len(), other.len(), all_of("third").len()), (7, 2, 0));
+        assert_eq!((slow.len(), other.len(), all_of("third").len()), (5, 2, 0));
         drop(slow);
-        assert_eq!(all_of("slow").len(), 7);
+        assert_eq!(all_of("slow").len(), 5);
     }
 
     #[tokio::test]

@@ -67,7 +67,7 @@ async fn assemble(
 ) -> Result<()> {
     let apparmor = host::apparmor::profile(node.host, &request).await?;
     let devices = cdi::names(&request.config);
-    let _memory = node.storage.admit(&request.image).await;
+    let _memory = node.storage.admit(&request.image).await?;
     let built = container.blocking(move |container| {
         let root = prepare_root(node, container, &request)?;
         let build = || build_spec(node, container, &request, &root, apparmor);

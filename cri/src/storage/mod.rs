@@ -23,6 +23,7 @@ use crate::config::Config;
 use crate::fault::{Code, Fault, fault};
 use crate::id::ContainerId;
 use crate::layout::{self, Layout};
+use crate::memory::{CLIENTS, Need, Share};
 use crate::request::{ContainerRequest, Volume};
 use crate::spec::{self, User};
 use crate::task::lock;
@@ -43,11 +44,14 @@ impl Storage {
 
     /// Waits until there is memory to make a container of this image, which holds until the result
     /// is dropped. A spec takes many times what the image's variables and volumes do.
-    pub async fn admit(&self, image: &str) -> Option<SemaphorePermit<'static>> {
+    pub async fn admit(&self, image: &str) -> Result<Option<(SemaphorePermit<'static>, Share)>> {
         static KIBIBYTES: Semaphore = Semaphore::const_new(SPEC_ROOM);
-        let weight = self.images.find(image)?.config.weight_in_spec() >> 10;
-        let share = u32::try_from(weight.min(SPEC_ROOM)).ok().filter(|_| weight > 8)?;
-        KIBIBYTES.acquire_many(share).await.ok()
+        let weight = self.images.find(image).map_or(0, |image| image.config.weight_in_spec() >> 10);
+        if weight <= 8 {
+            return Ok(None);
+        }
+        let turn = KIBIBYTES.acquire_many(weight.min(SPEC_ROOM).try_into()?).await?;
+        Ok(Some((turn, CLIENTS.take(Need::Work, (16 * weight) << 10)?)))
     }
 
     /// Images and writable layers share one file system, and the kubelet must see them as one.

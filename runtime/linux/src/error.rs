@@ -13,7 +13,8 @@ fn plain(text: String) -> String {
     match text.rsplit_once(" (os error ") {
         Some((words, _)) if text.ends_with(')') => {
             let mut words = words.to_owned();
-            if let Some(first) = words.get_mut(..1) {
+            let is_acronym = words.chars().nth(1).is_some_and(char::is_uppercase);
+            if let Some(first) = words.get_mut(..1).filter(|_| !is_acronym) {
                 first.make_ascii_lowercase();
             }
             words

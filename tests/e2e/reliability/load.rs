@@ -10,7 +10,8 @@ use crate::prelude::*;
 #[derive(Debug)]
 struct Footprint {
     descriptors: usize,
-    threads: u64,
+    /// But for those that stand by, whose number has a limit of its own.
+    threads: usize,
     heap_kib: u64,
 }
 
@@ -23,13 +24,15 @@ impl Footprint {
             line.split_whitespace().next().unwrap().parse().unwrap()
         };
         let descriptors = std::fs::read_dir(format!("{dir}/fd")).unwrap().count();
-        Self { descriptors, threads: field("Threads:"), heap_kib: field("RssAnon:") }
+        let names = shell(&format!("cat {dir}/task/*/comm || true"));
+        let threads = names.lines().filter(|name| *name != "standing").count();
+        Self { descriptors, threads, heap_kib: field("RssAnon:") }
     }
 
-    /// Once the threads that did blocking work have retired, which takes them ten seconds.
+    /// Once the threads that were started for one piece of work have ended.
     async fn at_rest(node: &Node) -> Self {
-        // The main one, two that serve, and the image store's.
-        until("the daemon to rest", async || Self::of(node).threads <= 4).await;
+        // The main one, two that serve, the log's and the image store's.
+        until("the daemon to rest", async || Self::of(node).threads <= 5).await;
         Self::of(node)
     }
 }

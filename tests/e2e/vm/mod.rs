@@ -3,4 +3,5 @@
 mod apparmor;
 mod limits;
 mod runtime;
+mod starved;
 mod systemd;

@@ -12,7 +12,9 @@ use crate::starved::{images, memory};
 fn confine_the_daemon(node: &Node, cgroup: &str) {
     let enable = "echo +pids +memory >cgroup.subtree_control";
     let pid = node.daemon_pid();
-    shell(&format!("cd /sys/fs/cgroup; {enable}; mkdir -p {cgroup}; echo {pid} >{cgroup}/cgroup.procs"));
+    shell(&format!(
+        "cd /sys/fs/cgroup; {enable}; mkdir -p {cgroup}; echo {pid} >{cgroup}/cgroup.procs"
+    ));
 }
 
 fn release_the_daemon(node: &Node, cgroups: &str) {
@@ -42,7 +44,9 @@ fn a_container_that_has_taken_every_pid_can_be_found_and_stopped() {
         let pod = node.run_pod(pod("bomb").with(inside)).await;
         let script = "exec probe hoard";
         let name = node.provide("probe", &Image::busybox().layer(Layer::default().probe())).await;
-        let bomb = node.launch(&pod, container("bomb", script).with(|it| it.image = Some(image(&name)))).await;
+        let bomb = node
+            .launch(&pod, container("bomb", script).with(|it| it.image = Some(image(&name))))
+            .await;
         node.wait_for_log(&bomb, "no more").await;
 
         futures_util::future::join_all((0..20).map(|_| look_around(node))).await;

@@ -1,6 +1,7 @@
 //! A container's OCI configuration on disk, and who can read it there.
 
-use std::fs::Permissions;
+use std::fs::{File, Permissions};
+use std::io::Read;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
@@ -12,6 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::Task;
 use crate::fault::require;
+use crate::memory::{CLIENTS, Need, Share};
 use crate::spec::{self, Spec};
 
 const CONFIG: &str = "config.json";
@@ -19,20 +21,23 @@ const CONFIG: &str = "config.json";
 /// What we asked of another's handler, which is free to rewrite [`CONFIG`].
 const ORIGINAL: &str = "original.json";
 
-/// See [`Task::spec`].
-pub(super) fn read_spec<T: DeserializeOwned>(bundle: &Path) -> Result<T> {
-    let read = || match found(std::fs::read(bundle.join(ORIGINAL)))? {
-        Some(original) => Ok(original),
-        None => std::fs::read(bundle.join(CONFIG)),
+/// See [`Task::spec`]. The share has room for the result, and for writing that out again.
+pub(super) fn read_spec<T: DeserializeOwned>(bundle: &Path, need: Need) -> Result<(T, Share)> {
+    let read = || {
+        let mut file = found(File::open(bundle.join(ORIGINAL)))?
+            .map_or_else(|| File::open(bundle.join(CONFIG)), Ok)?;
+        let (size, mut bytes) = (usize::try_from(file.metadata()?.len())?, Vec::new());
+        let share = CLIENTS.take(need, 4 * size)?;
+        file.read_to_end(&mut bytes)?;
+        anyhow::Ok((serde_json::from_slice(&bytes)?, share))
     };
-    let bytes = read().with_context(|| format!("read the bundle {}", bundle.display()))?;
-    Ok(serde_json::from_slice(&bytes)?)
+    read().with_context(|| format!("read the bundle {}", bundle.display()))
 }
 
 impl Task {
     /// Its OCI configuration as we wrote it, which is kept in the bundle and not in memory. Blocks.
     pub fn spec<T: DeserializeOwned>(&self) -> Result<T> {
-        read_spec(&self.bundle)
+        read_spec(&self.bundle, Need::List).map(|(spec, _)| spec)
     }
 
     /// Blocks.

@@ -39,10 +39,11 @@ impl Task {
         limit: Option<Duration>,
     ) -> Result<Finished> {
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-        let process = self.exec_process(command, false, None).await?;
+        let (process, share) = self.exec_process(command, false, None).await?;
         let exec = Exec { process, kill_on_hangup: true, spare_children: true };
         let streams = Streams { stdout: true, stderr: true, stdin: false, tty: false };
         let connection = self.request_session(streams, Some(exec)).await?;
+        drop(share);
         let hangup = connection.as_fd().try_clone_to_owned()?;
 
         let mut collecting = std::pin::pin!(async {

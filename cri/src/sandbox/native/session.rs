@@ -25,6 +25,7 @@ use super::bundle::read_spec;
 use super::call::log_warnings;
 use crate::fault::require;
 use crate::id::ContainerId;
+use crate::memory::{Need, Share};
 use crate::text::text;
 use crate::{spec, task};
 
@@ -66,28 +67,30 @@ impl Task {
         streams: Streams,
         size: Option<Size>,
     ) -> Result<Process> {
-        let process = self.exec_process(command, streams.tty, size).await?;
+        let (process, share) = self.exec_process(command, streams.tty, size).await?;
         let exec = Exec { process, kill_on_hangup: false, spare_children: !streams.tty };
         // As on containerd, a terminal ends with its process, and pipes with their last writer.
         let end = if streams.tty { End::SoonAfterExit } else { End::LastWriter };
-        join(self.request_session(streams, Some(exec)).await?, None, end).await
+        let session = self.request_session(streams, Some(exec)).await?;
+        drop(share);
+        join(session, None, end).await
     }
 
     pub async fn attach(&self, streams: Streams, size: Option<Size>) -> Result<Process> {
         join(self.request_session(streams, None).await?, size, End::SoonAfterExit).await
     }
 
-    /// The container's own process, with another command.
+    /// The container's own process, with another command, and the memory that it takes.
     pub(super) async fn exec_process(
         &self,
         command: Vec<String>,
         terminal: bool,
         size: Option<Size>,
-    ) -> Result<Vec<u8>> {
+    ) -> Result<(Vec<u8>, Share)> {
         let (bundle, size) = (self.bundle.clone(), size.map(|size| (size.height, size.width)));
         task::blocking(move || {
-            let ProcessOnly { process } = read_spec(&bundle)?;
-            Ok(spec::to_json(&process.for_exec(command, terminal, size))?)
+            let (ProcessOnly { process }, share) = read_spec(&bundle, Need::Work)?;
+            Ok((spec::to_json(&process.for_exec(command, terminal, size))?, share))
         })
         .await
     }

@@ -90,7 +90,7 @@ fn layers_with_huge_windows_take_turns() {
     story(async |node| {
         let before = peak_memory(node);
         pull_at_once(node, &["a", "b"].map(|name| with_huge_windows(name, 2))).await;
-        assert_grew_less(node, before, 224);
+        assert_grew_less(node, before, 201);
     });
 }
 
