@@ -75,6 +75,10 @@ async fn answer(
     let (mut head, mut body) = response.into_parts();
     let first = body.frame().now_or_never().flatten().transpose()?;
     head.extensions.clear();
+    let end = first.as_ref().and_then(Frame::trailers_ref).and_then(Status::from_header_map);
+    if let Some(failure) = end.filter(|status| status.code() == Code::ResourceExhausted) {
+        return Err(failure);
+    }
     let first = first.map(|frame| count_reply(frame, large)).transpose()?;
     let rest = BodyStream::new(body).map(move |frame| {
         let _until_the_end = &share;

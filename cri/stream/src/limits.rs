@@ -29,7 +29,7 @@ pub const CHUNK: usize = 64 << 10;
 /// Bytes moved at a time while little flows, or while the memory budget has no room for a chunk.
 pub const SIP: usize = 4 << 10;
 /// The memory that a session takes, apart from chunks and long messages.
-pub const SESSION_MEMORY: usize = 256 << 10;
+pub const SESSION_MEMORY: usize = 320 << 10;
 /// The memory that a forwarded connection takes, with queues of [`SIP`]s.
 pub const FORWARD_MEMORY: usize = 48 << 10;
 /// Chunks that wait for one process or forwarded connection.

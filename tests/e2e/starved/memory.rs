@@ -153,7 +153,6 @@ fn floods_from_pods_and_clients_stay_within_their_budgets_and_leave_nothing() {
         flood(node).await;
         let growth = mebibytes(node, "VmHWM") - peak_before;
         assert!(growth < 48 + 96, "the daemon's peak grew by {growth} MiB");
-        eprintln!("GROWTH {growth}");
         assert_returns_to(node, before).await;
         look_around(node).await;
     });

@@ -98,7 +98,8 @@ impl Deflater {
         let zlib = match &mut self.0 {
             Some(zlib) => zlib,
             None => {
-                let mut zlib = Compress::new(Compression::fast(), true);
+                // The smallest window that holds the dictionary, as each session has its own.
+                let mut zlib = Compress::new_with_window_bits(Compression::fast(), true, 11);
                 zlib.set_dictionary(DICTIONARY)?;
                 self.0.insert(zlib)
             }
