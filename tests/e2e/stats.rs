@@ -54,7 +54,7 @@ fn a_container_that_keeps_moving_its_directories_is_counted() {
     story(async |node| {
         let id = node.launch(&node.run_pod(host_pod("web")).await, sleeper("app")).await;
         let script = "head -c 3000000 /dev/urandom >/file; mkdir /m; cd /m; seq 0 7 | xargs mkdir
-            for n in $(seq 0 7); do mkdir 0/d$n; (cd 0/d$n; seq 200 | xargs touch); done";
+            for n in $(seq 0 7); do mkdir 0/d$n; (cd 0/d$n; seq 1500 | xargs touch); done";
         node.sh(&id, script).await;
         // From here, as the container's shell would start a program for each move.
         let top = format!("/proc/{}/root/m", node.pid(&id).await);
