@@ -60,7 +60,9 @@ pub async fn measure_images(report: &mut Report, registry: &Registry) {
     let (usual, tenfold);
     (stack, usual) = time_store(stack, registry, 100).await;
     (_, tenfold) = time_store(stack, registry, 1000).await;
-    for (index, what) in ["Pulls of", "Start of the daemon with", "Removal of"].iter().enumerate() {
+    for (index, what) in
+        ["Pulls of", "Start of the daemon with", "CPU time to remove"].iter().enumerate()
+    {
         add(&format!("{what} 1,000 images"), [usual[index], tenfold[index]]);
     }
 }
@@ -91,9 +93,18 @@ async fn time_store(stack: Stack, registry: &Registry, count: usize) -> (Stack, 
     let pull = async |name: &String| drop(stack.client.pull(name).await);
     let ((), pulls) = timed(stream::iter(&names).for_each(pull)).await;
     let (stack, start) = stack.restart().await;
-    let remove = stream::iter(&names).for_each(|name| stack.client.remove_image(name));
-    let ((), removals) = timed(remove).await;
+    // The time on the clock is nearly all the disk's syncs, and varies with its other work.
+    let before = cpu_time(&stack);
+    stream::iter(&names).for_each(|name| stack.client.remove_image(name)).await;
+    let removals = cpu_time(&stack) - before;
     (stack, [pulls, start, removals])
+}
+
+/// Of the daemon so far, in the kernel's hundredths of a second.
+fn cpu_time(stack: &Stack) -> Duration {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", stack.daemon.pid())).unwrap();
+    let ticks = stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap());
+    Duration::from_millis(ticks.sum::<u64>() * 10)
 }
 
 /// Of the next pod, in milliseconds.
