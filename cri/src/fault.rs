@@ -1,8 +1,9 @@
 //! Errors that a CRI client can act on. Everything else is an `anyhow` error, and UNKNOWN.
 
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, io};
 
+use davit_linux::error::describe;
 pub use davit_proto::admin::{Diagnosis, Reason};
 pub use tonic::Code;
 
@@ -43,15 +44,21 @@ impl From<&anyhow::Error> for Fault {
     fn from(error: &anyhow::Error) -> Self {
         let code = error.chain().find_map(code_of).unwrap_or(Code::Unknown);
         let diagnosis = error.chain().find_map(|one| one.downcast_ref::<Self>()?.diagnosis.clone());
-        let message = davit_linux::error::describe(error);
-        let code = if tells_of_shortage(code, &message) { Code::ResourceExhausted } else { code };
+        let message = describe(error);
+        let is_over = code == Code::Unknown && message.contains(OVER_A_LIMIT);
+        let has_no_room = is_over || tells_of_shortage(code, &message);
+        let code = if has_no_room { Code::ResourceExhausted } else { code };
         Self { code, diagnosis, message }
     }
 }
 
-/// Whether the node, or a limit of ours, has no room for what was tried.
+/// How each of our programs and libraries says that one thing is too large.
+const OVER_A_LIMIT: &str = "over the limit of";
+
+/// Whether the node, or a budget of ours, has no room for now. What is too large stays so.
 pub fn is_shortage(error: &anyhow::Error) -> bool {
-    Fault::from(error).code == Code::ResourceExhausted
+    let Fault { code, message, .. } = Fault::from(error);
+    code == Code::ResourceExhausted && !message.contains(OVER_A_LIMIT)
 }
 
 /// The error may have come from a shim, a runtime or a plugin, which pass on only the system's
@@ -89,7 +96,9 @@ fn code_of(cause: &(dyn std::error::Error + 'static)) -> Option<Code> {
             Code::InvalidArgument
         });
     }
-    if cause.is::<crate::memory::Exhausted>() {
+    // A file or a tree that is over a limit.
+    let is_too_large = |error: &io::Error| error.kind() == io::ErrorKind::FileTooLarge;
+    if cause.is::<crate::memory::Exhausted>() || cause.downcast_ref().is_some_and(is_too_large) {
         return Some(Code::ResourceExhausted);
     }
     cause.downcast_ref::<Fault>().map(|fault| fault.code)
@@ -120,8 +129,24 @@ impl std::error::Error for Fault {}
 /// Logs a failure that has no caller to hear of it.
 pub fn report<T>(id: &str, what: &str, result: anyhow::Result<T>) {
     if let Err(error) = result {
-        tracing::warn!(id, error = davit_linux::error::describe(&error), "cannot {what}");
+        tracing::warn!(id, error = describe(&error), "cannot {what}");
     }
+}
+
+/// Repeats work for as long as a shortage defeats it, where no error could be taken back later.
+pub async fn outlast_shortage<T, F: Future<Output = anyhow::Result<T>>>(
+    id: &str,
+    attempt: impl Fn() -> F,
+) -> anyhow::Result<T> {
+    let mut outcome = attempt().await;
+    if let Some(error) = outcome.as_ref().err().filter(|error| is_shortage(error)) {
+        tracing::warn!(id, error = describe(error), "waiting for a shortage to pass");
+    }
+    while outcome.as_ref().is_err_and(is_shortage) {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        outcome = attempt().await;
+    }
+    outcome
 }
 
 /// Repeats work that nobody else will ask for, ever less often, until it succeeds.

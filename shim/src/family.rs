@@ -1,6 +1,8 @@
 //! Killing a process with all that descends from it. A runtime's hooks have process groups of
 //! their own, and the process that it is setting up has a session, so no one signal reaches all.
 
+use std::collections::BTreeSet;
+
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::spare;
@@ -32,8 +34,9 @@ fn children_of(family: &[Pid]) -> Vec<Pid> {
             .lines()
             .find_map(|line| number(line.strip_prefix("PPid:")?))
     };
+    let family = BTreeSet::from_iter(family.iter().map(|pid| pid.as_raw_nonzero()));
+    let is_member = |pid: Pid| family.contains(&pid.as_raw_nonzero());
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     let all = entries.filter_map(|entry| number(entry.file_name().to_str()?));
-    all.filter(|pid| !family.contains(pid) && parent(pid).is_some_and(|pid| family.contains(&pid)))
-        .collect()
+    all.filter(|pid| !is_member(*pid) && parent(pid).is_some_and(is_member)).collect()
 }

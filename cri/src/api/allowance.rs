@@ -19,7 +19,7 @@ use crate::task::lock;
 const CALL: usize = 16 << 10;
 
 /// Calls that add to the node's load. The others show or lessen it, and are the last to be refused.
-const WORK: [&str; 10] = [
+const WORK: [&str; 11] = [
     "RunPodSandbox",
     "CreateContainer",
     "StartContainer",
@@ -27,6 +27,7 @@ const WORK: [&str; 10] = [
     "Exec",
     "Attach",
     "PortForward",
+    "GetContainerEvents",
     "PullImage",
     "Pull",
     "Load",

@@ -63,7 +63,7 @@ async fn is_loaded(name: &str) -> Result<bool> {
 async fn ensure_default() -> Result<()> {
     let mut has_loaded = HAS_LOADED.lock().await;
     if !*has_loaded || !is_loaded(DEFAULT_NAME).await? {
-        load_default().await?;
+        task::aside(load_default()).await?;
         *has_loaded = true;
     }
     Ok(())

@@ -82,9 +82,9 @@ impl Container {
         weight(record) + (2 << 10)
     }
 
-    /// After its record has grown.
-    pub(super) fn weigh_again(&self) -> Result<()> {
-        let weight = Self::weight(&self.record());
+    /// Takes the memory for its record as it now stands, and for so many bytes more.
+    pub(super) fn make_room(&self, more: usize) -> Result<()> {
+        let weight = Self::weight(&self.record()) + more;
         Ok(lock(&self.memory).grow_to(Need::Essential, weight)?)
     }
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use davit_image::{Image, Reference};
 use davit_linux::signal::Signal;
+use davit_proto::bounded::weight;
 use davit_proto::cri;
 use futures_util::FutureExt;
-use prost::Message;
 
 use super::records::ContainerRecord;
 use super::{Change, Container, Node, Pod};
@@ -26,7 +26,7 @@ pub async fn create_container(
 ) -> Result<ContainerId> {
     let name = container_name(&pod.id, &request.config);
     // The request is copied into the spec, the bundle and the record, whether or not its caller stays.
-    let copies = 5 * request.config.encoded_len() + request.sandbox.encoded_len();
+    let copies = 5 * weight(&request.config) + weight(&request.sandbox);
     let share = CLIENTS.take(Need::Work, copies + (64 << 10))?;
     node.container_names.claim(name, create(node, pod, request).inspect(|_| drop(share))).await
 }
@@ -80,7 +80,7 @@ async fn assemble(
     let stored = container.blocking(move |container| {
         container.trace.step_here("write the bundle", || container.task.write_spec(&spec))?;
         complete_record(container, &spec, &image);
-        container.weigh_again()?;
+        container.make_room(0)?;
         container.save("record the container")
     });
     stored.await

@@ -57,7 +57,7 @@ async fn examine(
     storage: &'static Storage,
 ) -> Result<(), (&'static str, anyhow::Error)> {
     let because = |reason| move |error| (reason, error);
-    host::shim_path().map_err(because("ShimMissing"))?;
+    task::blocking(host::shim_path).await.map_err(because("ShimMissing"))?;
     sandboxes.check_shim().await.map_err(because("ShimUnusable"))?;
     sandboxes.check_runtime().await.map_err(because("RuntimeMissing"))?;
     task::blocking(|| storage.check()).await.map_err(because("OverlayUnusable"))?;

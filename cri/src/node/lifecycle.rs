@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use davit_linux::signal::Signal;
+use davit_proto::bounded::weight;
 use davit_proto::cri::LinuxContainerResources;
 use tokio::time::timeout;
 
@@ -196,6 +197,7 @@ impl Container {
         let present = self.record().config.linux.as_ref().and_then(|linux| linux.resources.clone());
         let merged = resources::merge(present.unwrap_or_default(), change);
         let limits = spec::limits(host, &merged)?;
+        self.make_room(weight(&merged))?;
 
         if state != State::Created {
             self.task.update(&limits).await?;

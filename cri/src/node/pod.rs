@@ -12,7 +12,7 @@ use super::records::{Phase, PodRecord};
 use super::{Change, Container, Event, Events, Node};
 use crate::fault::require;
 use crate::id::{ContainerId, PodId};
-use crate::memory::{RECORDS, Share};
+use crate::memory::{Need, RECORDS, Share};
 use crate::network::Link;
 use crate::record;
 use crate::request::PodRequest;
@@ -42,7 +42,7 @@ pub struct Pod {
     events: &'static Events,
     /// Held while the record is written, so that an older one cannot replace a newer.
     saving: tokio::sync::Mutex<()>,
-    _memory: Share,
+    memory: Mutex<Share>,
 }
 
 impl Pod {
@@ -71,7 +71,7 @@ impl Pod {
             containers: Mutex::default(),
             events: &node.events,
             saving: Default::default(),
-            _memory: memory,
+            memory: Mutex::new(memory),
             id,
             request,
             link,
@@ -81,11 +81,12 @@ impl Pod {
 
     pub(super) fn restore(node: &'static Node, id: PodId, record: PodRecord) -> Result<Self> {
         let phase = Mutex::new(record.phase());
+        let size = record.resized.as_ref().map_or(0, weight);
         let resized = Mutex::new(record.resized.map(Box::new));
         let PodRecord { created_at, boot_id, sandbox_version, attachment, ips, .. } = record;
         let request = PodRequest::stored(record.config, record.handler, record.by_default)?;
         let trace = node.traces.begin(id.clone(), request.metadata.clone());
-        let memory = RECORDS.seize(Self::weight(&request));
+        let memory = RECORDS.seize(Self::weight(&request) + size);
         let new = Self::new(node, id, request, Some(record.placement), trace, memory);
         let link = new.link.restored(attachment, ips);
         Ok(Self { created_at, boot_id, sandbox_version, phase, resized, link, ..new })
@@ -123,6 +124,7 @@ impl Pod {
         if !self.is_ready() {
             return Ok(());
         }
+        lock(&self.memory).grow_to(Need::Essential, Self::weight(&self.request) + weight(&size))?;
         *lock(&self.resized) = Some(size.into());
         self.save("record the pod's size").await
     }

@@ -79,7 +79,7 @@ pub fn recover(node: &'static Node, Stored { pods, containers }: Stored) -> Resu
     for (id, record) in containers {
         let pod = record.as_ref().and_then(|record| node.pods.get(&record.pod_id).ok());
         match record.zip(pod) {
-            Some((record, pod)) => list_container(node, id, record, pod),
+            Some((record, pod)) => list_container(node, id, record, pod)?,
             None => {
                 let pod = stand_in(node, PodId::random()?);
                 let (record, memory) = (ContainerRecord::default(), RECORDS.seize(0));
@@ -112,7 +112,12 @@ fn list_pod(node: &Node, pod: Arc<Pod>) -> Result<()> {
     Ok(())
 }
 
-fn list_container(node: &'static Node, id: ContainerId, record: ContainerRecord, pod: Arc<Pod>) {
+fn list_container(
+    node: &'static Node,
+    id: ContainerId,
+    record: ContainerRecord,
+    pod: Arc<Pod>,
+) -> Result<()> {
     let same_boot = record.boot_id == node.host.boot_id;
     let memory = RECORDS.seize(Container::weight(&record));
     let container = Container::new(node, id, pod, record, memory);
@@ -121,7 +126,7 @@ fn list_container(node: &'static Node, id: ContainerId, record: ContainerRecord,
 
     let recorded_exit = container.state().exit().is_some();
     if !same_boot {
-        container.conclude("the node rebooted");
+        container.conclude("the node rebooted")?;
     } else {
         container.advance(container.task.recorded());
         if container.was_asked_to_start() {
@@ -133,6 +138,7 @@ fn list_container(node: &'static Node, id: ContainerId, record: ContainerRecord,
         _ if recorded_exit => {}
         _ => drop(tokio::spawn(container.monitor())),
     }
+    Ok(())
 }
 
 /// One at a time, which leaves the disk to the pods that are starting. What cannot be deleted now
@@ -146,16 +152,20 @@ async fn discard_writes(of_an_earlier_boot: Vec<Arc<Container>>) {
 }
 
 async fn clear_away(node: &'static Node, unlisted: Unlisted) {
-    for container in unlisted.containers {
-        container.discard("remove a container that has no record").await;
-    }
-    node.storage.images.collect_garbage();
-    let rollbacks = unlisted.half_made.into_iter().map(async |(pod, _hold)| {
+    let Unlisted { half_made, pods, containers } = unlisted;
+    let unrecorded = async {
+        for container in containers {
+            container.discard("remove a container that has no record").await;
+        }
+        node.storage.images.collect_garbage();
+        join_all(pods.into_iter().map(|(pod, hold)| undo_unrecorded(node, pod, hold))).await
+    };
+    // These had no containers yet, and the kubelet's retries wait for them.
+    let rollbacks = half_made.into_iter().map(async |(pod, _hold)| {
         settle(node, &pod).await;
         run::roll_back(node, &pod).await;
     });
-    let unrecorded = unlisted.pods.into_iter().map(|(pod, hold)| undo_unrecorded(node, pod, hold));
-    tokio::join!(join_all(unrecorded), async {
+    tokio::join!(unrecorded, async {
         join_all(rollbacks).await;
         persevere("", "collect the network's garbage", || node.network.collect_garbage()).await;
     });

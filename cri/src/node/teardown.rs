@@ -98,11 +98,7 @@ impl Container {
         }
         self.free().await?;
         let why = "the pod was stopped, and no exit was reported";
-        self.blocking(|own| {
-            own.conclude(why);
-            Ok(())
-        })
-        .await?;
+        self.blocking(|own| own.conclude(why)).await?;
         // A full disk must not keep it from stopping. Until a reboot the sandbox's copy serves.
         report(&self.id, "record the exit", self.blocking(|own| own.save("record the exit")).await);
         *remains = Remains::Files;
@@ -110,8 +106,12 @@ impl Container {
     }
 
     /// For a container of which nothing runs any more. `why` explains an exit that nobody saw.
-    pub(super) fn conclude(&self, why: &str) {
-        self.advance(self.task.last_known(self.state().running(), why));
+    pub(super) fn conclude(&self, why: &str) -> Result<()> {
+        let state = self.state();
+        if state.exit().is_none() {
+            self.advance(self.task.last_known(state.running(), why)?);
+        }
+        Ok(())
     }
 
     /// Leaves nothing of a container that is not listed. If that fails, it goes on in the background.

@@ -1,5 +1,7 @@
 //! What UpdateContainerResources asks for.
 
+use std::collections::BTreeSet;
+
 use davit_proto::cri::LinuxContainerResources;
 
 /// Zero and empty mean "leave alone". The OOM score is fixed at the start.
@@ -18,8 +20,8 @@ pub fn merge(
         (total, _) => total,
     };
     let mut hugepage_limits = old.hugepage_limits;
-    hugepage_limits
-        .retain(|old| new.hugepage_limits.iter().all(|new| new.page_size != old.page_size));
+    let replaced: BTreeSet<_> = new.hugepage_limits.iter().map(|new| &new.page_size).collect();
+    hugepage_limits.retain(|old| !replaced.contains(&old.page_size));
     hugepage_limits.extend(new.hugepage_limits);
     LinuxContainerResources {
         cpu_period: pick(old.cpu_period, new.cpu_period),

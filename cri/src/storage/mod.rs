@@ -8,11 +8,13 @@ mod volumes;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use davit_image::{Image, Lease, Store};
 use davit_rootdir::{RootDir, Usage};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use futures_util::FutureExt;
+use tokio::sync::{Semaphore, oneshot};
 
 pub use self::files::PodFiles;
 use self::overlay::Overlay;
@@ -20,7 +22,7 @@ pub use self::overlay::try_overlay;
 use self::usage::DiskUsage;
 pub use self::usage::{empty_dir_bytes, log_bytes};
 use crate::config::Config;
-use crate::fault::{Code, Fault, fault};
+use crate::fault::fault;
 use crate::id::ContainerId;
 use crate::layout::{self, Layout};
 use crate::memory::{CLIENTS, Need, Share};
@@ -31,6 +33,9 @@ use crate::trace::Tracer;
 
 /// How many kibibytes of images' settings are being made into specs at one time.
 const SPEC_ROOM: usize = 512;
+
+/// A container that takes longer to make, as on a volume that hangs, lets the next one go ahead.
+const LONGEST_TURN: Duration = Duration::from_secs(5);
 
 pub struct Storage {
     pub images: Store,
@@ -44,14 +49,16 @@ impl Storage {
 
     /// Waits until there is memory to make a container of this image, which holds until the result
     /// is dropped. A spec takes many times what the image's variables and volumes do.
-    pub async fn admit(&self, image: &str) -> Result<Option<(SemaphorePermit<'static>, Share)>> {
+    pub async fn admit(&self, image: &str) -> Result<Option<(oneshot::Sender<()>, Share)>> {
         static KIBIBYTES: Semaphore = Semaphore::const_new(SPEC_ROOM);
         let weight = self.images.find(image).map_or(0, |image| image.config.weight_in_spec() >> 10);
         if weight <= 8 {
             return Ok(None);
         }
         let turn = KIBIBYTES.acquire_many(weight.min(SPEC_ROOM).try_into()?).await?;
-        Ok(Some((turn, CLIENTS.take(Need::Work, (16 * weight) << 10)?)))
+        let (at_work, ended) = oneshot::channel();
+        tokio::spawn(tokio::time::timeout(LONGEST_TURN, ended).map(|_| drop(turn)));
+        Ok(Some((at_work, CLIENTS.take(Need::Work, (16 * weight) << 10)?)))
     }
 
     /// Images and writable layers share one file system, and the kubelet must see them as one.
@@ -76,15 +83,6 @@ impl Storage {
             .or_else(|error| if full() { Ok(()) } else { Err(error) })
             .with_context(|| format!("make a container's root in {}", root.display()))
     }
-}
-
-/// Gives its code to the error of a file or a tree that is over a limit of `davit_rootdir`.
-fn as_limit(error: anyhow::Error) -> anyhow::Error {
-    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
-    if causes.any(|cause| cause.kind() == std::io::ErrorKind::FileTooLarge) {
-        return Fault { code: Code::ResourceExhausted, ..Fault::from(&error) }.into();
-    }
-    error
 }
 
 /// A container's root and its volumes. All methods that touch them block.
@@ -143,8 +141,8 @@ impl Root {
         let root = RootDir::open(target)?;
         let prepare =
             || self.prepare_volumes(&request.volumes, &image.config.volumes, &root, owner);
-        let volumes = trace.step_here("prepare the volumes", prepare).map_err(as_limit)?;
-        let user = user::resolve(&request.security, &image.config.user, &root).map_err(as_limit)?;
+        let volumes = trace.step_here("prepare the volumes", prepare)?;
+        let user = user::resolve(&request.security, &image.config.user, &root)?;
         self.usage.measure_now();
         Ok(Prepared { image, volumes, user })
     }

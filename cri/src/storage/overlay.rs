@@ -6,13 +6,14 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use davit_linux::mount;
 use davit_rootdir::RootDir;
 use nix::sched::CloneFlags;
 use rustix::fs::XattrFlags;
 use rustix::mount::MountFlags;
 
+use crate::fault::require;
 use crate::{layout, task};
 
 /// The kernel copies one page of mount options.
@@ -93,9 +94,10 @@ pub fn try_overlay(dir: &Path) -> Result<()> {
 fn mount_overlay(layers: &[PathBuf], other_options: &str, target: &Path) -> Result<()> {
     let options = |names: Vec<String>| format!("lowerdir={}{other_options}", names.join(":"));
     let mount = |options: String| {
-        ensure!(
+        require!(
             options.len() <= MAX_OPTIONS,
-            "the image has too many layers for overlayfs: {}",
+            ResourceExhausted,
+            "the names of the image's {} layers are over the limit of {MAX_OPTIONS} bytes in overlayfs",
             layers.len()
         );
         let mounted = rustix::mount::mount(

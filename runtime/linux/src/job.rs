@@ -140,7 +140,7 @@ mod asynchronous {
 
     fn check_size(reply: &[u8]) -> io::Result<()> {
         if reply.len() > MAX_OUTPUT {
-            let message = format!("its reply exceeds {MAX_OUTPUT} bytes");
+            let message = format!("its reply is over the limit of {MAX_OUTPUT} bytes");
             return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
         }
         Ok(())

@@ -48,14 +48,19 @@ fn a_hung_mount_holds_up_only_the_pods_that_use_it() {
             .with(|config| config.log_directory = other.join("logs").to_str().unwrap().into());
         let logger = node.run_pod(logs).await;
         let id = node.try_create(&logger, sleeper("a")).await.unwrap();
+        // Containers of such an image are made in turn.
+        let variables = (0..300).map(|number| format!("V{number}={}", "x".repeat(1000)));
+        let heavy = node.provide("heavy", &Image::busybox().with("Env", variables.collect())).await;
+        let heavy = sleeper("a").with(|config| config.image = Some(image(&heavy)));
         let with_volume =
-            sleeper("a").with(|config| config.mounts = vec![volume(path.join("data"), "/data")]);
+            heavy.clone().with(|config| config.mounts = vec![volume(path.join("data"), "/data")]);
 
         let (created, started, ()) =
             tokio::join!(node.try_create(&reader, with_volume), node.try_start(&id), async {
                 until("both calls to hang", async || both_hang()).await;
                 look_around(node).await;
                 live(node, pod("bystander")).await;
+                node.try_create(&node.run_pod(host_pod("heavy")).await, heavy).await.unwrap();
                 node.delete_pod(&logger).await;
                 drop(devices);
             });

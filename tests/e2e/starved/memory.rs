@@ -177,9 +177,21 @@ fn each_limit_on_a_request_or_a_reply_names_itself() {
         let groups = sleeper("a").with(|it| it.security().supplemental_groups = vec![1; 500_000]);
         exhausted(node.try_create(&pod, groups).await, "limit of 400000");
 
+        node::set_network(&json!([node::script_plugin("loud", "[ $CNI_COMMAND != ADD ] || yes")]));
+        exhausted(node.try_run_pod(crate::prelude::pod("loud")).await, "limit of 1048576");
+
         for number in 0..6 {
             node.run_pod(large_pod(&format!("large-{number}"))).await;
         }
+        let unified = [("a".into(), "x".repeat(12 * MIB))].into();
+        let resources = Some(cri::LinuxContainerResources { unified, ..Default::default() });
+        let size = cri::UpdatePodSandboxResourcesRequest {
+            pod_sandbox_id: pod,
+            resources,
+            overhead: None,
+        };
+        let resized = node.runtime().update_pod_sandbox_resources(size).await;
+        exhausted(resized.map(|_| String::new()), "record_memory_mib");
         let list = node.runtime().list_pod_sandbox(cri::ListPodSandboxRequest::default()).await;
         exhausted(list.map(|_| String::new()), "limit of 16777216 bytes for a reply");
         let mut all = node

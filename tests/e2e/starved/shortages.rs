@@ -40,6 +40,23 @@ fn the_state_directory_can_have_any_number_of_inodes_left() {
     story(async |node| sweep(node, Shortage::Inodes, 0..).await);
 }
 
+#[test]
+fn a_container_whose_shim_dies_in_a_shortage_is_shown_as_running_until_it_has_been_killed() {
+    story(async |node| {
+        let id = node.launch(&node.run_pod(host_pod("web")).await, sleeper("a")).await;
+        let pid = node.pid(&id).await;
+        // Only the standard streams fit, so a descriptor that the death frees is of no use.
+        limit_descriptors(node.daemon_pid(), Some(3));
+        process::signal(process::find(pid).unwrap().parent, Signal::KILL);
+        until("the daemon to notice", async || node::daemon_log().contains("shortage to pass"))
+            .await;
+        assert_eq!(node.status(&id).await.state(), ContainerState::ContainerRunning);
+        limit_descriptors(node.daemon_pid(), None);
+        until("the exit", async || node.status(&id).await.exit_code == 255).await;
+        until("the process to go", async || process::find(pid).is_none()).await;
+    });
+}
+
 /// Takes a pod through its life for each amount, until one is enough for every call.
 pub async fn sweep(node: &Node, shortage: Shortage, amounts: impl IntoIterator<Item = u64>) {
     let baseline = Baseline::take(node).await;

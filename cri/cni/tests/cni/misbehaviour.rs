@@ -90,7 +90,7 @@ async fn a_plugin_that_is_being_written_is_waited_for() {
 #[tokio::test]
 async fn every_odd_reply_becomes_one_short_line() {
     for (script, cause) in [
-        ("yes", "reply exceeds 1048576 bytes"),
+        ("yes", "reply is over the limit of 1048576 bytes"),
         ("", "unreadable result"),
         ("echo hello", "\"hello\""),
         ("echo '[]'", "unreadable result"),

@@ -22,6 +22,7 @@ impl Cri {
     ) -> Result<Finished> {
         let container = self.container(&request.container_id)?;
         require!(!request.cmd.is_empty(), InvalidArgument, "no command was given");
+        let _command = CLIENTS.take(Need::Work, weight(&request))?;
         let limit = Some(limit).filter(|limit| !limit.is_zero());
         container.running_task()?.exec_sync(request.cmd, limit).await
     }

@@ -38,6 +38,8 @@ impl Task {
         command: Vec<String>,
         limit: Option<Duration>,
     ) -> Result<Finished> {
+        // Before the clock starts, or an upgrade could fail a probe.
+        self.sandbox.offer_runtime().await;
         let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
         let (process, share) = self.exec_process(command, false, None).await?;
         let exec = Exec { process, kill_on_hangup: true, spare_children: true };

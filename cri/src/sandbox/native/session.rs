@@ -67,6 +67,7 @@ impl Task {
         streams: Streams,
         size: Option<Size>,
     ) -> Result<Process> {
+        self.sandbox.offer_runtime().await;
         let (process, share) = self.exec_process(command, streams.tty, size).await?;
         let exec = Exec { process, kill_on_hangup: false, spare_children: !streams.tty };
         // As on containerd, a terminal ends with its process, and pipes with their last writer.
@@ -100,9 +101,6 @@ impl Task {
         streams: Streams,
         exec: Option<Exec>,
     ) -> Result<Session> {
-        if exec.is_some() {
-            self.sandbox.offer_runtime().await;
-        }
         let Streams { stdin, stdout, stderr, tty: terminal } = streams;
         let streams = Some(davit_proto::shim::Streams { stdin, stdout, stderr, terminal });
         let request =

@@ -18,7 +18,7 @@ use super::call::log_warnings;
 use super::handlers::Handler;
 use super::sample::Sample;
 use super::{Sandbox, Shim};
-use crate::fault::{fault, report};
+use crate::fault::{fault, is_shortage, outlast_shortage, report};
 use crate::id::ContainerId;
 use crate::request::{AWAIT_CLIENT, PidChoice};
 use crate::sandbox::{Cause, Details, Exit, Run, State};
@@ -184,17 +184,25 @@ impl Task {
         if !shim_lives {
             report(container, "kill the runtime", self.sandbox.end_runtime_calls().await);
         }
-        let (sandbox, id) = (self.sandbox.clone(), self.id.clone());
-        let killed = task::blocking(move || sandbox.destroy_cgroup_of(&id)).await;
-        report(container, "kill the container", killed);
-        let bundle = self.bundle.clone();
-        exit_of(task::blocking(move || read_status(&bundle)).await, run, &why)
+        let kill = || {
+            let (sandbox, id) = (self.sandbox.clone(), self.id.clone());
+            task::blocking(move || sandbox.destroy_cgroup_of(&id))
+        };
+        report(container, "kill the container", outlast_shortage(container, kill).await);
+        let read = || {
+            let bundle = self.bundle.clone();
+            task::blocking(move || read_status(&bundle))
+        };
+        exit_of(outlast_shortage(container, read).await, run, &why)
     }
 
     /// For a container that no longer runs: the exit that the shim recorded, or else a lost one.
-    /// Blocks.
-    pub fn last_known(&self, run: Option<Run>, why: &str) -> State {
-        exit_of(read_status(&self.bundle), run, why)
+    /// It fails only in a shortage, after which the record may yet be read. Blocks.
+    pub fn last_known(&self, run: Option<Run>, why: &str) -> Result<State> {
+        match read_status(&self.bundle) {
+            Err(error) if is_shortage(&error) => Err(error),
+            recorded => Ok(exit_of(recorded, run, why)),
+        }
     }
 
     /// Signals its first process, once that runs.

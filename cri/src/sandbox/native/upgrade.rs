@@ -20,8 +20,8 @@ use super::{Sandbox, Sandboxes, Shim};
 use crate::fault::report;
 use crate::{host, task};
 
-/// How long an exec or a start waits for its shim to take the runtime. A shim that is slower still
-/// takes it, in its own time.
+/// How long an exec or a start waits for its shim to take the runtime. A shim that is slower gets
+/// another offer with the next.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Who uses other programs than those that are installed.
@@ -37,8 +37,8 @@ impl Sandbox {
     /// failure the shim goes on with the runtime that it has, until the next offer.
     pub(super) async fn offer_runtime(&self) {
         let Some(shim) = self.shim.get().filter(|shim| shim.is_alive()) else { return };
-        let mut offered = shim.offered_runtime.lock().await;
         let offer = async {
+            let mut offered = shim.offered_runtime.lock().await;
             if let Some((generation, runtime)) = self.all.handlers.proven_after(*offered)? {
                 for warning in hand_over(shim, runtime).await? {
                     tracing::warn!(pod = &*self.id, "{warning}");
@@ -47,7 +47,8 @@ impl Sandbox {
             }
             Ok(())
         };
-        report(&self.id, "give the pod the new runtime", offer.await);
+        let outcome = tokio::time::timeout(PATIENCE, offer).await.context("hear from its shim");
+        report(&self.id, "give the pod the new runtime", outcome.flatten());
     }
 }
 
@@ -56,8 +57,7 @@ async fn hand_over(shim: &Shim, runtime: OwnedFd) -> Result<Vec<String>> {
     let mut connection = shim.open_session().await?;
     let request = SessionRequest { new_runtime: true, ..Default::default() };
     session::send_with(&mut connection, &request, &[runtime.as_fd()]).await?;
-    let answer = tokio::time::timeout(PATIENCE, session::receive(&mut connection)).await;
-    let Ok(answer) = answer else { return Ok(Vec::new()) };
+    let answer = session::receive(&mut connection).await;
     let (SessionEvent { event, warnings }, _) = answer.context("hear from the pod's shim")?;
     match event {
         // These are the words of a shim that is too old to take one.
