@@ -11,6 +11,7 @@ mod logs;
 mod pods;
 mod pulls;
 mod report;
+mod requests;
 mod rollout;
 mod runtimes;
 mod stack;
@@ -23,7 +24,8 @@ use davit_tests::isolation::{self, Host};
 use crate::report::Report;
 
 /// What runs if no part is named.
-const NATIVE: [&str; 7] = ["runtime", "pods", "node", "pull", "log", "growth", "images"];
+const NATIVE: [&str; 8] =
+    ["runtime", "pods", "node", "pull", "log", "growth", "images", "requests"];
 
 /// `make bench-vm` runs the first of these in the VM, and the second beside it.
 const OTHER: [&str; 2] = ["systemd", "rollout"];
@@ -62,6 +64,7 @@ async fn measure(parts: &[&str]) -> Report {
             "log" => logs::measure(&mut report).await,
             "growth" => growth::measure(&mut report, &registry).await,
             "images" => growth::measure_images(&mut report, &registry).await,
+            "requests" => requests::measure(&mut report).await,
             _ => rollout::measure(&mut report),
         }
     }
