@@ -6,22 +6,17 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use davit_linux::cgroup;
 use davit_linux::error::found;
+use davit_linux::oom::{EVENTS, kills_in, logged_victims};
 use davit_linux::signal::Signal;
-use rustix::fs::OFlags;
-use rustix::io::Errno;
 use tokio::net::unix::pipe;
 
 use crate::{lock, spare};
-
-const EVENTS: &str = "memory.events";
 
 /// One container's OOM kills, from before its start to its exit.
 pub struct Tally {
@@ -154,30 +149,5 @@ impl Slice {
             gone.retain(|(dir, _)| is_logged(dir));
         }
         gone.into_iter().for_each(|(_, known)| *known += 1);
-    }
-}
-
-fn kills_in(cgroup: &Path) -> Option<u64> {
-    cgroup::field(&std::fs::read_to_string(cgroup.join(EVENTS)).ok()?, "oom_kill")
-}
-
-/// The cgroups of the OOM killer's victims, as far as the kernel's log still has them.
-fn logged_victims() -> Vec<String> {
-    let flags = OFlags::NONBLOCK.bits().cast_signed();
-    let Ok(mut log) = File::options().read(true).custom_flags(flags).open("/dev/kmsg") else {
-        return Vec::new();
-    };
-    let (mut record, mut victims) = (vec![0; 8192], Vec::new());
-    loop {
-        match log.read(&mut record) {
-            Ok(length @ 1..) => {
-                let text = String::from_utf8_lossy(&record[..length]);
-                let rest = text.split_once(",task_memcg=").map(|(_, rest)| rest);
-                victims.extend(rest.and_then(|rest| rest.split(',').next()).map(String::from));
-            }
-            // Records were overwritten while we read.
-            Err(error) if Errno::from_io_error(&error) == Some(Errno::PIPE) => {}
-            _ => return victims,
-        }
     }
 }

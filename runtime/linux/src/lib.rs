@@ -12,6 +12,7 @@ pub mod file;
 pub mod heap;
 pub mod job;
 pub mod mount;
+pub mod oom;
 pub mod process;
 pub mod signal;
 pub mod socket;

@@ -204,3 +204,28 @@ fn a_container_starts_within_half_a_mebibyte() {
         assert_eq!(bundle.call(&["run", "box"]).ok(), "it fits\n");
     });
 }
+
+/// The shim shares its pod's limit. Here it is stopped, so that it cannot record the exit first.
+pub async fn lose_a_shim_to_the_oom_killer(node: &Node) {
+    for (is_oom, ending) in [(true, (137, "OOMKilled")), (false, (255, "Unknown"))] {
+        let pod = node.run_pod(host_pod(ending.1)).await;
+        let limited = sleeper("a").with(|it| it.resources().memory_limit_in_bytes = 32 << 20);
+        let id = node.launch(&pod, limited).await;
+        let shim = process::find(node.pid(&id).await).unwrap().parent;
+        if is_oom {
+            process::signal(shim, Signal::STOP);
+            let cgroup = davit_linux::cgroup::name_of(shim).unwrap();
+            shell(&format!("cd /sys/fs/cgroup{}/..; echo 0 >memory.max", cgroup.display()));
+        } else {
+            process::signal(shim, Signal::KILL);
+        }
+        let status = node.exit_of(&id).await;
+        assert_eq!((status.exit_code, &*status.reason), ending);
+    }
+}
+
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn an_oom_kill_that_takes_the_shim_too_is_reported() {
+    story(async |node| lose_a_shim_to_the_oom_killer(node).await);
+}

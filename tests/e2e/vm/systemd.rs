@@ -114,6 +114,12 @@ fn an_oom_kill_is_reported_every_time_although_systemd_removes_the_scope() {
     });
 }
 
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn an_oom_kill_that_takes_the_shim_too_is_reported_although_its_scope_has_gone() {
+    story_on(Host::Systemd, async |node| super::limits::lose_a_shim_to_the_oom_killer(node).await);
+}
+
 /// The shim is stopped, so that systemd is sure to remove each scope before the shim can look.
 #[test]
 #[ignore = "runs in the VM: make test-vm"]

@@ -6,7 +6,9 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use davit_linux::error::describe;
+use davit_linux::oom;
 use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
 
 use super::interfaces::{self, Interface};
 use super::sample::Sample;
@@ -32,6 +34,8 @@ pub struct Sandbox {
     placement: OnceLock<Placement>,
     /// Set once it has started, or has been found again.
     pub(super) shim: OnceLock<Shim>,
+    /// [`Self::ran_out_of_memory`], once that has been asked.
+    oom_verdict: OnceCell<bool>,
 }
 
 /// What a start will do.
@@ -64,6 +68,7 @@ impl Sandbox {
             network: network.map(Into::into),
             placement: placement.map_or_else(OnceLock::new, OnceLock::from),
             shim: OnceLock::new(),
+            oom_verdict: OnceCell::new(),
         }
     }
 
@@ -215,6 +220,18 @@ impl Sandbox {
             None => "the shim ended while no daemon ran".into(),
         };
         Some(with_log(death, self.dir.clone()).await)
+    }
+
+    /// Whether the OOM killer took its shim, which has died. The shim lives within the pod's limit,
+    /// and is next if a victim's memory is not freed at once, or is in a tmpfs. Ask before its
+    /// cgroup is removed. If systemd has done that, the kernel's log is left.
+    pub(super) async fn ran_out_of_memory(&self) -> bool {
+        let (id, cgroup) = (self.id.clone(), self.cgroup_of(&self.id));
+        let look = move || match cgroup.as_deref().and_then(oom::kills_in) {
+            Some(kills) => Ok(kills > 0),
+            None => Ok(oom::logged_victims().iter().any(|victim| victim.contains(&*id))),
+        };
+        *self.oom_verdict.get_or_init(async || task::blocking(look).await.unwrap_or(false)).await
     }
 
     pub async fn dial(&self, port: u16) -> std::io::Result<TcpStream> {

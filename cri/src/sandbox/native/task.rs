@@ -179,8 +179,9 @@ impl Task {
         let (container, pod) = (&*self.id, &*self.sandbox.id);
         let shim_lives = self.shim().is_ok_and(Shim::is_alive);
         let obituary = if shim_lives { None } else { self.sandbox.obituary().await };
+        let out_of_memory = obituary.is_some() && self.sandbox.ran_out_of_memory().await;
         let why = obituary.map_or(why.into(), |obituary| format!("{why}: {obituary}"));
-        tracing::warn!(container, pod, why, "giving up on the container");
+        tracing::warn!(container, pod, why, out_of_memory, "giving up on the container");
         if !shim_lives {
             report(container, "kill the runtime", self.sandbox.end_runtime_calls().await);
         }
@@ -193,7 +194,18 @@ impl Task {
             let bundle = self.bundle.clone();
             task::blocking(move || read_status(&bundle))
         };
-        exit_of(outlast_shortage(container, read).await, run, &why)
+        match exit_of(outlast_shortage(container, read).await, run, &why) {
+            State::Exited(exit @ Exit { run: Some(_), cause: Cause::Lost(_), .. })
+                if out_of_memory =>
+            {
+                State::Exited(Exit {
+                    code: 128 + Signal::KILL.number(),
+                    cause: Cause::OutOfMemory,
+                    ..exit
+                })
+            }
+            state => state,
+        }
     }
 
     /// For a container that no longer runs: the exit that the shim recorded, or else a lost one.
