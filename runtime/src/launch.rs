@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use davit_linux::{executable, socket, spawn};
+use davit_linux::{executable, oom, socket, spawn};
 use rustix::fs::{FileType, Uid};
 use rustix::process::{DumpableBehavior, Pid, Rlimit};
 use rustix::thread::CpuSet;
@@ -144,13 +144,8 @@ impl<'a> Launch<'a> {
             child.channel.answer(answer?)?;
         }
         if !ready {
-            let events = container
-                .cgroup()
-                .ok()
-                .and_then(|cgroup| cgroup.read("memory.events").ok())
-                .unwrap_or_default();
-            let starved =
-                davit_linux::cgroup::field(&events, "oom_kill").is_some_and(|kills| kills > 0);
+            let kills = container.cgroup().ok().and_then(|cgroup| oom::kills_in(cgroup.path()));
+            let starved = kills.is_some_and(|kills| kills > 0);
             ensure!(!starved, "container init was OOM-killed (memory limit too low?)");
             bail!("the process was killed while it was being set up");
         }
