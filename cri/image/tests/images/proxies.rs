@@ -41,7 +41,9 @@ async fn the_proxy_variables_are_obeyed_except_for_loopback() {
     };
     assert_eq!(manifests(&proxy), ["proxied.test"]);
     assert_eq!(manifests(&registry), ["a.exempt.test", "127.0.0.1"]);
-    assert_eq!(proxy.requests("proxied.test:443")[0].method, "CONNECT");
+    // The whole target is compared, since the registry's port may begin with 443.
+    let tunnel = proxy.requests("").into_iter().find(|it| it.target == "proxied.test:443");
+    assert_eq!(tunnel.unwrap().method, "CONNECT");
 }
 
 #[tokio::test]
