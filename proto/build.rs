@@ -6,6 +6,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=admin.proto");
     println!("cargo::rerun-if-changed=containerd.proto");
     println!("cargo::rerun-if-changed=cri.proto");
+    println!("cargo::rerun-if-changed=nri.proto");
     println!("cargo::rerun-if-changed=shim.proto");
     let files = protox::compile(["cri.proto", "admin.proto", "containerd.proto"], ["."])?;
     // Ordered maps encode the same way each time, which keeps records and replies stable.
@@ -33,7 +34,41 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build_server(false)
         .skip_debug([".davit.shim.v1.Exec"])
         .compile_fds(protox::compile(["shim.proto"], ["."])?)?;
+    let files = protox::compile(["nri.proto"], ["."])?;
+    with_oci_json(tonic_prost_build::configure(), &files)
+        .btree_map(".")
+        .build_client(false)
+        .build_server(false)
+        .compile_fds(files)?;
     Ok(())
+}
+
+/// Lets those of NRI's messages that mirror a part of `config.json` be read from it and written to it.
+fn with_oci_json(mut builder: Builder, files: &FileDescriptorSet) -> Builder {
+    const MIRRORS: &str = "Mount Hooks Hook User POSIXRlimit LinuxNamespace LinuxDevice \
+        LinuxDeviceCgroup LinuxNetDevice LinuxResources LinuxMemory LinuxCPU HugepageLimit \
+        LinuxPids LinuxRdt LinuxSeccomp LinuxSyscall LinuxSeccompArg";
+    const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
+    for message in files.file.iter().flat_map(|file| &file.message_type) {
+        let path = format!(".nri.pkg.api.v1alpha1.{}", message.name());
+        if message.name().starts_with("Optional") {
+            builder = builder.message_attribute(path, format!("{SERDE} #[serde(transparent)]"));
+        } else if MIRRORS.split_whitespace().any(|name| name == message.name()) {
+            let rules = format!("{SERDE} #[serde(default, rename_all = \"camelCase\")]");
+            builder = builder.message_attribute(&path, rules);
+            for field in &message.field {
+                let rule = match (field.name(), field.r#type().as_str_name()) {
+                    ("clos_id", _) => "rename = \"closID\"",
+                    ("default_errno", _) => "rename = \"defaultErrnoRet\"",
+                    (_, "TYPE_STRING") => "skip_serializing_if = \"super::is_zero\"",
+                    _ => continue,
+                };
+                let path = format!("{path}.{}", field.name());
+                builder = builder.field_attribute(path, format!("#[serde({rule})]"));
+            }
+        }
+    }
+    builder
 }
 
 /// Lets the two configurations, and all that they hold, be written as Go writes them in verbose

@@ -1,5 +1,5 @@
-//! The protocols that davit speaks: CRI v1 to the kubelet, and its own to each pod's shim and to
-//! the operator's commands.
+//! The protocols that davit speaks: CRI v1 to the kubelet, NRI to plugins, and its own to each
+//! pod's shim and to the operator's commands.
 
 #[cfg(feature = "cri")]
 pub mod admin;
@@ -9,5 +9,7 @@ pub mod bounded;
 pub mod containerd;
 #[cfg(feature = "cri")]
 pub mod cri;
+#[cfg(feature = "cri")]
+pub mod nri;
 #[cfg(feature = "shim")]
 pub mod shim;
