@@ -31,6 +31,8 @@ pub enum Request {
     Ready,
     /// I am waiting: for `start`, or as a confined reaper for the end of my pod. Not answered.
     Parked,
+    /// I was held, and have lived to be let go. Not answered.
+    Released,
     /// The process that I forked for you has this pid. Not answered.
     Forked(i32),
     /// I am giving up, for this reason. Not answered.

@@ -130,6 +130,10 @@ impl<'a> Launch<'a> {
         while let Some((request, fd)) = child.channel.next()? {
             let answer = match (request, fd) {
                 (Request::Parked, _) => return Ok(true),
+                (Request::Released, _) => {
+                    ready = true;
+                    continue;
+                }
                 (Request::Console, Some(master)) => self.hand_over_console(master).map(|()| None),
                 (Request::Listener, Some(listener)) => {
                     self.hand_over_listener(&listener, child, container).map(|()| None)

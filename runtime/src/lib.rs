@@ -12,6 +12,7 @@ mod config;
 mod device_filter;
 mod foreground;
 mod fork;
+mod hold;
 mod hooks;
 mod init;
 mod launch;

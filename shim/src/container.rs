@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use rustix::pty::OpenptFlags;
 use tokio::sync::{oneshot, watch};
 
+use crate::hold::Hold;
 use crate::log::Log;
 use crate::oom::Tally;
 use crate::output::{Output, Sources};
@@ -32,6 +33,8 @@ const CLIENT: Duration = Duration::from_secs(60);
 
 pub struct Container {
     pub request: StartRequest,
+    /// `None` for a start that does not stop before the program.
+    pub hold: Option<Hold>,
     /// `None` while it is starting.
     status: watch::Sender<Option<Status>>,
     running: Mutex<Option<Running>>,
@@ -61,9 +64,9 @@ pub struct Unclaimed {
 }
 
 impl Container {
-    pub fn new(request: StartRequest) -> Self {
+    pub fn new(request: StartRequest, hold: Option<Hold>) -> Self {
         let (status, running, output, killed, warned) = Default::default();
-        Self { request, status, running, output, killed, warned }
+        Self { request, hold, status, running, output, killed, warned }
     }
 
     /// Its status, once that satisfies `wanted`.
@@ -85,7 +88,7 @@ impl Container {
     async fn live(&self, pod: &Pod, report: &mut Report) -> Result<Status> {
         let request = &self.request;
         let path = Some(Path::new(&request.log_path)).filter(|_| !request.log_path.is_empty());
-        let log = self.unless_killed(Log::open(path, request.max_log_line)).await?;
+        let log = self.unless_ended(Log::open(path, request.max_log_line)).await?;
         let streams = Streams {
             stdin: request.stdin,
             stdout: true,
@@ -93,8 +96,11 @@ impl Container {
             terminal: request.terminal,
         };
         let (started_at, oom) = (davit_linux::clock::now(), pod.tally(request)?);
-        let (mut child, Descriptors { stdin, mut stdout, mut stderr, terminal }) =
-            self.unless_killed(pod.runtime.start(request, streams, report)).await?;
+        let hold = self.hold.as_ref();
+        // Boxed, so that the room for it is not kept while the container runs.
+        let start = Box::pin(self.unless_ended(pod.runtime.start(request, streams, hold, report)));
+        let (mut child, Descriptors { stdin, mut stdout, mut stderr, terminal }) = start.await?;
+        let started_at = hold.and_then(Hold::released_at).unwrap_or(started_at);
         oom.kills();
 
         let (_waiting, claimed) = oneshot::channel();
@@ -127,11 +133,13 @@ impl Container {
         Ok(Status { exit: Some(exit), dropped_log_bytes: self.dropped(), ..status })
     }
 
-    /// Does a part of the start, which SIGKILL ends.
-    async fn unless_killed<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    /// Does a part of the start, which SIGKILL or a refusal ends.
+    async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let refused = async { Some(self.hold.as_ref()?.refused().await) };
         tokio::select! {
             biased;
             () = self.is_killed() => Err(anyhow!("the container was stopped while it was starting")),
+            Some(refusal) = refused => Err(anyhow!(refusal)),
             done = work => done,
         }
     }

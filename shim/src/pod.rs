@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use davit_proto::shim::{StartRequest, Status};
 
 use crate::container::Container;
+use crate::hold::Hold;
 use crate::oom::{Slice, Tally};
 use crate::runtime::Runtime;
 use crate::{lock, spare};
@@ -30,12 +31,12 @@ impl Pod {
     }
 
     /// Begins to start the container, unless that was done before.
-    pub fn start(self: &Arc<Self>, request: StartRequest) -> Result<()> {
+    pub fn start(self: &Arc<Self>, request: StartRequest, hold: Option<Hold>) -> Result<()> {
         let bundle = request.bundle.clone();
         if self.find(&bundle).is_some() || recorded(&bundle)?.is_some() {
             return Ok(());
         }
-        let container = Arc::new(Container::new(request));
+        let container = Arc::new(Container::new(request, hold));
         lock(&self.containers).insert(bundle.clone(), container.clone());
         let pod = self.clone();
         tokio::spawn(async move {
@@ -45,6 +46,25 @@ impl Pod {
             }
         });
         Ok(())
+    }
+
+    /// The container's pid once its start is held, or its status if that start is over.
+    pub async fn held(&self, bundle: &str) -> Result<Option<Status>> {
+        let Some(container) = self.find(bundle) else { return recorded(bundle) };
+        let Some(hold) = &container.hold else { return container.status(|_| true).await };
+        tokio::select! {
+            biased;
+            status = container.status(|_| true) => status,
+            pid = hold.waiting() => Ok(Some(Status { pid, ..Status::default() })),
+        }
+    }
+
+    /// Does nothing unless the container's start awaits a verdict.
+    pub fn decide(&self, bundle: &str, verdict: Result<(), String>) {
+        if let Some(hold) = self.find(bundle).as_ref().and_then(|container| container.hold.as_ref())
+        {
+            hold.decide(verdict);
+        }
     }
 
     pub fn tally(&self, request: &StartRequest) -> Result<Tally> {

@@ -5,16 +5,19 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use davit_linux::signal::Signal;
-use davit_proto::shim::{SERVICE, START_IN_SCOPE, SignalRequest, StartRequest, Status, Target};
+use davit_proto::shim::{HOLD, PROCEED, SERVICE, START_IN_SCOPE};
+use davit_proto::shim::{SignalRequest, StartRequest, Status, Target, Verdict};
 use prost::Message;
 use ttrpc::asynchronous::transport::Listener;
 use ttrpc::asynchronous::{MethodHandler, Server, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response, get_status};
 
+use crate::hold::Hold;
 use crate::pod::Pod;
 use crate::spare;
 
-const METHODS: [&str; 6] = ["Start", START_IN_SCOPE, "State", "Wait", "Signal", "ReopenLog"];
+const METHODS: [&str; 8] =
+    ["Start", START_IN_SCOPE, HOLD, PROCEED, "State", "Wait", "Signal", "ReopenLog"];
 
 pub async fn serve(listener: UnixListener, pod: &Arc<Pod>) -> Result<Server> {
     listener.set_nonblocking(true)?;
@@ -61,12 +64,24 @@ async fn call(pod: &Arc<Pod>, method: &str, payload: &[u8]) -> Result<Option<Vec
         "Start" | START_IN_SCOPE => {
             let request = StartRequest::decode(payload)?;
             let bundle = request.bundle.clone();
-            pod.start(request)?;
+            pod.start(request, None)?;
+            encoded(inquire(pod, &bundle, |_| true).await?)
+        }
+        HOLD => {
+            let request = StartRequest::decode(payload)?;
+            let bundle = request.bundle.clone();
+            pod.start(request, Some(Hold::default()))?;
+            // Boxed, or every Wait would carry room for it as long as its container runs.
+            encoded(Box::pin(pod.held(&bundle)).await?)
+        }
+        PROCEED => {
+            let Verdict { bundle, refusal } = Verdict::decode(payload)?;
+            pod.decide(&bundle, if refusal.is_empty() { Ok(()) } else { Err(refusal) });
             encoded(pod.status(&bundle, |_| true).await?)
         }
-        "State" => encoded(pod.status(&Target::decode(payload)?.bundle, |_| true).await?),
+        "State" => encoded(inquire(pod, &Target::decode(payload)?.bundle, |_| true).await?),
         "Wait" => encoded(
-            pod.status(&Target::decode(payload)?.bundle, |status| status.exit.is_some()).await?,
+            inquire(pod, &Target::decode(payload)?.bundle, |status| status.exit.is_some()).await?,
         ),
         "Signal" => {
             let request = SignalRequest::decode(payload)?;
@@ -82,4 +97,16 @@ async fn call(pod: &Arc<Pod>, method: &str, payload: &[u8]) -> Result<Option<Vec
         }
         other => anyhow::bail!("unknown method {other}"),
     })
+}
+
+/// The daemon that holds a start gives its verdict before it asks anything else. So if the verdict
+/// is still missing, the caller is a later daemon and it will never come.
+fn inquire(
+    pod: &Pod,
+    bundle: &str,
+    wanted: fn(&Status) -> bool,
+) -> impl Future<Output = Result<Option<Status>>> {
+    let why = "the daemon stopped while it held the container's start, so the program was not run";
+    pod.decide(bundle, Err(why.into()));
+    pod.status(bundle, wanted)
 }

@@ -20,6 +20,12 @@ pub const VERSION: u32 = 2;
 /// The call that version 2 added. `davit-shim --version` lists it.
 pub const START_IN_SCOPE: &str = "StartInScope";
 
+/// The call that starts a container up to its program. `davit-shim --version` lists it. Not every
+/// shim of version 2 has it.
+pub const HOLD: &str = "Hold";
+/// The call that follows [`HOLD`], with a [`Verdict`].
+pub const PROCEED: &str = "Proceed";
+
 /// The default of [`StartRequest::max_log_line`].
 pub const USUAL_LOG_LINE: u32 = 16 << 10;
 

@@ -14,6 +14,7 @@ pub mod job;
 pub mod mount;
 pub mod oom;
 pub mod process;
+pub mod resctrl;
 pub mod signal;
 pub mod socket;
 pub mod spawn;

@@ -22,7 +22,8 @@ use args::{Args, HelpWanted};
 /// every earlier version. Raise it when an earlier runtime could not take over from this one.
 ///
 /// Version 2 has `--log-pid`, and the hidden command `interface`, which prints this.
-pub const INTERFACE: u32 = 2;
+/// Version 3 has `run --hold`.
+pub const INTERFACE: u32 = 3;
 
 /// The flags before the command.
 pub struct Global {
@@ -169,6 +170,7 @@ fn create_options(args: &mut Args, run: bool) -> Result<create::Options> {
             "--no-pivot" => options.no_pivot = args.switch()?,
             "--no-new-keyring" => options.no_new_keyring = args.switch()?,
             "--detach" | "-d" if run => options.launch.detach = args.switch()?,
+            "--hold" if run => options.hold = Some(args.value()?),
             "--keep" if run => options.keep = args.switch()?,
             // The runtime never becomes a subreaper.
             "--no-subreaper" if run => drop(args.switch()?),

@@ -14,6 +14,7 @@ use crate::channel::Request;
 use crate::cli::Global;
 use crate::config::Config;
 use crate::fork::{self, Child, Joins};
+use crate::hold::Hold;
 use crate::hooks::Stage;
 use crate::init::{Init, labels};
 use crate::launch::{self, Launch};
@@ -35,12 +36,15 @@ pub struct Options {
     pub no_new_keyring: bool,
     /// For `create`: stop short of the program, and wait for `start`.
     pub park: bool,
+    /// For `run`: the descriptor of a [`Hold`].
+    pub hold: Option<i32>,
     /// For `run` in the foreground: do not delete the container when it exits.
     pub keep: bool,
 }
 
 pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
     launch::protect_runtime()?;
+    let hold = options.hold.map(Hold::inherit).transpose()?;
     options.launch.check_descriptors()?;
     log::step("read the bundle");
     let bundle = std::fs::canonicalize(Path::new(".").join(&options.bundle))
@@ -75,7 +79,7 @@ pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
     }
 
     let mut container = Container::create(&global.root, record)?;
-    let result = start(&mut container, &plan, &joins, filter.as_ref(), options);
+    let result = start(&mut container, &plan, &joins, filter.as_ref(), hold, options);
     if (result.is_err() || !(options.launch.detach || options.keep))
         && let Err(error) = container.destroy()
     {
@@ -89,11 +93,13 @@ fn start(
     plan: &Plan,
     joins: &Joins,
     filter: Option<&Filter>,
+    hold: Option<Hold>,
     options: &Options,
 ) -> Result<u8> {
     let cgroup = container.record.cgroup.create(&plan.limits)?;
     let mut launch = Launch::prepare(&options.launch, &plan.process, filter)?;
-    let fifo = options.park.then(|| container.create_start_fifo()).transpose()?;
+    let parks = options.park || hold.is_some();
+    let fifo = parks.then(|| container.create_start_fifo()).transpose()?;
     service::prepare(&container.dir)?;
     let readiness = if options.park { None } else { Readiness::listen(&container.dir)? };
     let init = Init {
@@ -103,6 +109,7 @@ fn start(
         preserve_fds: options.launch.preserve_fds,
         proc: &launch.proc,
         privileged_parent: rustix::process::geteuid().is_root(),
+        held: hold.is_some(),
         user_namespace: (plan.namespaces.new | joins.kinds()).contains(CloneFlags::CLONE_NEWUSER),
     };
     // A cgroup namespace is rooted where it is made, so in a scope the child makes it later.
@@ -118,7 +125,7 @@ fn start(
         cgroup.as_ref().map(AsFd::as_fd),
         |channel| init.first(channel, plan, options.no_pivot, fifo.as_ref()),
     )?;
-    drop(fifo);
+    let held = hold.zip(fifo);
     log::step("build the root");
 
     // This runs while the child builds its root. It cannot get past `Ready` until we serve it.
@@ -154,9 +161,18 @@ fn start(
         other => bail!("unexpected request {other:?}"),
     });
     ensure!(
-        parked.context("unable to start container process")? == options.park,
+        parked.context("unable to start container process")? == parks,
         "the container's process was killed while it was being set up"
     );
+    if let Some((hold, fifo)) = held {
+        log::step("hold the start");
+        hold.wait(child.pid)?;
+        log::step("run the program");
+        rustix::io::write(fifo, b".").context("wake the container's process")?;
+        launch
+            .serve(&child, container, |_, request, _| bail!("unexpected request {request:?}"))
+            .context("unable to start container process")?;
+    }
     if !options.park {
         container.run_hooks(Stage::Poststart, Status::Running)?;
     }

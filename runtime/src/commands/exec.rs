@@ -86,6 +86,7 @@ pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
         preserve_fds: options.launch.preserve_fds,
         proc: &launch.proc,
         privileged_parent: rustix::process::geteuid().is_root(),
+        held: false,
         user_namespace: joins.kinds().contains(CloneFlags::CLONE_NEWUSER),
     };
     let birthplace = cgroup.as_ref().filter(|_| users_scope.is_none()).map(AsFd::as_fd);

@@ -45,6 +45,8 @@ pub struct Init<'a> {
     pub user_namespace: bool,
     /// Whether the runtime can reach sources that the child cannot.
     pub privileged_parent: bool,
+    /// Whether the runtime stays while it waits for its start.
+    pub held: bool,
 }
 
 impl Init<'_> {
@@ -163,6 +165,10 @@ impl Init<'_> {
         if let Some(fifo) = fifo {
             channel.tell(&Request::Parked)?;
             rustix::io::retry_on_intr(|| rustix::io::read(fifo, &mut [0]))?;
+            if self.held {
+                // Otherwise a death during the wait would close the channel just as `execve` does.
+                channel.tell(&Request::Released)?;
+            }
         }
         if let Some(filter) = self.filter.filter(|_| early_filter.is_none()) {
             load_filter(filter, channel)?;

@@ -7,6 +7,7 @@
 //! starting are all killed.
 
 mod files;
+mod held;
 mod own;
 mod streams;
 
@@ -15,7 +16,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use davit_linux::spawn::{Spawn, own_environment};
 use davit_proto::shim::report::Report;
 use davit_proto::shim::session::Descriptors;
@@ -25,6 +26,7 @@ use rustix::io::Errno;
 use self::files::{Files, path_for_others};
 use self::own::Own;
 use self::streams::{Console, last_words, pipes};
+use crate::hold::Hold;
 use crate::reaper::{Child, Reaper, Watch};
 
 pub struct Runtime {
@@ -67,28 +69,59 @@ impl Runtime {
     }
 
     /// Starts the container's first process. By the time this returns the runtime has exited, and
-    /// the process is our child.
+    /// the process is our child. With a hold, its program runs only once that lets it.
     pub async fn start(
         &self,
         container: &StartRequest,
         streams: Streams,
+        hold: Option<&Hold>,
         report: &mut Report,
     ) -> Result<(Child, Descriptors)> {
         let (mut launch, bundle) = (self.prepare(container, report)?, &*container.bundle);
-        if container.runtime.is_empty() {
-            let run = ["--debug", "run", "--bundle", bundle, "--detach"];
-            return self.launch(&mut launch, &run, streams).await;
+        let run = ["--debug", "run", "--bundle", bundle, "--detach"];
+        let create = ["--debug", "create", "--bundle", bundle];
+        match (container.runtime.is_empty(), hold) {
+            (true, None) => self.launch(&mut launch, &run, streams, None).await,
+            (true, Some(hold)) if self.own.holds() => {
+                // It outlives the call, or the runtime could be killed halfway through giving up.
+                let (mut line, theirs) = held::Line::open()?;
+                let run = [&run[..], &[held::FLAG]].concat();
+                tokio::select! {
+                    launched = self.launch(&mut launch, &run, streams, Some(theirs)) => launched,
+                    never = line.relay(hold) => match never {},
+                }
+            }
+            (true, Some(_)) => self.create_and_start(&mut launch, &create, streams, hold).await,
+            (false, _) => {
+                launch.files.log = Path::new(bundle).join("log.json");
+                launch.files.pid = Some(Path::new(bundle).join("init.pid"));
+                self.create_and_start(&mut launch, &create[1..], streams, hold).await
+            }
         }
+    }
 
-        launch.files.log = Path::new(bundle).join("log.json");
-        launch.files.pid = Some(Path::new(bundle).join("init.pid"));
-        let created = self.launch(&mut launch, &["create", "--bundle", bundle], streams).await?;
+    async fn create_and_start(
+        &self,
+        launch: &mut Launch<'_>,
+        create: &[&str],
+        streams: Streams,
+        hold: Option<&Hold>,
+    ) -> Result<(Child, Descriptors)> {
+        let (mut child, descriptors) = self.launch(launch, create, streams, None).await?;
+        if let Some(hold) = hold {
+            let pid = child.handle.pid;
+            tokio::select! {
+                biased;
+                _ = child.exit() => bail!("the process was killed while its start was held"),
+                () = hold.keep(pid) => {}
+            }
+        }
         let (theirs, ours) = pipes(Streams { stderr: true, ..Streams::default() })?;
-        if let Err(error) = self.call(&launch, vec!["start".into()], theirs, &ours).await {
-            created.0.kill().await;
+        if let Err(error) = self.call(launch, vec!["start".into()], theirs.into(), &ours).await {
+            child.kill().await;
             return Err(error);
         }
-        Ok(created)
+        Ok((child, descriptors))
     }
 
     /// As [`Self::start`], for a further process, given as JSON.
@@ -103,7 +136,7 @@ impl Runtime {
         let path = launch.files.write_process(&process)?;
         drop(process);
         let exec = ["exec", "--process", &path.to_string_lossy(), "--detach"];
-        self.launch(&mut launch, &exec, streams).await
+        self.launch(&mut launch, &exec, streams, None).await
     }
 
     fn prepare<'a>(
@@ -121,12 +154,13 @@ impl Runtime {
         Ok(Launch { container, files, report, watch: None })
     }
 
-    /// Runs a command that leaves a process behind.
+    /// Runs a command that leaves a process behind. `extra` is its descriptor 3.
     async fn launch(
         &self,
         launch: &mut Launch<'_>,
         command: &[&str],
         streams: Streams,
+        extra: Option<OwnedFd>,
     ) -> Result<(Child, Descriptors)> {
         let console =
             streams.terminal.then(|| Console::listen(&launch.files.console())).transpose()?;
@@ -141,7 +175,7 @@ impl Runtime {
 
         let (theirs, ours) = pipes(if streams.terminal { Streams::default() } else { streams })?;
         launch.watch = Some(self.reaper.watch());
-        self.call(launch, command, theirs, &ours).await?;
+        self.call(launch, command, theirs.into_iter().chain(extra).collect(), &ours).await?;
         let watch = launch.watch.take().context("the process was claimed twice")?;
         let child = watch.claim(launch.files.read_pid()?)?;
         Ok((child, console.map_or(Ok(ours), |console| console.accept(streams))?))
@@ -152,15 +186,16 @@ impl Runtime {
         &self,
         Launch { container, files, .. }: &Launch<'_>,
         command: Vec<OsString>,
-        streams: [OwnedFd; 3],
+        streams: Vec<OwnedFd>,
         ours: &Descriptors,
     ) -> Result<()> {
         let name = Some(&*container.runtime).filter(|name| !name.is_empty()).unwrap_or(own::NAME);
         let (program, mut args) = self.command_line(container, &files.log);
         args.extend(command.into_iter().chain([container.id.clone().into()]));
         let (watch, env) = (self.reaper.watch(), own_environment());
-        let fds = streams.each_ref().map(AsFd::as_fd);
+        let fds = Vec::from_iter(streams.iter().map(AsFd::as_fd));
         let spawned = Spawn { program: &program, args: &args, env: &env, fds: &fds }.start();
+        drop(fds);
         drop((streams, args, env));
         let code = watch.claim(spawned.with_context(|| format!("run {name}"))?)?.exit().await.code;
         if code == 0 {

@@ -40,6 +40,11 @@ impl Own {
         lock(&self.0).1 > FIRST_INTERFACE
     }
 
+    /// Whether it has `run --hold`.
+    pub fn holds(&self) -> bool {
+        lock(&self.0).1 >= 3
+    }
+
     /// Takes another, unless that might not understand our calls or our containers' state. Returns
     /// why it was declined. After an error it may be offered again.
     pub async fn replace(&self, offered: OwnedFd, reaper: &Reaper) -> Result<Option<String>> {

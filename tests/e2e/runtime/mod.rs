@@ -1,9 +1,11 @@
-//! `davit-runtime` alone, through runc's command line. All but `beyond_runc` also pass on runc.
+//! `davit-runtime` alone, through runc's command line. All but `beyond_runc` and `hold` also pass
+//! on runc.
 
 mod beyond_runc;
 mod command_line;
 mod filesystem;
 mod guarantees;
+mod hold;
 mod lifecycle;
 mod mounts;
 mod namespaces;
