@@ -21,6 +21,7 @@ mod netlink;
 mod placement;
 mod plan;
 mod procfs;
+mod rdt;
 mod rootless;
 mod scope;
 mod seccomp;

@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use crate::hooks::Stage;
 use crate::placement::Placement;
 use crate::plan::Inherited;
+use crate::rdt::Groups;
 
 /// The version of the OCI runtime specification that is implemented.
 pub const OCI_VERSION: &str = "1.3.0";
@@ -91,6 +92,9 @@ pub struct Record {
     pub hooks: Hooks,
     pub inherited: Inherited,
     pub new_keyring: bool,
+    /// Earlier releases lack it, and pass over it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rdt: Option<Groups>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -242,6 +246,7 @@ impl Container {
             );
         }
         self.record.cgroup.destroy()?;
+        self.record.rdt.iter().try_for_each(Groups::destroy)?;
         found(std::fs::remove_dir_all(&self.dir))
             .with_context(|| format!("remove {}", self.dir.display()))?;
         self.run_hooks(Stage::Poststop, Status::Stopped)

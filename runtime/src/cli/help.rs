@@ -57,7 +57,8 @@ const UPDATE: &str = "
    --memory, --memory-swap, --memory-reservation SIZE     such as 64M, or -1 for no limit
    --cpu-quota, --cpu-period, --cpu-burst MICROSECONDS
    --cpu-share, --cpu-idle, --blkio-weight, --pids-limit NUMBER
-   --cpuset-cpus, --cpuset-mems LIST";
+   --cpuset-cpus, --cpuset-mems LIST
+   --l3-cache-schema, --mem-bw-schema LINE                for its Intel RDT group";
 
 #[rustfmt::skip]
 const PAGES: &[Page] = &[

@@ -121,7 +121,8 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
         "ps" => listing_format(args)
             .and_then(|format| inspect::ps(&container(args, usize::MAX)?, format, &args.rest())),
         "update" => {
-            resources(args).and_then(|resources| update::update(&container(args, 0)?, resources))
+            let (resources, schemata) = update_options(args)?;
+            update::update(&container(args, 0)?, resources, &schemata)
         }
         "events" => events_interval(args)
             .and_then(|interval| events::events(&container(args, 0)?, interval)),
@@ -245,17 +246,19 @@ fn spec_options(args: &mut Args) -> Result<(PathBuf, bool)> {
     Ok((bundle, rootless))
 }
 
-fn resources(args: &mut Args) -> Result<serde_json::Value> {
+/// The resources, and the lines for the container's resctrl group.
+fn update_options(args: &mut Args) -> Result<(serde_json::Value, Vec<String>)> {
+    let mut schemata = Vec::new();
     let (mut from_flags, mut from_file) = (serde_json::json!({}), None);
     args.flags(|flag, args| {
         if matches!(flag, "--resources" | "-r") {
             from_file = Some(update::read(&args.path()?)?);
             return Ok(true);
         }
-        ensure!(
-            !matches!(flag, "--l3-cache-schema" | "--mem-bw-schema"),
-            "{flag}: Intel RDT is not supported"
-        );
+        if matches!(flag, "--l3-cache-schema" | "--mem-bw-schema") {
+            schemata.extend(args.value::<String>()?.lines().map(String::from));
+            return Ok(true);
+        }
         let Some((_, group, field, unit)) =
             update::FLAGS.iter().find(|(name, ..)| flag.strip_prefix("--") == Some(name))
         else {
@@ -266,7 +269,7 @@ fn resources(args: &mut Args) -> Result<serde_json::Value> {
             unit.parse(&text).with_context(|| format!("invalid value {text:?} for {flag}"))?;
         Ok(true)
     })?;
-    Ok(from_file.unwrap_or(from_flags))
+    Ok((from_file.unwrap_or(from_flags), schemata))
 }
 
 fn pod_options(args: &mut Args) -> Result<pod::Options> {

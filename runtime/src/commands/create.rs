@@ -23,6 +23,7 @@ use crate::placement::Placement;
 use crate::plan::Plan;
 use crate::plan::mounts::{Mount, Source};
 use crate::procfs::Proc;
+use crate::rdt::Groups;
 use crate::seccomp::Filter;
 use crate::service::{self, Readiness};
 use crate::state::{Container, Id, Record, Status};
@@ -53,6 +54,8 @@ pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
     service::add_to(&mut plan, &global.root.join(&*id))?;
     let joins = Joins::open(&plan.namespaces.joined)?;
     check_against_host(&plan, &joins)?;
+    let rdt = plan.rdt.as_ref().map(|rdt| Groups::choose(rdt, &id));
+    let rdt = rdt.transpose().context("linux.intelRdt")?;
     file::create_private_dir(&global.root)
         .with_context(|| format!("create {}", global.root.display()))?;
     let filter = plan
@@ -73,6 +76,7 @@ pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
         hooks: plan.hooks.clone(),
         inherited: plan.inherited.clone(),
         new_keyring: !options.no_new_keyring,
+        rdt,
     };
     if !global.root.join(&*record.id).exists() {
         record.cgroup.check_vacant()?;
@@ -97,6 +101,9 @@ fn start(
     options: &Options,
 ) -> Result<u8> {
     let cgroup = container.record.cgroup.create(&plan.limits)?;
+    if let Some((groups, rdt)) = container.record.rdt.as_ref().zip(plan.rdt.as_ref()) {
+        groups.create(rdt).context("linux.intelRdt")?;
+    }
     let mut launch = Launch::prepare(&options.launch, &plan.process, filter)?;
     let parks = options.park || hold.is_some();
     let fifo = parks.then(|| container.create_start_fifo()).transpose()?;
@@ -130,6 +137,7 @@ fn start(
 
     // This runs while the child builds its root. It cannot get past `Ready` until we serve it.
     container.record.cgroup.confine(child.pid, plan)?;
+    container.record.rdt.iter().try_for_each(|groups| groups.join(child.pid))?;
     launch::allow_all_cpus(child.pid);
     filter.map(|filter| filter.save(&container.dir)).transpose()?;
     container.record.init = Some((child.pid, Process::open(child.pid)?.start_time()?));

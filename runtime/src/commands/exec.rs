@@ -95,6 +95,7 @@ pub fn exec(global: &Global, id: &Id, options: &Options) -> Result<u8> {
     if let (Some(scope), Some(cgroup), Some(top)) = (users_scope, &cgroup, &placement.dir) {
         scope.attach(child.pid, cgroup.path().strip_prefix(top)?)?;
     }
+    container.record.rdt.iter().try_for_each(|groups| groups.join(child.pid))?;
     if process.initial_cpus.is_empty() {
         launch::allow_all_cpus(child.pid);
     }

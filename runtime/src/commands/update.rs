@@ -66,7 +66,7 @@ pub fn read(path: &Path) -> Result<Value> {
     config::load(if path == Path::new("-") { Path::new("/dev/stdin") } else { path }, Ok)
 }
 
-pub fn update(container: &Container, resources: Value) -> Result<()> {
+pub fn update(container: &Container, resources: Value, schemata: &[String]) -> Result<()> {
     ensure!(container.status()? != Status::Stopped, "container not running");
     let cgroup = container.cgroup()?;
     let mut resources = config::resources(resources)?;
@@ -95,7 +95,12 @@ pub fn update(container: &Container, resources: Value) -> Result<()> {
             }
         }
     }
-    container.record.cgroup.update(&limits::settings(&resources)?)
+    let settings = limits::settings(&resources)?;
+    if !schemata.is_empty() {
+        let groups = container.record.rdt.as_ref();
+        groups.context("the container was created without linux.intelRdt")?.update(schemata)?;
+    }
+    container.record.cgroup.update(&settings)
 }
 
 #[cfg(test)]

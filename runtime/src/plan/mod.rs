@@ -8,6 +8,7 @@ pub mod limits;
 pub mod mounts;
 pub mod namespaces;
 pub mod process;
+pub mod rdt;
 pub mod sysctl;
 
 use std::collections::BTreeMap;
@@ -38,6 +39,7 @@ pub struct Plan {
     /// Whether it is meant to manage cgroups: it has a namespace for them, and a writable mount.
     pub manages_cgroups: bool,
     pub device_rules: Vec<devices::Rule>,
+    pub rdt: Option<rdt::Rdt>,
     pub process: process::Process,
     pub inherited: Inherited,
     pub seccomp: Option<serde_json::Value>,
@@ -77,7 +79,6 @@ impl Plan {
     /// Plans the bundle at the absolute path `bundle`.
     pub fn new(mut config: Config, bundle: &Path) -> Result<Self> {
         let linux = &config.linux.take().context("the configuration has no \"linux\" section")?;
-        ensure!(linux.intel_rdt().is_none(), "linux.intelRdt is not supported");
         let namespaces = namespaces::Namespaces::new(linux)?;
         for (field, value) in [("hostname", &config.hostname), ("domainname", &config.domainname)] {
             ensure!(
@@ -103,6 +104,7 @@ impl Plan {
             manages_cgroups: namespaces.new.contains(CloneFlags::CLONE_NEWCGROUP)
                 && root.mounts.iter().any(mounts::Mount::is_writable_cgroup_tree),
             device_rules: devices::rules(resources)?,
+            rdt: linux.intel_rdt().as_ref().map(rdt::Rdt::new).transpose()?,
             inherited: Inherited {
                 personality: linux.personality().as_ref().map(personality).transpose()?,
                 memory_policy: linux.memory_policy().as_ref().map(memory_policy).transpose()?,
@@ -261,7 +263,6 @@ pub(crate) mod tests {
     #[test]
     fn what_would_change_the_host_or_go_unenforced_is_refused() {
         assert!(refusal(|c| c["hostname"] = json!("x")).contains("UTS namespace"));
-        assert!(refusal(|c| c["linux"]["intelRdt"] = json!({})).contains("intelRdt"));
         assert!(
             refusal(|c| c["linux"]["netDevices"] = json!({"eth0": {}})).contains("NET namespace")
         );

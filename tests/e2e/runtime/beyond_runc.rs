@@ -40,7 +40,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     bundle_story(async |bundle| {
         let good = bundle.config.clone();
         for (key, value, words) in [
-            ("intelRdt", json!({"closID": "a"}), "linux.intelRdt is not supported"),
+            ("intelRdt", json!({"closID": "../a"}), "invalid linux.intelRdt.closID"),
             ("resources", json!({"network": {"classID": 1}}), "linux.resources.network"),
             ("resources", json!({"cpu": {"realtimeRuntime": 1}}), "cpu.realtimeRuntime"),
             (

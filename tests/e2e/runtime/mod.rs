@@ -1,5 +1,5 @@
-//! `davit-runtime` alone, through runc's command line. All but `beyond_runc` and `hold` also pass
-//! on runc.
+//! `davit-runtime` alone, through runc's command line. All but `beyond_runc`, `hold` and `rdt`
+//! also pass on runc.
 
 mod beyond_runc;
 mod command_line;
@@ -10,6 +10,7 @@ mod lifecycle;
 mod mounts;
 mod namespaces;
 mod process;
+mod rdt;
 pub mod rootless;
 mod seccomp;
 mod service;
