@@ -18,12 +18,16 @@ pub const BUCKETS: [f64; 12] =
 /// A client can make up the names of calls. Beyond this many, they count as `unknown`.
 const MAX_CALL_NAMES: usize = 100;
 
+/// So can a plugin its own name. Beyond this many, they count as `unknown`.
+const MAX_PLUGIN_NAMES: usize = 64;
+
 pub static COUNTS: Mutex<Counts> = Mutex::new(Counts {
     calls: BTreeMap::new(),
     calls_in_flight: 0,
     pulls: Outcomes::NONE,
     pull_times: Histogram::EMPTY,
     pulled_bytes: 0,
+    plugins: BTreeMap::new(),
     reloads: Outcomes::NONE,
     dropped_by_removed: 0,
     dropped_log_lines: 0,
@@ -37,6 +41,7 @@ pub struct Counts {
     pub pulls: Outcomes,
     pub pull_times: Histogram,
     pub pulled_bytes: u64,
+    pub plugins: BTreeMap<String, PluginCalls>,
     pub reloads: Outcomes,
     /// What containers that have been removed could not write to their logs, in bytes.
     pub dropped_by_removed: u64,
@@ -50,6 +55,13 @@ pub struct Calls {
     /// By gRPC's number for the code.
     pub codes: [u64; 17],
     pub times: Histogram,
+}
+
+/// An NRI plugin's, over all its connections.
+pub struct PluginCalls {
+    pub calls: BTreeMap<&'static str, Outcomes>,
+    pub times: Histogram,
+    pub dropped: u64,
 }
 
 pub struct Outcomes {
@@ -112,6 +124,25 @@ pub fn count_pull(succeeded: bool, time: Duration) {
 pub fn count_pulled_layer(bytes: u64) {
     let mut counts = lock(&COUNTS);
     counts.pulled_bytes = counts.pulled_bytes.saturating_add(bytes);
+}
+
+pub fn count_plugin_call(plugin: &str, call: &'static str, succeeded: bool, time: Duration) {
+    of_plugin(plugin, |own| {
+        own.calls.entry(call).or_insert(Outcomes::NONE).add(succeeded);
+        own.times.add(time);
+    });
+}
+
+pub fn count_dropped_plugin(plugin: &str) {
+    of_plugin(plugin, |own| own.dropped += 1);
+}
+
+fn of_plugin(name: &str, change: impl FnOnce(&mut PluginCalls)) {
+    let all = &mut lock(&COUNTS).plugins;
+    let name =
+        if all.len() < MAX_PLUGIN_NAMES || all.contains_key(name) { name } else { "unknown" };
+    let none = PluginCalls { calls: BTreeMap::new(), times: Histogram::EMPTY, dropped: 0 };
+    change(all.entry(name.into()).or_insert(none));
 }
 
 pub fn count_reload(succeeded: bool) {

@@ -12,6 +12,7 @@ mod api;
 
 mod node;
 
+mod nri;
 mod sandbox;
 
 mod cdi;

@@ -75,10 +75,12 @@ fn only_the_sandbox_knows_the_shim_and_cgroups_and_the_node_only_wires() {
         let found = all.filter(|(_, text)| words.iter().any(|word| text.contains(word)));
         found.map(|(path, _)| path.strip_prefix(SOURCE).unwrap().to_owned()).collect::<Vec<_>>()
     };
-    let mut outside = having(&["davit_proto::shim", "ttrpc::", "cgroup::", "figures::"]);
+    let mut outside = having(&["davit_proto::shim", "cgroup::", "figures::"]);
     // The host asks which controllers there are.
     outside.retain(|path| !path.starts_with("sandbox"));
     assert_eq!(outside, [Path::new("host/mod.rs")]);
+    let speakers = having(&["ttrpc::"]);
+    assert!(speakers.iter().all(|path| path.starts_with("sandbox") || path.starts_with("nri")));
     let methods = having(&["impl Node "]);
     assert!((1..=3).contains(&methods.len()), "{methods:?}");
 }

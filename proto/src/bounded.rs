@@ -3,6 +3,7 @@
 //! A limit on a message's size is not enough: two bytes can stand for an empty item of a list, which
 //! takes a hundred times that once it is decoded.
 
+use std::io::ErrorKind;
 use std::marker::PhantomData;
 
 use bytes::Buf;
@@ -22,6 +23,17 @@ pub fn weight<M: Message + Default>(message: &M) -> usize {
     let mut counted = Counted { bytes: &bytes[..], parts: 0 };
     let _ = M::decode(&mut counted);
     bytes.len() + counted.parts * PER_PART
+}
+
+/// Decodes a message, unless it has more than [`MAX_PARTS`].
+pub fn decode<M: Message + Default>(bytes: impl Buf) -> std::io::Result<M> {
+    let mut counted = Counted { bytes, parts: 0 };
+    let message = M::decode(&mut counted);
+    if counted.parts > MAX_PARTS {
+        let why = format!("the message is over the limit of {MAX_PARTS} keys, lengths and values");
+        return Err(std::io::Error::new(ErrorKind::FileTooLarge, why));
+    }
+    Ok(message?)
 }
 
 /// Writes `T` and reads `U`.
@@ -68,14 +80,10 @@ impl<T, U: Message + Default> codec::Decoder for Codec<T, U> {
     type Error = Status;
 
     fn decode(&mut self, bytes: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
-        let mut counted = Counted { bytes, parts: 0 };
-        let request = U::decode(&mut counted);
-        if counted.parts > MAX_PARTS {
-            let message =
-                format!("the request is over the limit of {MAX_PARTS} keys, lengths and values");
-            return Err(Status::resource_exhausted(message));
-        }
-        request.map(Some).map_err(|error| Status::internal(error.to_string()))
+        decode(bytes).map(Some).map_err(|error| match error.kind() {
+            ErrorKind::FileTooLarge => Status::resource_exhausted(error.to_string()),
+            _ => Status::internal(error.to_string()),
+        })
     }
 }
 

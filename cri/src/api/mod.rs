@@ -12,7 +12,6 @@ mod socket;
 
 use std::convert::Infallible;
 use std::pin::Pin;
-use std::time::Duration;
 
 use anyhow::Context;
 use davit_proto::admin::admin_server::AdminServer;
@@ -31,10 +30,10 @@ use tonic::{Response, Status};
 use self::admin::Operator;
 use self::call::Call;
 use self::cri::Cri;
-use self::socket::{SocketFile, listen};
+use self::socket::{SocketFile, accept, listen};
 use crate::fault::{Fault, report};
 use crate::memory::{CLIENTS, Need};
-use crate::node::Node;
+use crate::node::{self, Node};
 
 /// Calls in flight on one connection. The kubelet makes all of its calls over one or two.
 const MAX_CALLS: u32 = 4096;
@@ -59,11 +58,27 @@ pub fn serve(node: &'static Node) -> anyhow::Result<Vec<SocketFile>> {
         let listening = listen(&path).map(|socket| sockets.push(socket));
         report(&path.to_string_lossy(), "listen at containerd_socket", listening);
     }
-    let (listeners, files): (Vec<_>, _) = sockets.into_iter().unzip();
+    let (listeners, files): (Vec<_>, Vec<_>) = sockets.into_iter().unzip();
     for listener in listeners {
-        tokio::spawn(accept(listener, route.clone()));
+        tokio::spawn(serve_clients(listener, route.clone()));
     }
-    Ok(files)
+    Ok(files.into_iter().chain(serve_plugins(node)).collect())
+}
+
+/// Plugins mount the socket's directory, which therefore stays when the socket is replaced.
+fn serve_plugins(node: &'static Node) -> Option<SocketFile> {
+    let path = node.config().nri_socket()?;
+    let dir = path.parent().map_or(Ok(()), davit_linux::file::create_private_dir);
+    let listening =
+        dir.map_err(Into::into).and_then(|()| listen(&path)).context("listen at nri_socket");
+    let note = |error: &_| node.plugins.note_problem(&path.to_string_lossy(), error, true);
+    let (listener, file) = listening.inspect_err(note).ok()?;
+    tokio::spawn(async move {
+        loop {
+            tokio::spawn(node::serve_plugin(node, accept(&listener).await));
+        }
+    });
+    Some(file)
 }
 
 fn router(node: &'static Node) -> impl Fn(hyper::Request<Body>) -> Answer + Clone + Send + 'static {
@@ -85,20 +100,12 @@ fn router(node: &'static Node) -> impl Fn(hyper::Request<Body>) -> Answer + Clon
 
 type Answer = tonic::codegen::BoxFuture<hyper::Response<Body>, Infallible>;
 
-async fn accept(
+async fn serve_clients(
     listener: UnixListener,
     route: impl Fn(hyper::Request<Body>) -> Answer + Clone + Send + 'static,
 ) {
     loop {
-        let stream = match listener.accept().await {
-            Ok((stream, _)) => stream,
-            Err(error) => {
-                // Out of descriptors or memory, and no event says when there will be more.
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            }
-        };
+        let stream = accept(&listener).await;
         let share = match CLIENTS.take(Need::List, CONNECTION) {
             Ok(share) => share,
             Err(error) => {

@@ -4,12 +4,13 @@ use std::io::ErrorKind::{ConnectionRefused, NotFound};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use davit_linux::error::found;
 use davit_linux::socket;
 use rustix::fs::{Mode, OFlags};
-use tokio::net::UnixListener;
+use tokio::net::{UnixListener, UnixStream};
 
 use crate::fault::report;
 use crate::layout::remove_file;
@@ -45,6 +46,17 @@ pub fn listen(path: &Path) -> Result<(UnixListener, SocketFile)> {
     listener.set_nonblocking(true)?;
     let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     Ok((UnixListener::from_std(listener)?, SocketFile { path: path.into(), file }))
+}
+
+pub async fn accept(listener: &UnixListener) -> UnixStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => return stream,
+            Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+        }
+        // Out of descriptors or memory, and no event says when there will be more.
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
 }
 
 /// A killed daemon's socket stays open for an instant in any child that it was just starting.

@@ -1,14 +1,13 @@
 //! What a CDI file wants done to a container, and how that becomes edits of its spec.
 
+use std::collections::HashSet;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
-use crate::fault::require;
-use crate::host::devices;
+use crate::host::{self, devices};
 use crate::request::clean;
 use crate::spec;
 use crate::text::text;
@@ -21,8 +20,15 @@ pub struct Edits {
     mounts: Vec<Mount>,
     additional_gids: Vec<u32>,
     hooks: Vec<Hook>,
-    intel_rdt: Option<IgnoredAny>,
-    net_devices: Vec<IgnoredAny>,
+    intel_rdt: Option<spec::IntelRdt>,
+    net_devices: Vec<NetDevice>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct NetDevice {
+    host_interface_name: String,
+    name: String,
 }
 
 #[derive(Deserialize)]
@@ -67,12 +73,8 @@ impl Edits {
             && self.mounts.is_empty()
             && self.additional_gids.is_empty()
             && self.hooks.is_empty()
-            && self.unsupported().is_none()
-    }
-
-    fn unsupported(&self) -> Option<&str> {
-        let net_devices = (!self.net_devices.is_empty()).then_some("netDevices");
-        self.intel_rdt.map(|_| "intelRdt").or(net_devices)
+            && self.intel_rdt.is_none()
+            && self.net_devices.is_empty()
     }
 
     pub fn check(&self) -> Result<()> {
@@ -92,16 +94,31 @@ impl Edits {
             let is_whole = !container_path.is_empty() && !host_path.is_empty();
             ensure!(is_whole, "a mount lacks its hostPath or its containerPath");
         }
+        let (mut outer, mut inner) = (HashSet::new(), HashSet::new());
+        for NetDevice { host_interface_name: host, name } in &self.net_devices {
+            ensure!(
+                !host.is_empty() && !name.is_empty(),
+                "a netDevice lacks its hostInterfaceName or its name"
+            );
+            ensure!(
+                outer.insert(host) && inner.insert(name),
+                "the netDevice {host:?} repeats another's name"
+            );
+        }
+        if let Some(id) = self.intel_rdt.as_ref().map(|rdt| &*rdt.clos_id) {
+            let is_name = !matches!(id, "." | "..") && !id.contains(['/', '\n']);
+            ensure!(is_name || id == "/", "the closID {id:?} is not the name of a directory");
+        }
         Ok(())
     }
 
     pub fn add_to(&self, all: &mut spec::Edits, user: (u32, u32)) -> Result<()> {
-        let unsupported = self.unsupported().unwrap_or_default();
-        require!(
-            unsupported.is_empty(),
-            Unimplemented,
-            "a CDI device needs edits that davit cannot make: {unsupported}"
-        );
+        if self.intel_rdt.is_some() {
+            host::require_rdt().context("a CDI device")?;
+            all.rdt.clone_from(&self.intel_rdt);
+        }
+        let names = |one: &NetDevice| (one.host_interface_name.clone(), one.name.clone());
+        all.net_devices.extend(self.net_devices.iter().map(names));
         all.env.extend(self.env.clone());
         all.groups.extend(self.additional_gids.iter().filter(|gid| **gid != 0));
         for node in &self.device_nodes {

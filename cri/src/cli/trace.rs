@@ -33,6 +33,8 @@ fn draw(trace: &TraceResponse, columns: usize) -> Vec<String> {
         vec![format!("{title}, from {}Z", &clock::rfc3339(first.began)[..23]), String::new()];
     lines.extend(waterfall(trace, first.began, columns));
     lines.push(String::new());
+    let changes = trace.steps.iter().filter(|step| !step.changed.is_empty());
+    lines.extend(changes.map(|step| format!("Changed: {}: {}", name(step), step.changed)));
     lines.extend(verdict(trace));
     if trace.dropped_steps > 0 {
         lines.push(format!("{} steps from the middle were not kept.", trace.dropped_steps));
@@ -146,6 +148,7 @@ fn to_json(trace: &TraceResponse) -> Value {
             "took_ns": length(step, trace),
             "finished": step.ended.is_some(),
             "error": text(&step.error),
+            "changed": text(&step.changed),
         })
     });
     json!({

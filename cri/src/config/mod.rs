@@ -2,13 +2,14 @@
 
 pub mod flags;
 mod handler;
+mod nri;
 pub mod rlimits;
 mod sources;
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::handler::{HandlerSettings, OWN_HANDLER, locate_handler};
+pub use self::nri::{NriValidator, names_plugin};
 use self::rlimits::RlimitSettings;
 pub use self::sources::Sources;
 
@@ -41,6 +43,11 @@ pub struct Config {
     pub auth_file: Option<PathBuf>,
     pub max_downloads: Option<NonZeroUsize>,
     pub cdi_dirs: Vec<PathBuf>,
+    nri_socket: Option<PathBuf>,
+    nri_plugin_dir: Option<PathBuf>,
+    pub nri_plugin_config_dir: PathBuf,
+    pub nri_registration_timeout_ms: NonZeroU32,
+    pub nri_request_timeout_ms: NonZeroU32,
     pub cgroup_driver: CgroupDriver,
     pub stream_address: SocketAddr,
     pub metrics_address: Option<SocketAddr>,
@@ -57,6 +64,7 @@ pub struct Config {
     pub default_handler: String,
     pub handlers: BTreeMap<String, HandlerSettings>,
     pub rlimits: BTreeMap<String, RlimitSettings>,
+    pub nri_validator: NriValidator,
     /// Where these were read from.
     #[serde(skip)]
     pub sources: Sources,
@@ -106,6 +114,11 @@ impl Default for Config {
             auth_file: None,
             max_downloads: None,
             cdi_dirs: paths(&["/etc/cdi", "/var/run/cdi"]),
+            nri_socket: None,
+            nri_plugin_dir: None,
+            nri_plugin_config_dir: "/etc/nri/conf.d".into(),
+            nri_registration_timeout_ms: const { NonZeroU32::new(5000).unwrap() },
+            nri_request_timeout_ms: const { NonZeroU32::new(2000).unwrap() },
             cgroup_driver: if davit_linux::systemd::is_running() {
                 CgroupDriver::Systemd
             } else {
@@ -127,6 +140,7 @@ impl Default for Config {
             default_handler: OWN_HANDLER.into(),
             handlers: BTreeMap::new(),
             rlimits: BTreeMap::new(),
+            nri_validator: NriValidator::default(),
             sources: Sources::default(),
             origins: BTreeMap::new(),
         }
@@ -141,6 +155,9 @@ impl Config {
             containerd_socket: self.containerd_socket.clone(),
             root: self.root.clone(),
             state: self.state.clone(),
+            nri_socket: self.nri_socket.clone(),
+            nri_plugin_dir: self.nri_plugin_dir.clone(),
+            nri_plugin_config_dir: self.nri_plugin_config_dir.clone(),
             cgroup_driver: self.cgroup_driver,
             stream_address: self.stream_address,
             open_files_limit: self.open_files_limit,
@@ -225,8 +242,12 @@ impl Config {
     /// Only the node's own daemon does, and not beside an installed containerd: Docker takes a
     /// socket at that path for a running one, and would then never start its own.
     fn stands_in_for_containerd(&self) -> bool {
+        self.has_usual_directories() && installed_containerd().is_none()
+    }
+
+    fn has_usual_directories(&self) -> bool {
         let usual = Self::default();
-        (&self.root, &self.state) == (&usual.root, &usual.state) && installed_containerd().is_none()
+        (&self.root, &self.state) == (&usual.root, &usual.state)
     }
 
     fn values(&self) -> serde_json::Map<String, Value> {
@@ -244,6 +265,15 @@ impl Config {
         };
         self.listen = socket_path(&self.listen);
         self.containerd_socket = self.containerd_socket.as_deref().map(socket_path);
+        self.nri_socket = self.nri_socket.as_deref().map(socket_path);
+        for (key, path) in
+            [("nri_socket", &mut self.nri_socket), ("nri_plugin_dir", &mut self.nri_plugin_dir)]
+        {
+            blame(
+                key,
+                path.iter_mut().filter(|path| !nri::is_none(path)).try_for_each(make_absolute),
+            )?;
+        }
         for (key, paths) in [
             ("listen", std::slice::from_mut(&mut self.listen)),
             ("containerd_socket", self.containerd_socket.as_mut_slice()),
@@ -254,6 +284,7 @@ impl Config {
             ("registry_config_dirs", &mut self.registry_config_dirs),
             ("auth_file", self.auth_file.as_mut_slice()),
             ("cdi_dirs", &mut self.cdi_dirs),
+            ("nri_plugin_config_dir", std::slice::from_mut(&mut self.nri_plugin_config_dir)),
         ] {
             blame(key, paths.iter_mut().try_for_each(make_absolute))?;
         }

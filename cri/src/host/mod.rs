@@ -14,7 +14,7 @@ use davit_linux::cgroup::Tree;
 
 use self::rlimits::Rlimit;
 use crate::config::{CgroupDriver, Config};
-use crate::fault::require;
+use crate::fault::{Code, WithCode, require};
 
 /// For the daemon and the shims. Losing them to the OOM killer would cost more than any pod.
 const OWN_OOM_SCORE: i64 = -999;
@@ -115,6 +115,12 @@ fn cgroup_options() -> Result<Vec<String>> {
 pub fn missing_controllers(present: &[String]) -> Vec<&'static str> {
     let needed = ["cpu", "cpuset", "memory", "pids"].into_iter();
     needed.filter(|name| !present.iter().any(|controller| controller == name)).collect()
+}
+
+/// Blocks.
+pub fn require_rdt() -> Result<()> {
+    let root = davit_linux::resctrl::root().context("cannot apply intelRdt");
+    root.map(drop).code(Code::FailedPrecondition)
 }
 
 pub fn has_apparmor() -> bool {

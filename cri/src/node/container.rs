@@ -10,8 +10,9 @@ use davit_linux::file;
 use davit_proto::bounded::weight;
 use davit_proto::cri::{ContainerConfig, KeyValue};
 use prost::Message;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
+use super::announce::Progress;
 use super::records::ContainerRecord;
 use super::transition::transition;
 use super::{Change, Node, Pod, State};
@@ -36,6 +37,10 @@ pub struct Container {
     pub(super) lifecycle: tokio::sync::Mutex<Remains>,
     /// The stop signal goes once, however often the kubelet repeats StopContainer.
     pub(super) stop_signal_sent: AtomicBool,
+    /// Set before a start asks for `lifecycle`.
+    pub(super) start_asked: AtomicBool,
+    pub(super) queued_updates: Arc<Semaphore>,
+    pub(super) told: Progress,
     /// The state is added to it when it is saved.
     record: Mutex<ContainerRecord>,
     state: watch::Sender<State>,
@@ -68,6 +73,9 @@ impl Container {
             record_path: node.layout.container_record(&id),
             lifecycle: tokio::sync::Mutex::new(Remains::All),
             stop_signal_sent: AtomicBool::new(false),
+            start_asked: AtomicBool::new(false),
+            queued_updates: Semaphore::new(super::update::MAX_QUEUED).into(),
+            told: Progress::default(),
             record: Mutex::new(record),
             state: watch::Sender::new(state),
             memory: Mutex::new(memory),

@@ -7,13 +7,17 @@ use davit_image::{Image, Reference};
 use davit_linux::signal::Signal;
 use davit_proto::bounded::weight;
 use davit_proto::cri;
+use davit_proto::nri::{Event, Subject};
 use futures_util::FutureExt;
 
+use super::announce::Told;
+use super::plugins::{self, Vetted};
 use super::records::ContainerRecord;
 use super::{Change, Container, Node, Pod};
 use crate::fault::require;
 use crate::id::ContainerId;
 use crate::memory::{CLIENTS, Need, RECORDS};
+use crate::nri::{Draft, Surroundings, Turn};
 use crate::request::{ContainerRequest, PidChoice, container_name, host_signal};
 use crate::spec::{Edits, Facts, Spec};
 use crate::storage::{Owner, Prepared};
@@ -54,12 +58,11 @@ async fn create(
         container.discard("remove a half-made container").await;
         return Err(error);
     }
-    node.list_container(&container);
-    pod.emit(Change::Created, Some(&container));
     Ok(container.id.clone())
 }
 
-/// The record comes last. Recovery removes whatever has none.
+/// The record comes last. Recovery removes whatever has none. The plugins' turn lasts until the
+/// container is listed, so that they can update it as soon as they have heard of it.
 async fn assemble(
     node: &'static Node,
     container: &Arc<Container>,
@@ -72,18 +75,52 @@ async fn assemble(
         let root = prepare_root(node, container, &request)?;
         let build = || build_spec(node, container, &request, &root, apparmor);
         let spec = container.trace.step_here("build the spec", build)?;
-        container.keep_environment(request.config.envs).map(|()| (spec, root.image))
+        note_image(container, &root.image);
+        container.keep_environment(request.config.envs).map(|()| spec)
     });
-    let (spec, image) = built.await?;
+    let spec = built.await?;
     let user = (spec.process().user.uid, spec.process().user.gid);
     let spec = spec.apply(device_edits(node, container, devices, user).await?)?;
+
+    let turn = node.plugins.turn().await;
+    let (spec, updates) = consult(node, container, spec, &turn).await?;
+    container.pod.sandbox.admit_spec(&spec).await?;
     let stored = container.blocking(move |container| {
         container.trace.step_here("write the bundle", || container.task.write_spec(&spec))?;
-        complete_record(container, &spec, &image);
+        note_user(container, &spec);
         container.make_room(0)?;
         container.save("record the container")
     });
-    stored.await
+    stored.await?;
+    plugins::apply(node, updates, &turn).await;
+    container.told.reach(Told::Made);
+    node.list_container(container);
+    container.pod.emit(Change::Created, Some(container));
+    container.tell(Event::PostCreateContainer, &turn).await;
+    Ok(())
+}
+
+/// Lets the plugins adjust the spec. Also returns the updates of others that they ask for.
+async fn consult(
+    node: &Node,
+    container: &Container,
+    spec: Spec,
+    turn: &Turn<'_>,
+) -> Result<(Spec, Vec<Vetted>)> {
+    let (config, pod) = (node.config(), &container.pod);
+    let name = container.record().config.metadata.clone().unwrap_or_default().name;
+    if !turn.has_a_say(&config, &pod.request.config.annotations, &name) {
+        return Ok((spec, Vec::new()));
+    }
+    let subject = Subject { container: Some(container.describe_barely()), ..pod.whole_subject()? };
+    container.told.reach(Told::Made);
+    let around = Surroundings { host: node.host, config, trace: &container.trace };
+    let draft = Draft { spec, resources: container.resources() };
+    let (Draft { spec, resources }, updates) = turn.create(subject, draft, &around).await?;
+    if resources != container.resources() {
+        container.record().config.linux.get_or_insert_default().resources = Some(resources);
+    }
+    Ok((spec, plugins::vet_or_refuse(node, updates).await?))
 }
 
 fn prepare_root(
@@ -151,15 +188,18 @@ async fn device_edits(
     container.trace.blocking_step("read the CDI devices", read).await
 }
 
-/// Adds what the image and the spec have settled.
-fn complete_record(container: &Container, spec: &Spec, image: &Image) {
-    let (layers, user) = (container.root.layers(), &spec.process().user);
-    let record = &mut *container.record();
+/// Adds to the record what the image has settled.
+fn note_image(container: &Container, image: &Image) {
+    let (layers, record) = (container.root.layers(), &mut *container.record());
     (record.image_name, record.image_ref) =
         image_names(image, &record.config.image.clone().unwrap_or_default());
     (record.image_id, record.layers) = (image.id.to_string(), layers);
     record.stop_signal =
         stop_signal(record.config.stop_signal(), &image.config.stop_signal).number();
+}
+
+fn note_user(container: &Container, spec: &Spec) {
+    let (user, record) = (&spec.process().user, &mut *container.record());
     (record.user.uid, record.user.gid) = (user.uid.into(), user.gid.into());
     record.user.supplemental_groups =
         user.additional_gids.iter().map(|gid| (*gid).into()).collect();

@@ -7,17 +7,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use davit_linux::signal::Signal;
-use davit_proto::bounded::weight;
-use davit_proto::cri::LinuxContainerResources;
+use davit_proto::nri::Event;
 use tokio::time::timeout;
 
+use super::announce::Told;
 use super::container::Remains;
+use super::records::ContainerRecord;
 use super::{Container, State};
 use crate::fault::{Code, Fault, fault, is_shortage, persevere, report, require};
-use crate::host::Host;
-use crate::request::resources;
 use crate::sandbox::Exit;
-use crate::spec::{self, Edits, Spec};
 
 /// How long a sandbox may take to tell of a container: of its exit after SIGKILL, the flush of the
 /// log included, or of its start after a restart of ours.
@@ -34,6 +32,7 @@ impl Container {
         let _pod_stays = self.pod.lifecycle.read().await;
         // A repeated call that finds the first still at work shares its outcome.
         let joined = matches!(self.state(), State::Created | State::Unknown);
+        self.start_asked.store(true, Ordering::SeqCst);
         let remains = self.lifecycle.lock().await;
         let (id, state) = (&self.id, self.state());
         require!(*remains != Remains::Nothing, NotFound, "container {id} has been removed");
@@ -46,13 +45,28 @@ impl Container {
         if state == State::Created {
             self.pod.require_ready()?;
             self.blocking(Self::announce_start).await?;
-            let record = self.record().clone();
-            self.advance(self.task.start(&record.config, record.log_path).await?);
+            self.launch().await?;
             tokio::spawn(self.clone().monitor());
         }
         let State::Exited(Exit { run: None, cause, .. }) = self.state() else { return Ok(()) };
         let message = format!("start container {id}: {}", cause.message());
         Err(Fault::error(Code::Unknown, cause.diagnosis(), message))
+    }
+
+    /// The start is held before the program runs only if a plugin wants a say in it.
+    async fn launch(self: &Arc<Self>) -> Result<()> {
+        let turn = self.pod.node.plugins.turn().await;
+        let (is_held, mut arrivals) = (turn.wants(Event::StartContainer), turn.arrivals);
+        drop(turn);
+        let (ContainerRecord { config, log_path, .. }, task) = (self.record().clone(), &self.task);
+        let state = if is_held {
+            task.start_with_leave(&config, log_path, |pid| self.ask_to_start(pid, &mut arrivals))
+                .await?
+        } else {
+            task.start(&config, log_path).await?
+        };
+        self.conclude_start(state, arrivals).await;
+        Ok(())
     }
 
     /// Follows a started container to its exit, and then frees what only a running one needs.
@@ -62,6 +76,7 @@ impl Container {
             let ((), settled) = tokio::join!(follow, self.settle());
             report(&self.id, "record the start", settled);
         }
+        self.announce(Told::Stopped).await;
         persevere(&self.id, "clean up after the container", || self.release()).await;
     }
 
@@ -106,7 +121,7 @@ impl Container {
     }
 
     /// Stops the container if it runs. A start in flight is waited for, and ended if it hangs.
-    pub async fn stop(&self, grace: Duration) -> Result<()> {
+    pub async fn stop(self: &Arc<Self>, grace: Duration) -> Result<()> {
         let began = Instant::now();
         if self.state() == State::Created {
             let mut started = pin!(self.lifecycle.lock());
@@ -114,7 +129,12 @@ impl Container {
                 self.kill_until(started).await?;
             }
         }
-        self.signal_and_wait(grace.saturating_sub(began.elapsed())).await
+        self.signal_and_wait(grace.saturating_sub(began.elapsed())).await?;
+        // Before the reply, so that plugins have its CPUs back before its successor asks for some.
+        if self.state().exit().is_some() {
+            self.announce(Told::Stopped).await;
+        }
+        Ok(())
     }
 
     /// It holds no lock, so a later stop with less grace is not kept waiting.
@@ -183,32 +203,5 @@ impl Container {
             self.task.kill_all().await?;
         }
         Ok(())
-    }
-
-    pub async fn update(
-        self: &Arc<Self>,
-        host: &Host,
-        change: LinuxContainerResources,
-    ) -> Result<()> {
-        let remains = self.lifecycle.lock().await;
-        let (id, state) = (&self.id, self.state());
-        let has_exited = *remains != Remains::All || state.exit().is_some();
-        require!(!has_exited, FailedPrecondition, "container {id} has exited");
-        let present = self.record().config.linux.as_ref().and_then(|linux| linux.resources.clone());
-        let merged = resources::merge(present.unwrap_or_default(), change);
-        let limits = spec::limits(host, &merged)?;
-        self.make_room(weight(&merged))?;
-
-        if state != State::Created {
-            self.task.update(&limits).await?;
-        }
-        let edits = Edits { resources: Some(limits), ..Edits::default() };
-        let stored = self.blocking(move |own| {
-            let rewrite = || own.task.write_spec(&own.task.spec::<Spec>()?.apply(edits)?);
-            own.trace.step_here("rewrite the bundle", rewrite)?;
-            own.record().config.linux.get_or_insert_default().resources = Some(merged);
-            own.save("record the limits")
-        });
-        stored.await
     }
 }

@@ -1,12 +1,14 @@
 //! The lives of pods and containers: their states, records, events and recovery.
 //!
 //! [`Node`] wires the parts together. `run` makes a pod and `create` a container, `lifecycle` takes
-//! a container from its start to its exit, and `teardown` frees what either held.
+//! a container from its start to its exit, and `teardown` frees what either held. `announce` tells
+//! NRI plugins of each step.
 //!
-//! Locks are taken in this order: a pod's `lifecycle`, a container's `lifecycle`, and then a pod's
-//! `saving` or the network's lock on plugins. But for the health check's, every other lock is held
-//! for an instant. Lists and statuses take only those, and so wait for no mutation.
+//! Locks are taken in this order: a pod's `lifecycle`, a container's `lifecycle`, a turn with the NRI
+//! plugins, and then a pod's `saving` or the network's lock on CNI's. But for the health check's,
+//! every other lock is held for an instant. Lists and statuses take only those, and so wait for no mutation.
 
+mod announce;
 mod container;
 mod create;
 mod events;
@@ -14,6 +16,7 @@ mod health;
 mod leftovers;
 mod lifecycle;
 mod names;
+mod plugins;
 mod pod;
 mod pull;
 mod records;
@@ -23,6 +26,7 @@ mod table;
 mod teardown;
 mod transition;
 mod unfinished;
+mod update;
 mod usage;
 
 use std::sync::{Arc, Mutex};
@@ -36,6 +40,7 @@ pub use self::events::{Change, Event};
 use self::health::Health;
 pub use self::leftovers::Leftovers;
 use self::names::Names;
+pub use self::plugins::{serve_plugin, start_installed_plugins};
 pub use self::pod::Pod;
 pub use self::pull::pull;
 pub use self::run::run_pod;
@@ -47,6 +52,7 @@ use crate::id::{ContainerId, PodId};
 use crate::layout::Layout;
 use crate::memory::CLIENTS;
 use crate::network::Network;
+use crate::nri::Plugins;
 use crate::sandbox::Sandboxes;
 pub use crate::sandbox::State;
 use crate::storage::Storage;
@@ -65,6 +71,7 @@ pub struct Node {
     pub streams: davit_stream::Server,
     pub pods: Table<'p', Pod>,
     pub containers: Table<'c', Container>,
+    pub plugins: Plugins,
     pub events: Events,
     pub traces: Traces,
     config: Mutex<Arc<Config>>,
@@ -93,6 +100,7 @@ impl Node {
                 .with_context(|| format!("listen for streams on {}", config.stream_address))?,
             pods: Table::new("pod sandbox"),
             containers: Table::new("container"),
+            plugins: Plugins::default(),
             events: Events::default(),
             traces: Traces::default(),
             config: Mutex::new(config.into()),

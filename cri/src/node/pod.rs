@@ -7,9 +7,11 @@ use std::sync::{Arc, Mutex, Weak};
 use anyhow::Result;
 use davit_proto::bounded::weight;
 use davit_proto::cri::UpdatePodSandboxResourcesRequest as Size;
+use davit_proto::nri;
 
+use super::announce::Progress;
 use super::records::{Phase, PodRecord};
-use super::{Change, Container, Event, Events, Node};
+use super::{Change, Container, Event, Node};
 use crate::fault::require;
 use crate::id::{ContainerId, PodId};
 use crate::memory::{Need, RECORDS, Share};
@@ -17,6 +19,7 @@ use crate::network::Link;
 use crate::record;
 use crate::request::PodRequest;
 use crate::sandbox::{CpuMeter, Placement, Sandbox};
+use crate::spec::cri_annotations;
 use crate::storage::PodFiles;
 use crate::task::lock;
 use crate::trace::Tracer;
@@ -39,7 +42,8 @@ pub struct Pod {
     resized: Mutex<Option<Box<Size>>>,
     /// Oldest first.
     pub(super) containers: Mutex<BTreeMap<(i64, ContainerId), Weak<Container>>>,
-    events: &'static Events,
+    pub(super) node: &'static Node,
+    pub(super) told: Progress,
     /// Held while the record is written, so that an older one cannot replace a newer.
     saving: tokio::sync::Mutex<()>,
     memory: Mutex<Share>,
@@ -69,7 +73,8 @@ impl Pod {
             phase: Mutex::new(Phase::Starting),
             resized: Mutex::default(),
             containers: Mutex::default(),
-            events: &node.events,
+            node,
+            told: Progress::default(),
             saving: Default::default(),
             memory: Mutex::new(memory),
             id,
@@ -125,8 +130,32 @@ impl Pod {
             return Ok(());
         }
         lock(&self.memory).grow_to(Need::Essential, Self::weight(&self.request) + weight(&size))?;
+        let turn = self.node.plugins.turn().await;
+        self.ask_to_resize(&size, &turn).await?;
         *lock(&self.resized) = Some(size.into());
-        self.save("record the pod's size").await
+        self.save("record the pod's size").await?;
+        self.tell(nri::Event::PostUpdatePodSandbox, &turn).await;
+        Ok(())
+    }
+
+    /// Those that a pause container's configuration would have.
+    pub fn oci_annotations(&self) -> BTreeMap<String, String> {
+        let config = &self.request.config;
+        let sizes = config.linux.as_ref().and_then(|linux| linux.resources.as_ref()).map(|size| {
+            [
+                ("sandbox-cpu-period", size.cpu_period.to_string()),
+                ("sandbox-cpu-quota", size.cpu_quota.to_string()),
+                ("sandbox-cpu-shares", size.cpu_shares.to_string()),
+                ("sandbox-memory", size.memory_limit_in_bytes.to_string()),
+            ]
+        });
+        let mut own =
+            vec![("container-type", "sandbox"), ("sandbox-log-directory", &config.log_directory)];
+        own.extend(sizes.iter().flatten().map(|(key, value)| (*key, value.as_str())));
+        let handler = self.node.sandboxes.settings(&self.request).cloned().unwrap_or_default();
+        let mut annotations = handler.passed_on(&config.annotations, &BTreeMap::new());
+        annotations.extend(cri_annotations(&self.id, &self.request, &own));
+        annotations
     }
 
     pub fn resized(&self) -> Option<Size> {
@@ -155,7 +184,7 @@ impl Pod {
     }
 
     pub(super) fn emit(&self, change: Change, container: Option<&Container>) {
-        self.events.emit(&Event { change, pod: self, container });
+        self.node.events.emit(&Event { change, pod: self, container });
     }
 
     pub fn containers(&self) -> Vec<Arc<Container>> {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures_util::future::join_all;
 
+use super::announce::Told;
 use super::records::{ContainerRecord, Phase, PodRecord};
 use super::unfinished::{Hold, name_of};
 use super::{Container, Node, Pod, State, run};
@@ -107,6 +108,8 @@ fn list_pod(node: &Node, pod: Arc<Pod>) -> Result<()> {
     if pod.boot_id != node.host.boot_id || !pod.sandbox.find()? {
         pod.enter(Phase::NotReady);
     }
+    let is_over = !pod.is_ready() && pod.link.added().is_empty();
+    pod.told.reach(if is_over { Told::Stopped } else { Told::Made });
     node.pod_names.restore(pod.request.name(), pod.id.clone());
     node.pods.insert(pod.id.clone(), pod);
     Ok(())
@@ -125,6 +128,7 @@ fn list_container(
     node.list_container(&container);
 
     let recorded_exit = container.state().exit().is_some();
+    container.told.reach(if recorded_exit { Told::Stopped } else { Told::Made });
     if !same_boot {
         container.conclude("the node rebooted")?;
     } else {

@@ -28,12 +28,16 @@ async fn run(node: &'static Node, request: PodRequest) -> Result<PodId> {
     let launch = pod.sandbox.plan(&pod.request).inspect_err(refused)?;
     let network = pod.link.plan(&pod.request).await.inspect_err(refused)?;
 
-    if let Err(error) = build(&pod, launch, network).await {
+    if let Err(error) = async {
+        build(&pod, launch, network).await?;
+        list(node, &pod).await
+    }
+    .await
+    {
         tracing::warn!(pod = &*id, name, "pod did not start");
         roll_back(node, &pod).await;
         return Err(error);
     }
-    node.pods.insert(id.clone(), pod.clone());
     tokio::spawn(pod.clone().watch());
     tracing::info!(pod = &*id, name, "pod is ready");
     pod.emit(Change::Created, None);
@@ -63,9 +67,17 @@ async fn build(pod: &Arc<Pod>, launch: Launch, network: Option<Plan>) -> Result<
         sandbox.tune_network(launch, trace).await
     };
     let (attached, finished) = tokio::join!(attach, sandbox.finish_start(trace));
-    attached.and(finished)?;
+    attached.and(finished)
+}
+
+/// The plugins' turn lasts until the pod is listed, so one that joins cannot miss it.
+async fn list(node: &Node, pod: &Arc<Pod>) -> Result<()> {
+    let turn = node.plugins.turn().await;
+    pod.ask_to_run(&turn).await?;
     pod.enter(Phase::Ready);
-    pod.save("record the pod as ready").await
+    pod.save("record the pod as ready").await?;
+    node.pods.insert(pod.id.clone(), pod.clone());
+    Ok(())
 }
 
 /// Undoes a start. If that fails too, the pod is listed as not ready, so that the kubelet goes on

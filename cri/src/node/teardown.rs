@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::join_all;
 
+use super::announce::Told;
 use super::container::Remains;
 use super::records::Phase;
 use super::{Change, Container, Node, Pod};
@@ -65,6 +66,7 @@ impl Pod {
         let containers = self.containers();
         let released = join_all(containers.iter().map(|container| container.release())).await;
         released.into_iter().collect::<Result<()>>()?;
+        self.announce(Told::Stopped).await;
         // Before DEL, which may fail for long: without a record, no later daemon could find them.
         let (sandbox, trace) = (self.sandbox.clone(), self.trace.clone());
         task::blocking(move || sandbox.release(&trace)).await?;
@@ -85,6 +87,7 @@ impl Pod {
     /// Deletes the record of a pod that has been torn down.
     async fn forget(&self) -> Result<()> {
         let (_alone, path) = (self.lifecycle.write().await, self.record_path.clone());
+        self.announce(Told::Removed).await;
         self.trace.blocking_step("forget the pod", move || layout::remove_file(&path)).await
     }
 }
@@ -99,6 +102,7 @@ impl Container {
         self.free().await?;
         let why = "the pod was stopped, and no exit was reported";
         self.blocking(|own| own.conclude(why)).await?;
+        self.announce(Told::Stopped).await;
         // A full disk must not keep it from stopping. Until a reboot the sandbox's copy serves.
         report(&self.id, "record the exit", self.blocking(|own| own.save("record the exit")).await);
         *remains = Remains::Files;
@@ -136,6 +140,7 @@ impl Container {
 
     /// The record goes first, so that a crash leaves only files, which recovery sweeps away.
     async fn erase(self: &Arc<Self>) -> Result<()> {
+        self.announce(Told::Removed).await;
         self.task.delete_runtime_state().await?;
         let own = self.clone();
         let erase = move || {

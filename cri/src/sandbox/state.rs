@@ -45,6 +45,19 @@ pub enum Cause {
     Lost(String),
 }
 
+impl Exit {
+    /// As the CRI's clients know it.
+    pub fn reason(&self) -> &'static str {
+        match self.cause {
+            Cause::Lost(_) => "Unknown",
+            Cause::StartFailed(_) => "StartError",
+            Cause::OutOfMemory => "OOMKilled",
+            Cause::Ended if self.code == 0 => "Completed",
+            Cause::Ended => "Error",
+        }
+    }
+}
+
 impl Cause {
     pub fn message(&self) -> &str {
         if let Self::StartFailed(why) | Self::Lost(why) = self { why } else { "" }

@@ -10,7 +10,7 @@ use tracing::Level;
 
 use crate::api::{self, metrics};
 use crate::config::{Config, LogFormat, LogLevel, Sources};
-use crate::node::Node;
+use crate::node::{self, Node};
 use crate::{log, memory, threads};
 
 pub fn serve(sources: &Sources) -> Result<()> {
@@ -36,6 +36,7 @@ async fn run(config: Config) -> Result<()> {
     let (path, mut metrics) = (config.listen.clone(), metrics::Server::default());
     let node = Node::open(config).await?;
     metrics.move_to(node.config().metrics_address, node).await?;
+    node::start_installed_plugins(node).await;
     let _sockets = api::serve(node)?;
     crate::fault::report("systemd", "report readiness", notify::ready());
     tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
@@ -50,6 +51,7 @@ async fn run(config: Config) -> Result<()> {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
+    node.plugins.kill_installed();
     tracing::info!("stopping; pods keep running");
     Ok(())
 }

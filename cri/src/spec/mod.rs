@@ -23,6 +23,7 @@ pub use self::edits::Edits;
 pub use self::mounts::ETC;
 use self::oci::{DeviceRule, Linux, Root, Seccomp};
 pub use self::oci::{Hook, Mount, Namespace, NamespaceKind, Process, Resources};
+pub use self::oci::{IntelRdt, IoPriority, MemoryPolicy, Scheduler};
 pub use self::oci::{Spec, Stage, User, to_json};
 pub use self::process::valid_id;
 pub use self::resources::limits;
@@ -34,6 +35,16 @@ use crate::request::{ContainerRequest, PodRequest, Profile, Volume};
 
 /// The name of a container's root in its bundle.
 pub const ROOT: &str = "rootfs";
+
+/// Fields that an older runtime would pass over in silence, each with the place at which the
+/// `linux` part of a runtime's features tells of it.
+pub const NEWER_FIELDS: [(&str, &str); 5] = [
+    ("netDevices", "/netDevices/enabled"),
+    ("memoryPolicy", "/memoryPolicy/modes/0"),
+    ("intelRdt", "/intelRdt/enabled"),
+    ("intelRdt.schemata", "/intelRdt/schemata"),
+    ("intelRdt.enableMonitoring", "/intelRdt/monitoring"),
+];
 
 /// All that a spec depends on besides the request.
 pub struct Facts<'a> {
@@ -87,7 +98,6 @@ impl Spec {
                 resources: all_devices(
                     security.privileged && !facts.handler.privileged_without_host_devices,
                 ),
-                rootfs_propagation: mounts::root_propagation(facts.volumes),
                 masked_paths: hidden(&security.masked_paths),
                 readonly_paths: hidden(&security.readonly_paths),
                 seccomp: match request.seccomp {
@@ -106,6 +116,7 @@ impl Spec {
         bare.apply(Edits {
             devices: facts.devices,
             mounts: binds,
+            root_propagation: facts.volumes.iter().map(|volume| volume.propagation).collect(),
             resources: Some(limits(host, &request.resources)?),
             ..Edits::default()
         })
@@ -140,6 +151,26 @@ impl Spec {
 
     pub fn process(&self) -> &Process {
         &self.process
+    }
+
+    pub fn cgroup(&self) -> &Path {
+        &self.linux.cgroups_path
+    }
+
+    pub fn rdt(&self) -> Option<&IntelRdt> {
+        self.linux.intel_rdt.as_ref()
+    }
+
+    /// Which of [`NEWER_FIELDS`] it uses.
+    pub fn newer_fields(&self) -> [bool; NEWER_FIELDS.len()] {
+        let rdt = self.rdt();
+        [
+            !self.linux.net_devices.is_empty(),
+            self.linux.memory_policy.is_some(),
+            rdt.is_some(),
+            rdt.is_some_and(|rdt| !rdt.schemata.is_empty()),
+            rdt.is_some_and(|rdt| rdt.enable_monitoring),
+        ]
     }
 }
 

@@ -11,7 +11,17 @@ use crate::request::Volume;
 /// The files that a pod's containers share in `/etc`.
 pub const ETC: [&str; 3] = ["hostname", "hosts", "resolv.conf"];
 
+/// The wider first.
+const PROPAGATING: [MountPropagation; 2] =
+    [MountPropagation::PropagationBidirectional, MountPropagation::PropagationHostToContainer];
+
 impl Mount {
+    /// As its options ask.
+    pub fn propagation(&self) -> MountPropagation {
+        let is_asked = |kind: &_| self.options.iter().flatten().any(|one| one == option(*kind));
+        PROPAGATING.into_iter().find(is_asked).unwrap_or_default()
+    }
+
     /// `options` are separated by spaces.
     pub fn new(destination: &Path, kind: &str, source: &Path, options: &str) -> Self {
         let (destination, kind, source) = (destination.into(), kind.into(), source.into());
@@ -92,12 +102,11 @@ fn bind(volume: &Volume) -> Mount {
     }
 }
 
-/// What the root needs, so that the volumes can propagate as they ask.
-pub fn root_propagation(volumes: &[Volume]) -> Option<String> {
-    [MountPropagation::PropagationBidirectional, MountPropagation::PropagationHostToContainer]
-        .into_iter()
-        .find(|kind| volumes.iter().any(|volume| volume.propagation == *kind))
-        .map(|kind| option(kind).into())
+/// What a root that has `present` needs, so that mounts can propagate as they ask.
+pub fn root_propagation(present: Option<&str>, asked: &[MountPropagation]) -> Option<String> {
+    let widest =
+        PROPAGATING.into_iter().find(|kind| asked.contains(kind) || present == Some(option(*kind)));
+    widest.map(option).or(present).map(Into::into)
 }
 
 fn option(propagation: MountPropagation) -> &'static str {

@@ -51,8 +51,29 @@ pub struct Process {
     pub rlimits: Vec<Rlimit>,
     pub oom_score_adj: Option<i64>,
     pub apparmor_profile: Option<String>,
+    pub io_priority: Option<IoPriority>,
+    pub scheduler: Option<Scheduler>,
     #[serde(flatten)]
     pub(super) foreign: Map<String, Value>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct IoPriority {
+    pub class: String,
+    pub priority: i32,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Scheduler {
+    pub policy: String,
+    pub nice: i32,
+    pub priority: i32,
+    pub flags: Vec<String>,
+    pub runtime: u64,
+    pub deadline: u64,
+    pub period: u64,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -138,8 +159,44 @@ pub struct Linux {
     pub masked_paths: Vec<String>,
     pub readonly_paths: Vec<String>,
     pub seccomp: Option<Seccomp>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub sysctl: BTreeMap<String, String>,
+    /// By their names on the host.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub net_devices: BTreeMap<String, NetDevice>,
+    pub intel_rdt: Option<IntelRdt>,
+    pub memory_policy: Option<MemoryPolicy>,
     #[serde(flatten)]
     pub foreign: Map<String, Value>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct NetDevice {
+    /// `None` keeps the name.
+    pub name: Option<String>,
+}
+
+/// A CDI file has the same fields.
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct IntelRdt {
+    #[serde(rename = "closID", skip_serializing_if = "String::is_empty")]
+    pub clos_id: String,
+    pub l3_cache_schema: Option<String>,
+    pub mem_bw_schema: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub schemata: Vec<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub enable_monitoring: bool,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct MemoryPolicy {
+    pub mode: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub nodes: String,
+    pub flags: Vec<String>,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -150,7 +207,7 @@ pub struct Namespace {
     pub path: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Deserialize, Serialize)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum NamespaceKind {
     User,

@@ -1,6 +1,6 @@
 //! A container's first process, and those that an exec adds.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -49,11 +49,16 @@ impl Process {
         Self { args, terminal, ..self }
     }
 
-    pub(super) fn set_variables(&mut self, entries: &[String]) -> Result<()> {
+    pub(super) fn set_variables(
+        &mut self,
+        entries: &[String],
+        without: &BTreeSet<String>,
+    ) -> Result<()> {
         let binary = self.env_base64.iter().map(|entry| BASE64_STANDARD.decode(entry));
         let binary: Vec<_> = binary.collect::<Result<_, _>>()?;
         let present = self.env.iter().map(String::as_bytes).chain(binary.iter().map(Vec::as_slice));
-        let all = present.chain(entries.iter().map(String::as_bytes)).filter_map(split);
+        let kept = present.filter_map(split).filter(|(key, _)| !without.contains(*key));
+        let all = kept.chain(entries.iter().map(String::as_bytes).filter_map(split));
         (self.env, self.env_base64) = merge(all)?;
         Ok(())
     }
@@ -99,7 +104,10 @@ fn command(config: &ContainerConfig, image: &RunConfig) -> Result<Vec<String>> {
         ([], args) => [entrypoint, args],
         (command, args) => [command, args],
     };
-    let command = parts.concat();
+    valid_command(parts.concat())
+}
+
+pub(super) fn valid_command(command: Vec<String>) -> Result<Vec<String>> {
     require!(
         !command.is_empty(),
         InvalidArgument,

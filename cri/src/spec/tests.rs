@@ -129,6 +129,7 @@ fn edits_take_the_place_of_what_was_there() {
         mounts: vec![Mount::new("/dev/shm".as_ref(), "tmpfs", "shm".as_ref(), "size=1g")],
         hooks: vec![(Stage::CreateRuntime, Hook::deserialize(json!({"path": "/hook"})).unwrap())],
         resources: Some(Resources::default()),
+        ..Edits::default()
     };
     let spec = build(Default::default(), Security::default(), Vec::new()).apply(edits).unwrap();
     assert_matches("edited", &spec);

@@ -21,6 +21,7 @@ use self::overlay::Overlay;
 pub use self::overlay::try_overlay;
 use self::usage::DiskUsage;
 pub use self::usage::{empty_dir_bytes, log_bytes};
+pub use self::volumes::check_propagation;
 use crate::config::Config;
 use crate::fault::fault;
 use crate::id::ContainerId;

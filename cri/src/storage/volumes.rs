@@ -102,8 +102,7 @@ impl Root {
     }
 }
 
-/// Resolves a host path, making a directory if nothing is there, and checks that it can
-/// propagate as asked. `mounts` keeps the host's table from one volume to the next.
+/// Resolves a host path, making a directory if nothing is there, and checks its propagation.
 fn host_path(request: &Volume, mounts: &mut HashMap<u64, mount::Entry>) -> Result<PathBuf> {
     let path = &request.source;
     let unaliased = Path::new("/").join(path.strip_prefix("/var").unwrap_or(path));
@@ -118,21 +117,31 @@ fn host_path(request: &Volume, mounts: &mut HashMap<u64, mount::Entry>) -> Resul
         None => std::fs::create_dir_all(path).and_then(|()| path.canonicalize()),
     };
     let real = resolve().with_context(|| format!("the host path {path:?}"))?;
-    if request.propagation != MountPropagation::PropagationPrivate {
-        let id = rustix::fs::statx(rustix::fs::CWD, &real, AtFlags::empty(), StatxFlags::MNT_ID)?
-            .stx_mnt_id;
-        if !mounts.contains_key(&id) {
-            *mounts = mount::table()?.into_iter().map(|mount| (mount.id, mount)).collect();
-        }
-        let holder = mounts.get(&id).context("its mount is not in the table")?;
-        let receives =
-            holder.slave && request.propagation == MountPropagation::PropagationHostToContainer;
-        require!(
-            holder.shared || receives,
-            FailedPrecondition,
-            "{path:?} is mounted on {:?}, which is not a shared mount",
-            holder.point
-        );
+    check_propagation(&real, request.propagation, mounts).map(|()| real)
+}
+
+/// Checks that a mount of this path can propagate as asked. `mounts` keeps the host's table from
+/// one call to the next. Blocks.
+pub fn check_propagation(
+    path: &Path,
+    wanted: MountPropagation,
+    mounts: &mut HashMap<u64, mount::Entry>,
+) -> Result<()> {
+    if wanted == MountPropagation::PropagationPrivate {
+        return Ok(());
     }
-    Ok(real)
+    let id =
+        rustix::fs::statx(rustix::fs::CWD, path, AtFlags::empty(), StatxFlags::MNT_ID)?.stx_mnt_id;
+    if !mounts.contains_key(&id) {
+        *mounts = mount::table()?.into_iter().map(|mount| (mount.id, mount)).collect();
+    }
+    let holder = mounts.get(&id).context("its mount is not in the table")?;
+    let receives = holder.slave && wanted == MountPropagation::PropagationHostToContainer;
+    require!(
+        holder.shared || receives,
+        FailedPrecondition,
+        "{path:?} is mounted on {:?}, which is not a shared mount",
+        holder.point
+    );
+    Ok(())
 }

@@ -54,6 +54,8 @@ pub struct Step {
     /// `None` while it is in flight.
     pub ended: Option<i64>,
     pub error: Option<String>,
+    /// The fields that an NRI plugin changed.
+    pub changed: Box<str>,
 }
 
 /// Writes the steps of a pod, or of one of its containers.
@@ -167,6 +169,7 @@ impl Tracer {
             began,
             ended: None,
             error: None,
+            changed: Box::default(),
         });
         serial
     }

@@ -50,10 +50,24 @@ impl Span {
         self.change(|step| (step.ended, step.error) = (Some(clock::now()), error.map(excerpt)));
     }
 
+    /// What it changed, which may be known only after its end.
+    pub fn note(&self, changed: &[String]) {
+        self.with_step(|step| step.changed = excerpt(&changed.join(", ")).into());
+    }
+
     fn change(&self, change: impl FnOnce(&mut Step)) {
-        let mut steps = lock(&self.tracer.trace.steps);
-        let own = steps.iter_mut().rfind(|step| step.serial == self.serial);
-        own.filter(|step| step.ended.is_none()).map(change);
+        self.with_step(|step| {
+            if step.ended.is_none() {
+                change(step);
+            }
+        });
+    }
+
+    fn with_step(&self, change: impl FnOnce(&mut Step)) {
+        lock(&self.tracer.trace.steps)
+            .iter_mut()
+            .rfind(|step| step.serial == self.serial)
+            .map(change);
     }
 }
 

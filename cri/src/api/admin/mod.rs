@@ -142,6 +142,11 @@ impl Admin for Operator {
         });
         reply(Ok(OutdatedResponse { daemon: found.daemon, pods: pods.collect() }))
     }
+
+    async fn plugins(&self, _: Request<PluginsRequest>) -> Reply<PluginsResponse> {
+        let joined = self.0.plugins.joined().iter().map(|plugin| plugin.name.clone()).collect();
+        reply(Ok(PluginsResponse { joined, problems: self.0.plugins.problems() }))
+    }
 }
 
 fn parse(PullRequest { image, username, password, .. }: PullRequest) -> Result<(Reference, Login)> {

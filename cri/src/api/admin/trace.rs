@@ -71,6 +71,7 @@ fn describe(step: Step) -> admin::Step {
         began: step.began,
         ended: step.ended,
         error: step.error.unwrap_or_default(),
+        changed: step.changed.into(),
     }
 }
 

@@ -5,7 +5,7 @@ use davit_proto::cri::{self, ContainerState, PodSandboxState};
 
 use crate::node::{Container, Pod, State};
 use crate::request::host_signal;
-use crate::sandbox::Cause;
+use crate::sandbox::Exit;
 
 pub fn pod_state(pod: &Pod) -> PodSandboxState {
     if pod.is_ready() { PodSandboxState::SandboxReady } else { PodSandboxState::SandboxNotready }
@@ -72,13 +72,6 @@ pub fn container_summary(container: &Container) -> cri::Container {
 pub fn container_status(container: &Container) -> cri::ContainerStatus {
     let (state, record) = (container.state(), container.record());
     let (config, exit) = (&record.config, state.exit());
-    let reason = exit.map_or("", |exit| match exit.cause {
-        Cause::Lost(_) => "Unknown",
-        Cause::StartFailed(_) => "StartError",
-        Cause::OutOfMemory => "OOMKilled",
-        Cause::Ended if exit.code == 0 => "Completed",
-        Cause::Ended => "Error",
-    });
     let resources = config.linux.as_ref().and_then(|linux| linux.resources.clone());
     let image = record.image_name.clone();
     cri::ContainerStatus {
@@ -92,7 +85,7 @@ pub fn container_status(container: &Container) -> cri::ContainerStatus {
         image: Some(cri::ImageSpec { image, ..config.image.clone().unwrap_or_default() }),
         image_ref: record.image_ref.clone(),
         image_id: record.image_id.clone(),
-        reason: reason.into(),
+        reason: exit.map_or("", Exit::reason).into(),
         message: exit.map_or("", |exit| exit.cause.message()).into(),
         labels: config.labels.clone(),
         annotations: config.annotations.clone(),

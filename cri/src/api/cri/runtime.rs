@@ -205,8 +205,8 @@ impl RuntimeService for Cri {
         request: Request<UpdateContainerResourcesRequest>,
     ) -> Reply<UpdateContainerResourcesResponse> {
         let container = self.container(&request.get_ref().container_id).map_err(status_of)?;
-        let (host, change) = (self.node.host, request.into_inner().linux.unwrap_or_default());
-        let updated = detached(async move { container.update(host, change).await }).await;
+        let change = request.into_inner().linux.unwrap_or_default();
+        let updated = detached(async move { container.update(change).await }).await;
         reply(updated.map(|()| UpdateContainerResourcesResponse {}))
     }
 

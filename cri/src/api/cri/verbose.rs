@@ -13,7 +13,6 @@ use tokio::sync::Semaphore;
 use crate::config::{CgroupDriver, Config, HandlerSettings, OWN_HANDLER};
 use crate::fault::is_shortage;
 use crate::node::{Container, Node, Pod};
-use crate::spec::cri_annotations;
 use crate::task;
 
 const SNAPSHOTTER: &str = "overlayfs";
@@ -87,7 +86,7 @@ pub fn pod(node: &Node, pod: &Pod) -> Value {
         "runtimeType": RUNTIME_TYPE,
         "runtimeOptions": runtime_options(node, pod),
         "config": config,
-        "runtimeSpec": sandbox_spec(node, pod),
+        "runtimeSpec": sandbox_spec(pod),
         "cniResult": result,
         "sandboxMetadata": {"Version": "v1", "Metadata": metadata},
         "netNamespace": network,
@@ -103,27 +102,13 @@ pub fn pod(node: &Node, pod: &Pod) -> Value {
 }
 
 /// What a pause container's configuration would say of the pod.
-fn sandbox_spec(node: &Node, pod: &Pod) -> Value {
+fn sandbox_spec(pod: &Pod) -> Value {
     let config = &pod.request.config;
     let linux = config.linux.clone().unwrap_or_default();
-    let sizes = linux.resources.map(|size| {
-        [
-            ("sandbox-cpu-period", size.cpu_period.to_string()),
-            ("sandbox-cpu-quota", size.cpu_quota.to_string()),
-            ("sandbox-cpu-shares", size.cpu_shares.to_string()),
-            ("sandbox-memory", size.memory_limit_in_bytes.to_string()),
-        ]
-    });
-    let mut own =
-        vec![("container-type", "sandbox"), ("sandbox-log-directory", &config.log_directory)];
-    own.extend(sizes.iter().flatten().map(|(key, value)| (*key, value.as_str())));
-    let handler = node.sandboxes.settings(&pod.request).cloned().unwrap_or_default();
-    let mut annotations = handler.passed_on(&config.annotations, &BTreeMap::new());
-    annotations.extend(cri_annotations(&pod.id, &pod.request, &own));
     let (namespaces, cgroup) = pod.sandbox.as_spec();
     json!({
         "hostname": config.hostname,
-        "annotations": annotations,
+        "annotations": pod.oci_annotations(),
         "linux": {"namespaces": namespaces, "cgroupsPath": cgroup, "sysctl": linux.sysctls},
     })
 }

@@ -51,14 +51,33 @@ impl Page {
         self.sample("", &counts.calls_in_flight);
 
         self.family("davit_image_pulls_total", "counter", "Pulls that have ended.");
-        self.outcomes(&counts.pulls);
+        self.outcomes("", &counts.pulls);
         self.family("davit_image_pull_duration_seconds", "histogram", "Time of successful pulls.");
         self.histogram("", &counts.pull_times);
         self.family("davit_image_pull_bytes_total", "counter", "Layers fetched, as compressed.");
         self.sample("", &counts.pulled_bytes);
 
+        self.family("davit_nri_calls_total", "counter", "Calls of NRI plugins that have ended.");
+        for (plugin, own) in &counts.plugins {
+            for (call, outcomes) in &own.calls {
+                self.outcomes(&format!("plugin=\"{plugin}\",call=\"{call}\","), outcomes);
+            }
+        }
+        self.family("davit_nri_call_duration_seconds", "histogram", "Time until a plugin answers.");
+        for (plugin, own) in &counts.plugins {
+            self.histogram(&format!("plugin=\"{plugin}\""), &own.times);
+        }
+        self.family(
+            "davit_nri_plugins_dropped_total",
+            "counter",
+            "Plugins that left or were dropped.",
+        );
+        for (plugin, own) in &counts.plugins {
+            self.sample(&format!("plugin=\"{plugin}\""), &own.dropped);
+        }
+
         self.family("davit_config_reloads_total", "counter", "Reloads of the configuration.");
-        self.outcomes(&counts.reloads);
+        self.outcomes("", &counts.reloads);
         self.family("davit_log_messages_total", "counter", "Warnings and errors in the log.");
         self.sample("level=\"warn\"", &counts.warnings);
         self.sample("level=\"error\"", &counts.errors);
@@ -80,6 +99,9 @@ impl Page {
         self.sample("state=\"running\"", &count(|state| state.running().is_some()));
         self.sample("state=\"exited\"", &count(|state| state.exit().is_some()));
         self.sample("state=\"unknown\"", &count(|state| *state == State::Unknown));
+
+        self.family("davit_nri_plugins", "gauge", "NRI plugins that have joined.");
+        self.sample("", &node.plugins.joined().len());
 
         self.family("davit_memory_budget_used_bytes", "gauge", "Memory that is counted as in use.");
         self.sample("budget=\"records\"", &memory::RECORDS.used());
@@ -119,9 +141,10 @@ impl Page {
         self.line("", labels, value);
     }
 
-    fn outcomes(&mut self, outcomes: &Outcomes) {
-        self.sample("result=\"success\"", &outcomes.succeeded);
-        self.sample("result=\"failure\"", &outcomes.failed);
+    /// `labels` end with a comma, if there are any.
+    fn outcomes(&mut self, labels: &str, outcomes: &Outcomes) {
+        self.sample(&format!("{labels}result=\"success\""), &outcomes.succeeded);
+        self.sample(&format!("{labels}result=\"failure\""), &outcomes.failed);
     }
 
     fn histogram(&mut self, labels: &str, histogram: &Histogram) {

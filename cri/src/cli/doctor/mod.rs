@@ -3,6 +3,7 @@
 mod host;
 mod kubelet;
 mod leftovers;
+mod plugins;
 mod programs;
 mod registry;
 mod trial;
@@ -89,6 +90,9 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
         report.add("runtime", readiness(daemon).await?)?;
         for finding in programs::find(daemon).await? {
             report.add("programs", finding)?;
+        }
+        for finding in plugins::find(daemon, &config).await {
+            report.add("nri", finding)?;
         }
         for finding in leftovers::find(daemon).await? {
             report.add("leftovers", finding)?;

@@ -15,6 +15,7 @@ use crate::config::{Config, HandlerSettings, OWN_HANDLER as OWN, USUAL_HANDLERS,
 use crate::fault::{Code, WithCode, fault};
 use crate::host;
 use crate::layout::Layout;
+use crate::spec::NEWER_FIELDS;
 use crate::task::{self, lock};
 use crate::text::text;
 
@@ -56,6 +57,8 @@ pub struct Features {
     pub recursive_read_only: bool,
     /// With the id-mapped mounts that their volumes need.
     pub user_namespaces: bool,
+    /// Which of [`NEWER_FIELDS`] it knows.
+    pub newer_fields: [bool; NEWER_FIELDS.len()],
 }
 
 impl Handlers {
@@ -69,7 +72,11 @@ impl Handlers {
         let own_runtime = Arc::<OwnRuntime>::default();
         let all = all.chain(config.handlers.clone()).map(|(name, settings)| {
             let (root, own) = (layout.runtime_root(&name), settings.foreign_program().is_none());
-            let all = Features { recursive_read_only: true, user_namespaces: true };
+            let all = Features {
+                recursive_read_only: true,
+                user_namespaces: true,
+                newer_fields: [true; _],
+            };
             let features = OnceCell::new_with(own.then_some(all));
             let (own_runtime, failed_at) = (own_runtime.clone(), Mutex::default());
             (name.clone(), Handler { name, settings, own_runtime, own, root, features, failed_at })
@@ -190,6 +197,11 @@ impl Handler {
                 recursive_read_only: has(&all["mountOptions"], "rro"),
                 user_namespaces: has(&all["linux"]["namespaces"], "user")
                     && all["linux"]["mountExtensions"]["idmap"]["enabled"] == true,
+                newer_fields: NEWER_FIELDS.map(|(_, place)| {
+                    all["linux"]
+                        .pointer(place)
+                        .is_some_and(|word| *word == true || word.is_string())
+                }),
             })
         };
         self.features.get_or_try_init(ask).await.copied().unwrap_or_default()

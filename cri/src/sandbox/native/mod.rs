@@ -13,6 +13,7 @@ pub mod sample;
 pub mod series;
 mod session;
 mod shim;
+mod start;
 mod sysctls;
 mod task;
 mod trial;
@@ -70,7 +71,7 @@ impl Sandboxes {
     pub async fn offers(&self, default: &str) -> Result<Vec<Offer<'_>>> {
         let (mut offers, default) = (Vec::new(), self.handlers.get(default)?);
         for (name, handler) in [("", default)].into_iter().chain(self.handlers.all()) {
-            let handlers::Features { recursive_read_only, user_namespaces } =
+            let handlers::Features { recursive_read_only, user_namespaces, .. } =
                 handler.recent_features().await;
             let user_namespaces = user_namespaces && self.host.user_namespaces;
             offers.push(Offer { name, recursive_read_only, user_namespaces });

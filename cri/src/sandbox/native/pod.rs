@@ -18,7 +18,7 @@ use crate::fault::require;
 use crate::id::PodId;
 use crate::request::{ContainerRequest, IdRanges, Isolation, PidMode, PodRequest};
 use crate::sandbox::Details;
-use crate::spec::{Namespace, NamespaceKind};
+use crate::spec::{NEWER_FIELDS, Namespace, NamespaceKind, Spec};
 use crate::trace::Tracer;
 use crate::{layout, network, task};
 
@@ -197,6 +197,21 @@ impl Sandbox {
             InvalidArgument,
             "the runtime handler {handler:?} has no recursive read-only mounts"
         );
+        Ok(())
+    }
+
+    /// As [`Self::admit`], for what plugins and devices have added.
+    pub async fn admit_spec(&self, spec: &Spec) -> Result<()> {
+        let handler = &self.handler;
+        for (place, _) in spec.newer_fields().iter().enumerate().filter(|(_, used)| **used) {
+            let is_known = self.all.handlers.get(handler)?.features().await.newer_fields[place];
+            let (field, _) = NEWER_FIELDS[place];
+            require!(
+                is_known,
+                FailedPrecondition,
+                "the runtime handler {handler:?} has no {field}"
+            );
+        }
         Ok(())
     }
 

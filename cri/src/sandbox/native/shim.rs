@@ -17,6 +17,7 @@ use ttrpc::asynchronous::Client;
 
 use super::handlers::Handlers;
 use super::keeper::{self, CONTROL, DEADLINE, Listed, Run, SESSIONS};
+use crate::fault::fault;
 use crate::host;
 use crate::task::{self, lock};
 
@@ -171,6 +172,9 @@ impl Shim {
             Ok(response) => Ok(Some(R::decode(response.payload.as_slice())?)),
             Err(ttrpc::Error::RpcStatus(status)) if status.code() == ttrpc::Code::NOT_FOUND => {
                 Ok(None)
+            }
+            Err(ttrpc::Error::RpcStatus(status)) if status.code() == ttrpc::Code::UNIMPLEMENTED => {
+                Err(fault!(Unimplemented, "the pod's shim is too old for {method}"))
             }
             Err(ttrpc::Error::RpcStatus(status)) => bail!("{}", status.message),
             Err(error) => {

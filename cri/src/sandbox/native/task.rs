@@ -10,8 +10,7 @@ use davit_linux::error::describe;
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_linux::{clock, failure};
-use davit_proto::cri::ContainerConfig;
-use davit_proto::shim::{START_IN_SCOPE, SignalRequest, StartRequest, Status, Target};
+use davit_proto::shim::{SignalRequest, Status, Target};
 use tokio::time::timeout;
 
 use super::call::log_warnings;
@@ -20,7 +19,7 @@ use super::sample::Sample;
 use super::{Sandbox, Shim};
 use crate::fault::{fault, is_shortage, outlast_shortage, report};
 use crate::id::ContainerId;
-use crate::request::{AWAIT_CLIENT, PidChoice};
+use crate::request::PidChoice;
 use crate::sandbox::{Cause, Details, Exit, Run, State};
 use crate::spec::{self, Namespace, NamespaceKind, Place, Resources};
 use crate::text::text;
@@ -33,8 +32,8 @@ pub struct Task {
     pub(super) bundle: PathBuf,
     /// Its cgroup's directory, which exists from its start until it is released. It is unknown if
     /// the records are lost.
-    cgroup: Option<PathBuf>,
-    trace: Tracer,
+    pub(super) cgroup: Option<PathBuf>,
+    pub(super) trace: Tracer,
 }
 
 impl Task {
@@ -95,45 +94,8 @@ impl Task {
         if is_targets && !process.has_exited() { Ok(pin) } else { Err(not_running()) }
     }
 
-    /// After an error nothing was tried. A start that was tried and failed is reported as an exit.
-    pub async fn start(&self, config: &ContainerConfig, log_path: String) -> Result<State> {
-        let (handler, shim) = (self.handler()?, self.shim()?);
-        if shim.is_alive() {
-            shim.client().await?;
-            self.sandbox.offer_runtime().await;
-        }
-        let request = StartRequest {
-            id: self.id.to_string(),
-            bundle: text(&self.bundle),
-            runtime: handler.program_for_shim().await,
-            runtime_root: text(&handler.root),
-            cgroup: text(self.cgroup.as_ref().context("the container has no cgroup")?),
-            await_client: log_path.is_empty() && config.annotations.contains_key(AWAIT_CLIENT),
-            log_path,
-            terminal: config.tty,
-            stdin: config.stdin,
-            stdin_once: config.stdin_once,
-            scope: self.sandbox.placement().has_scopes(),
-            max_log_line: self.sandbox.all.max_log_line,
-        };
-        let method = if request.scope { START_IN_SCOPE } else { "Start" };
-        // It has no deadline, as a start may be slow. Stopping the pod ends one that hangs.
-        let call =
-            async || shim.call(method, &request).await?.context("the shim lost the container");
-        let mut started = self.trace.step("start the container", call()).await;
-        if started.is_err() && shim.is_alive() {
-            // The connection broke, perhaps after the shim had acted. It starts nothing twice.
-            report(&self.id, "reach the shim, and will try once more", started);
-            started = self.trace.step("start the container", call()).await;
-        }
-        Ok(match started.inspect(|status| trace_runtime_steps(status, &self.trace)) {
-            Ok(status) => self.hear(Some(status), true),
-            Err(error) => self.give_up(None, &describe(&error)).await,
-        })
-    }
-
     /// Logs the warnings in the shim's answer. Those of the start come again with the exit.
-    fn hear(&self, status: Option<Status>, of_start: bool) -> State {
+    pub(super) fn hear(&self, status: Option<Status>, of_start: bool) -> State {
         if let Some(Status { warnings, exit, .. }) = &status {
             log_warnings(&self.id, if of_start { warnings } else { &[] });
             exit.iter().for_each(|exit| log_warnings(&self.id, &exit.warnings));
@@ -175,7 +137,7 @@ impl Task {
     }
 
     /// Reports a container whose shim cannot, once it is certain that nothing of it still runs.
-    async fn give_up(&self, run: Option<Run>, why: &str) -> State {
+    pub(super) async fn give_up(&self, run: Option<Run>, why: &str) -> State {
         let (container, pod) = (&*self.id, &*self.sandbox.id);
         let shim_lives = self.shim().is_ok_and(Shim::is_alive);
         let obituary = if shim_lives { None } else { self.sandbox.obituary().await };
@@ -315,13 +277,4 @@ fn exit_of(recorded: Result<State>, run: Option<Run>, why: &str) -> State {
     };
     let (run, cause) = (recorded.or(run), Cause::Lost(why));
     State::Exited(Exit { run, code: 255, finished_at: clock::now(), cause })
-}
-
-/// What the runtime did within a start that has just ended. If that failed, so did its last step.
-fn trace_runtime_steps(status: &Status, trace: &Tracer) {
-    let error = status.exit.as_ref().map(|exit| &*exit.start_error).filter(|why| !why.is_empty());
-    let ends = status.steps.iter().skip(1).map(|next| (next.began_at, None));
-    for (step, (ended, error)) in status.steps.iter().zip(ends.chain([(clock::now(), error)])) {
-        trace.past_part(&step.name, step.began_at, ended, error);
-    }
 }
