@@ -230,7 +230,9 @@ pub const UNREACHED: &[&str] = &[
     "A mistake in hosts.toml",
     "Whom DEL goes to",
     "ExecSync and background children",
-    "CDI's `netDevices` and `intelRdt`",
+    "NRI adjustments that cannot hold",
+    "Required NRI plugins",
+    "An NRI plugin's error after the fact",
     "`ALL_PROXY`",
     "Stats of what has stopped",
 ];

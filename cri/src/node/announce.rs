@@ -227,7 +227,7 @@ impl Container {
         let subject = Subject { container: Some(self.described().await), ..self.pod.subject() };
         if event == Event::StopContainer {
             let (node, updates) = (self.pod.node, turn.tell_of_stop(&subject, &self.trace).await);
-            plugins::apply(node, plugins::vet(node, updates).await, turn).await;
+            plugins::apply(node, plugins::vet(node, updates).await).await;
         } else {
             turn.tell(event, &subject, &self.trace).await;
         }

@@ -92,7 +92,7 @@ async fn assemble(
         container.save("record the container")
     });
     stored.await?;
-    plugins::apply(node, updates, &turn).await;
+    plugins::apply(node, updates).await;
     container.told.reach(Told::Made);
     node.list_container(container);
     container.pod.emit(Change::Created, Some(container));

@@ -51,11 +51,8 @@ async fn admit(node: &'static Node, session: Session, turn: &Turn<'_>) {
         ..Default::default()
     });
     let Some(updates) = session.join(turn, pods.chain(containers).boxed()).await else { return };
-    apply(node, vet(node, updates).await, turn).await;
-    tokio::spawn(session.serve(async |updates| {
-        let turn = node.plugins.turn().await;
-        apply(node, vet(node, updates).await, &turn).await
-    }));
+    apply(node, vet(node, updates).await).await;
+    tokio::spawn(session.serve(async |updates| apply(node, vet(node, updates).await).await));
 }
 
 /// Those for a container that has gone are no reason to fail the event that they came with.
@@ -96,7 +93,7 @@ fn updatable(node: &Node, id: &str) -> Result<Arc<Container>> {
 
 /// Returns those that have failed, but for any that may. One that is still at work after the
 /// plugins' timeout goes on by itself, since every pod is waiting for the turn.
-pub(super) async fn apply(node: &Node, updates: Vec<Vetted>, _: &Turn<'_>) -> Vec<ContainerUpdate> {
+pub(super) async fn apply(node: &Node, updates: Vec<Vetted>) -> Vec<ContainerUpdate> {
     let deadline = Instant::now() + node.config().nri_request_timeout();
     let (mut failed, mut awaited) = (Vec::new(), Vec::new());
     for (update, change) in updates {

@@ -46,7 +46,7 @@ impl Container {
             (change, others) =
                 turn.ask_to_update(self.subject().await?, change, &self.trace).await?;
             spec::limits(node.host, &resources::merge(self.resources(), change.clone()))?;
-            plugins::apply(node, plugins::vet_or_refuse(node, others).await?, &turn).await;
+            plugins::apply(node, plugins::vet_or_refuse(node, others).await?).await;
         }
         let (_, applied) = self.queue_update(change)?;
         drop(turn);

@@ -31,6 +31,7 @@ pub struct Connection {
     client: Client,
     /// Why it has ended, once it has.
     ending: watch::Sender<Option<String>>,
+    is_called: watch::Sender<bool>,
 }
 
 /// A plugin's call of ours.
@@ -57,12 +58,13 @@ impl Connection {
             .register_service([(RUNTIME.to_owned(), service)].into());
         server.start().await?;
 
-        let own = Self { client: Client::new(Socket::new(of_client)), ending: Default::default() };
-        let ending = own.ending.clone();
+        let (ending, is_called) = Default::default();
+        let own = Self { client: Client::new(Socket::new(of_client)), ending, is_called };
+        let (ending, is_called) = (own.ending.clone(), own.is_called.clone());
         tokio::spawn(async move {
             let _while_open = (server, memory, kept);
             tokio::select! {
-                Err(error) = relay(stream, to_client, to_server) => end(&ending, describe(&error)),
+                Err(error) = relay(stream, to_client, to_server, is_called) => end(&ending, describe(&error)),
                 _ = ended(&ending) => {}
             }
         });
@@ -80,6 +82,11 @@ impl Connection {
 
     pub fn is_open(&self) -> bool {
         self.ending.borrow().is_none()
+    }
+
+    /// Resolves while it has a call of ours to answer.
+    pub async fn is_awaited(&self) {
+        let _ = self.is_called.subscribe().wait_for(|is_called| *is_called).await;
     }
 
     /// Resolves to why it has ended.
@@ -135,7 +142,7 @@ impl MethodHandler for Handler {
 
 /// For a message of this size, and for its copies as it is decoded.
 fn take_memory(size: usize) -> Result<Share> {
-    Ok(CLIENTS.take(if size > MODEST { Need::Bulk } else { Need::List }, 3 * size)?)
+    Ok(CLIENTS.take(if size > MODEST { Need::Bulk } else { Need::Essential }, 3 * size)?)
 }
 
 /// Carries messages between the socket and the two ttrpc connections, until something is wrong.
@@ -143,10 +150,11 @@ async fn relay(
     socket: UnixStream,
     client: DuplexStream,
     server: DuplexStream,
+    is_called: watch::Sender<bool>,
 ) -> Result<Infallible> {
-    let ((reader, writer), unanswered) = (socket.into_split(), Default::default());
+    let (reader, writer) = socket.into_split();
     let ((from_client, to_client), (from_server, to_server)) = (split(client), split(server));
-    let relay = Relay { writer: Mutex::new(writer), unanswered };
+    let relay = Relay { writer: Mutex::new(writer), is_called, calls: AtomicUsize::new(0) };
     let (never, ..) = try_join3(
         relay.receive(reader, [to_client, to_server]),
         relay.send(Channel::Plugin, from_client),
@@ -158,8 +166,10 @@ async fn relay(
 
 struct Relay {
     writer: Mutex<OwnedWriteHalf>,
-    /// Our calls, and the plugin's.
-    unanswered: [AtomicUsize; 2],
+    /// Whether it has a call of ours to answer. It never has two.
+    is_called: watch::Sender<bool>,
+    /// Its own that have not been answered.
+    calls: AtomicUsize,
 }
 
 impl Relay {
@@ -175,13 +185,12 @@ impl Relay {
             ensure!(length > 0, "it hung up");
             let mut input = &buffer[..length];
             while let Some((channel, message)) = parser.next(&mut input)? {
-                let unanswered = &self.unanswered[channel as usize];
                 match channel {
                     Channel::Plugin => {
-                        ensure!(unanswered.fetch_sub(1, Relaxed) > 0, "it answered no call of ours")
+                        ensure!(self.is_called.send_replace(false), "it answered no call of ours")
                     }
                     Channel::Runtime => ensure!(
-                        unanswered.fetch_add(1, Relaxed) < MAX_CALLS,
+                        self.calls.fetch_add(1, Relaxed) < MAX_CALLS,
                         "its calls in flight are over the limit of {MAX_CALLS}"
                     ),
                 }
@@ -191,16 +200,15 @@ impl Relay {
     }
 
     async fn send(&self, channel: Channel, mut from: ReadHalf<DuplexStream>) -> Result<Infallible> {
-        let unanswered = &self.unanswered[channel as usize];
         loop {
             let mut message = vec![0; HEADER];
             from.read_exact(&mut message).await.context("it broke the protocol")?;
             message.resize(frames::whole_length(&message)?, 0);
             from.read_exact(&mut message[HEADER..]).await?;
             match channel {
-                Channel::Plugin => unanswered.fetch_add(1, Relaxed),
-                Channel::Runtime => unanswered.fetch_sub(1, Relaxed),
-            };
+                Channel::Plugin => _ = self.is_called.send_replace(true),
+                Channel::Runtime => _ = self.calls.fetch_sub(1, Relaxed),
+            }
             let frames = frames::encode(channel, &message)?;
             self.writer.lock().await.write_all(&frames).await.context("it hung up")?;
         }

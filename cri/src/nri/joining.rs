@@ -152,6 +152,12 @@ impl Session {
                 ensure!(call.method == "UpdateContainers", "the plugin has registered already");
                 let request: nri::UpdateContainersRequest = decode(&*call.payload)?;
                 updates::refuse_evictions(&request.evict)?;
+                // A plugin may hold a lock of its own until we reply, and need it to answer the
+                // event whose turn it is. That answer will come later, so the order is kept.
+                let _turn = tokio::select! {
+                    turn = self.all.turn() => Some(turn),
+                    () = self.plugin.connection.is_awaited() => None,
+                };
                 let failed = update(Updates::unchecked(&self.plugin.name, request.update)).await;
                 Ok(nri::UpdateContainersResponse { failed }.encode_to_vec())
             };

@@ -69,7 +69,8 @@ impl Default for Plugins {
 impl Plugins {
     /// In the order in which they are called.
     pub fn joined(&self) -> Vec<Arc<Plugin>> {
-        lock(&self.roster).joined.iter().map(|(_, plugin)| plugin.clone()).collect()
+        let all = lock(&self.roster).joined.clone().into_iter().map(|(_, plugin)| plugin);
+        all.filter(|plugin| plugin.connection.is_open()).collect()
     }
 
     /// What was dropped or refused and has not come back, and why.
