@@ -5,7 +5,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
-use libc::{IFLA_IFNAME, IFLA_NET_NS_PID, RTM_GETADDR, RTM_GETLINK, RTM_NEWADDR, RTM_SETLINK};
+use libc::{IFLA_ALT_IFNAME, IFLA_IFNAME, IFLA_NET_NS_PID, IFLA_PROP_LIST};
+use libc::{RTM_GETADDR, RTM_GETLINK, RTM_NEWADDR, RTM_SETLINK};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 const HEADER: usize = 16;
@@ -14,6 +15,21 @@ const DUMP: u16 = 0x300;
 const CREATE_OR_REPLACE: u16 = 0x500;
 const ERROR: u16 = 2;
 const DONE: u16 = 3;
+const RTM_NEWLINKPROP: u16 = 108;
+const RTM_DELLINKPROP: u16 = 109;
+/// Set in the type of an attribute that holds others.
+const NESTED: u16 = 0x8000;
+
+/// An interface that has been moved into a namespace which outlives the container gets the
+/// alternative name `davit:NAME:NEW_NAME`. A name alone would not tell it from the namespace's own.
+const MARK: &str = "davit:";
+
+/// An interface, as the kernel describes it.
+struct Link {
+    index: [u8; 4],
+    name: String,
+    alternative_names: Vec<String>,
+}
 
 /// A route socket, tied to the network namespace in which it was opened.
 pub struct Netlink(pub OwnedFd);
@@ -32,17 +48,32 @@ impl Netlink {
     }
 
     /// Moves an interface to the namespace of `pid`, where `inside` was opened, and raises it
-    /// there. The move strips its addresses, so the permanent, global ones are put back.
+    /// there. A namespace that is `joined` may have it already, from an earlier container.
     pub fn move_interface(
         &self,
         name: &str,
         new_name: &str,
         pid: i32,
         inside: &Self,
+        joined: bool,
     ) -> Result<()> {
-        let index = self.index(name)?;
-        ensure!(inside.index(new_name).is_err(), "the container already has a {new_name}");
-        let present = inside.indexes()?;
+        let (present, mark) = (inside.links()?, format!("{MARK}{name}:{new_name}"));
+        if let Some(moved) = present.iter().find(|link| link.alternative_names.contains(&mark)) {
+            ensure!(
+                moved.name == new_name || new_name.contains("%d"),
+                "it is in the container's namespace already, but has been renamed to {}",
+                moved.name
+            );
+            return Ok(());
+        }
+        let Link { index, alternative_names, .. } = self.find(name)?;
+        ensure!(inside.find(new_name).is_err(), "the container already has a {new_name}");
+        // A device brings its mark back to the host when a namespace ends.
+        for stale in alternative_names.iter().filter(|name| name.starts_with(MARK)) {
+            self.call(RTM_DELLINKPROP, 0, &alternative_name(index, stale))
+                .with_context(|| format!("remove its alternative name {stale}"))?;
+        }
+        // The move strips its addresses, so the permanent, global ones are put back.
         let mut addresses = self.call(RTM_GETADDR, DUMP, &[0; 8])?;
         // `struct ifaddrmsg`: family, prefix length, flags, scope, interface.
         addresses.retain(|address| {
@@ -55,8 +86,8 @@ impl Netlink {
         self.call(RTM_SETLINK, 0, &request)?;
 
         // The kernel fills in a name such as `net%d`, and may give the interface another index.
-        let index = inside.indexes()?.into_iter().find(|index| !present.contains(index));
-        let index = index.context("it did not arrive")?;
+        let is_new = |link: &Link| present.iter().all(|earlier| earlier.index != link.index);
+        let index = inside.links()?.into_iter().find(is_new).context("it did not arrive")?.index;
         for address in addresses {
             let mut request = [&address[..4], &index].concat();
             for (kind, value) in
@@ -67,24 +98,27 @@ impl Netlink {
             inside.call(RTM_NEWADDR, CREATE_OR_REPLACE, &request)?;
         }
         inside.call(RTM_SETLINK, 0, &link(i32::from_ne_bytes(index), Some(true)))?;
+        // Last, so that a move which was cut short never passes for a whole one.
+        if joined {
+            inside
+                .call(RTM_NEWLINKPROP, 0, &alternative_name(index, &mark))
+                .with_context(|| format!("give it the alternative name {mark}"))?;
+        }
         Ok(())
     }
 
-    fn index(&self, name: &str) -> Result<[u8; 4]> {
+    fn find(&self, name: &str) -> Result<Link> {
         let mut request = link(0, None);
         push_attribute(&mut request, IFLA_IFNAME, format!("{name}\0").as_bytes());
         let replies = self
             .call(RTM_GETLINK, 0, &request)
             .with_context(|| format!("link not found for interface {name}"))?;
-        replies
-            .first()
-            .and_then(|reply| reply.get(4..8)?.try_into().ok())
-            .context("empty netlink reply")
+        replies.first().and_then(|reply| Link::parse(reply)).context("empty netlink reply")
     }
 
-    fn indexes(&self) -> Result<Vec<[u8; 4]>> {
+    fn links(&self) -> Result<Vec<Link>> {
         let links = self.call(RTM_GETLINK, DUMP, &link(0, None))?;
-        Ok(links.iter().filter_map(|link| link.get(4..8)?.try_into().ok()).collect())
+        Ok(links.iter().filter_map(|link| Link::parse(link)).collect())
     }
 
     /// Sends one request, and returns the bodies of the replies.
@@ -110,6 +144,29 @@ impl Netlink {
     }
 }
 
+impl Link {
+    /// From a `struct ifinfomsg` and its attributes.
+    fn parse(message: &[u8]) -> Option<Self> {
+        let text = |value: &[u8]| String::from_utf8_lossy(value).trim_end_matches('\0').to_owned();
+        let attributes = message.get(16..)?;
+        let alternatives =
+            values(attributes, IFLA_PROP_LIST).flat_map(|list| values(list, IFLA_ALT_IFNAME));
+        Some(Self {
+            index: message.get(4..8)?.try_into().ok()?,
+            name: values(attributes, IFLA_IFNAME).next().map(text)?,
+            alternative_names: alternatives.map(text).collect(),
+        })
+    }
+}
+
+/// A request to add or remove one.
+fn alternative_name(index: [u8; 4], name: &str) -> Vec<u8> {
+    let (mut request, mut list) = (link(i32::from_ne_bytes(index), None), Vec::new());
+    push_attribute(&mut list, IFLA_ALT_IFNAME, format!("{name}\0").as_bytes());
+    push_attribute(&mut request, IFLA_PROP_LIST | NESTED, &list);
+    request
+}
+
 /// `struct ifinfomsg`, perhaps changing whether the interface is up.
 fn link(index: i32, up: Option<bool>) -> Vec<u8> {
     let (flags, mask) = (u32::from(up == Some(true)), u32::from(up.is_some()));
@@ -121,6 +178,12 @@ fn push_attribute(message: &mut Vec<u8>, kind: u16, value: &[u8]) {
     message.extend(kind.to_ne_bytes());
     message.extend(value);
     message.resize(message.len().next_multiple_of(4), 0);
+}
+
+/// Those of the attributes that have this type.
+fn values(attributes: &[u8], wanted: u16) -> impl Iterator<Item = &[u8]> {
+    let all = records::<4>(attributes);
+    all.filter_map(move |(kind, value)| (kind & !NESTED == wanted).then_some(value))
 }
 
 /// Splits messages (a header of 16 bytes) or attributes (4). Both begin with a length and a type.

@@ -209,6 +209,10 @@ fn check_against_host(plan: &Plan, joins: &Joins) -> Result<()> {
         !hosts.contains(CloneFlags::CLONE_NEWNS),
         "the mount namespace to join is the host's own"
     );
+    ensure!(
+        plan.net_devices.is_empty() || !hosts.contains(CloneFlags::CLONE_NEWNET),
+        "unable to move network devices into the host's own network namespace"
+    );
     let named = plan.hostname.is_some() || plan.domainname.is_some();
     ensure!(
         !(named && hosts.contains(CloneFlags::CLONE_NEWUTS)),
@@ -230,9 +234,10 @@ fn begin(
     }
     let Some(inside) = inside else { return Ok(()) };
     let outside = Netlink::open()?;
+    let joined = !plan.namespaces.new.contains(CloneFlags::CLONE_NEWNET);
     plan.net_devices.iter().try_for_each(|(name, new_name)| {
         outside
-            .move_interface(name, new_name, pid, &inside)
+            .move_interface(name, new_name, pid, &inside, joined)
             .with_context(|| format!("move the network device {name}"))
     })
 }

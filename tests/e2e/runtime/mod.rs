@@ -1,5 +1,5 @@
-//! `davit-runtime` alone, through runc's command line. All but `beyond_runc`, `hold` and `rdt`
-//! also pass on runc.
+//! `davit-runtime` alone, through runc's command line. All but `beyond_runc`, `hold`, `pod` and
+//! `rdt` also pass on runc.
 
 mod beyond_runc;
 mod command_line;
@@ -9,6 +9,7 @@ mod hold;
 mod lifecycle;
 mod mounts;
 mod namespaces;
+mod pod;
 mod process;
 mod rdt;
 pub mod rootless;
