@@ -91,13 +91,14 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
         for finding in programs::find(daemon).await? {
             report.add("programs", finding)?;
         }
-        for finding in plugins::find(daemon, &config).await {
-            report.add("nri", finding)?;
-        }
         for finding in leftovers::find(daemon).await? {
             report.add("leftovers", finding)?;
         }
         report.add("container", trial::run(daemon, has_network).await)?;
+        // After the container, whose events show up a plugin that has frozen.
+        for finding in plugins::find(daemon, &config).await {
+            report.add("nri", finding)?;
+        }
         registry::check(daemon, logins, &mut report).await?;
     } else {
         report.add("programs", host::programs())?;
