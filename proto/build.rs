@@ -60,6 +60,7 @@ fn with_oci_json(mut builder: Builder, files: &FileDescriptorSet) -> Builder {
                 let rule = match (field.name(), field.r#type().as_str_name()) {
                     ("clos_id", _) => "rename = \"closID\"",
                     ("default_errno", _) => "rename = \"defaultErrnoRet\"",
+                    // As Go leaves them out, and a runtime may read an empty list otherwise.
                     (_, "TYPE_STRING") => "skip_serializing_if = \"super::is_zero\"",
                     _ => continue,
                 };

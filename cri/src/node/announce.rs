@@ -101,15 +101,16 @@ impl Pod {
         Subject { pod: Some(fit_pod(self.describe())), container: None }
     }
 
-    /// For a decision, which a plugin must not make on a part of the facts.
+    /// For a decision.
     pub(super) fn whole_subject(&self) -> Result<Subject> {
         let pod = self.describe();
-        require_fit("pod", &pod).map(|()| Subject { pod: Some(pod), container: None })
+        require_fit("pod", &pod, self.told.get() == Told::Nothing)
+            .map(|()| Subject { pod: Some(pod), container: None })
     }
 
     pub(super) async fn tell(&self, event: Event, turn: &Turn<'_>) {
         if turn.wants(event) {
-            turn.tell(event, &self.subject(), &self.trace).await;
+            Box::pin(async { turn.tell(event, &self.subject(), &self.trace).await }).await;
         }
     }
 
@@ -128,7 +129,7 @@ impl Pod {
             return Ok(());
         }
         let request = nri::UpdatePodSandboxRequest {
-            pod: self.subject().pod,
+            pod: self.whole_subject()?.pod,
             overhead_linux_resources: size.overhead.as_ref().map(resources::describe),
             linux_resources: size.resources.as_ref().map(resources::describe),
         };
@@ -205,26 +206,37 @@ impl Container {
             Err(error) if error.downcast_ref().is_some_and(is_missing) => View::default(),
             view => view?,
         };
-        Ok(fit_container(view.complete(self.describe_barely())))
+        Ok(view.complete(self.describe_barely()))
     }
 
     /// As [`Self::describe`], for what must be told even if the spec cannot be read.
     pub(super) async fn described(self: &Arc<Self>) -> nri::Container {
-        self.describe().await.unwrap_or_else(|error| {
+        fit_container(self.describe().await.unwrap_or_else(|error| {
             report::<()>(&self.id, "tell NRI plugins of the container's spec", Err(error));
-            fit_container(View::default().complete(self.describe_barely()))
-        })
+            View::default().complete(self.describe_barely())
+        }))
     }
 
-    pub(super) async fn subject(self: &Arc<Self>) -> Result<Subject> {
-        Ok(Subject { container: Some(self.describe().await?), ..self.pod.subject() })
+    /// For a decision.
+    pub(super) async fn whole_subject(self: &Arc<Self>) -> Result<Subject> {
+        let container = self.describe().await?;
+        require_fit("container", &container, false)?;
+        Ok(Subject { container: Some(container), ..self.pod.whole_subject()? })
+    }
+
+    async fn subject(self: &Arc<Self>) -> Subject {
+        Subject { container: Some(self.described().await), ..self.pod.subject() }
     }
 
     pub(super) async fn tell(self: &Arc<Self>, event: Event, turn: &Turn<'_>) {
-        if !turn.wants(event) {
-            return;
+        if turn.wants(event) {
+            // Boxed, or every running container's task would carry the room for it.
+            Box::pin(self.tell_those_who_want(event, turn)).await;
         }
-        let subject = Subject { container: Some(self.described().await), ..self.pod.subject() };
+    }
+
+    async fn tell_those_who_want(self: &Arc<Self>, event: Event, turn: &Turn<'_>) {
+        let subject = self.subject().await;
         if event == Event::StopContainer {
             let (node, updates) = (self.pod.node, turn.tell_of_stop(&subject, &self.trace).await);
             plugins::apply(node, plugins::vet(node, updates).await).await;
@@ -251,7 +263,7 @@ impl Container {
     pub(super) async fn ask_to_start(self: &Arc<Self>, pid: i32, arrivals: &mut u64) -> Result<()> {
         let turn = self.pod.node.plugins.turn().await;
         *arrivals = turn.arrivals;
-        let mut subject = self.subject().await?;
+        let mut subject = self.whole_subject().await?;
         subject.container.get_or_insert_default().pid = pid.cast_unsigned();
         turn.ask(Event::StartContainer, &subject, &self.trace).await
     }
@@ -262,7 +274,7 @@ impl Container {
         let (turn, ran) = (self.pod.node.plugins.turn().await, state.run().is_some());
         self.advance(state);
         if ran && turn.arrivals > arrivals {
-            let subject = Subject { container: Some(self.described().await), ..self.pod.subject() };
+            let subject = self.subject().await;
             turn.tell_newcomers(arrivals, Event::StartContainer, &subject, &self.trace).await;
         }
         if ran {

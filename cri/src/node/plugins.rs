@@ -7,11 +7,15 @@ use davit_proto::cri::LinuxContainerResources;
 use davit_proto::nri::{ContainerUpdate, SynchronizeRequest};
 use futures_util::StreamExt;
 use tokio::net::UnixStream;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 use super::announce::Told;
 use super::{Container, Node};
 use crate::nri::{Session, Turn, Update, Updates, resources};
+
+/// A plugin may update every container at once, and each update runs the runtime.
+static AT_WORK: Semaphore = Semaphore::const_new(8);
 
 /// An update, and the container and the change that it comes to, unless it cannot be made.
 pub type Vetted = (Update, Result<(Arc<Container>, LinuxContainerResources)>);
@@ -39,7 +43,7 @@ pub async fn start_installed_plugins(node: &'static Node) {
 
 async fn admit(node: &'static Node, session: Session, turn: &Turn<'_>) {
     let (mut pods, mut containers) = (node.pods.all(), node.containers.all());
-    pods.retain(|pod| pod.told.get() != Told::Removed);
+    pods.retain(|pod| matches!(pod.told.get(), Told::Made | Told::Stopped));
     containers.retain(|container| container.state().exit().is_none());
     containers.sort_by_cached_key(|container| container.record().created_at);
     let pods = futures_util::stream::iter(pods).map(|pod| SynchronizeRequest {
@@ -62,7 +66,7 @@ pub(super) async fn vet_or_refuse(node: &Node, updates: Updates) -> Result<Vec<V
         change.is_err() && !wire.ignore_failure && updatable(node, &wire.container_id).is_ok()
     };
     if let Some(place) = all.iter().position(counts) {
-        let (Update { plugin, wire }, refusal) = all.swap_remove(place);
+        let (Update { plugin, wire, .. }, refusal) = all.swap_remove(place);
         refusal.with_context(|| format!("NRI plugin {plugin}: update {}", wire.container_id))?;
     }
     Ok(all)
@@ -70,13 +74,15 @@ pub(super) async fn vet_or_refuse(node: &Node, updates: Updates) -> Result<Vec<V
 
 pub(super) async fn vet(node: &Node, updates: Updates) -> Vec<Vetted> {
     let mut all = Vec::new();
-    for update in updates.all {
+    for mut update in updates.all {
         let change = async {
-            let (container, wanted) =
-                (updatable(node, &update.wire.container_id)?, update.resources());
-            let repeats = !wanted.devices.is_empty() || wanted.rdt_class.is_some();
-            let present = if repeats { container.describe().await? } else { Default::default() };
-            let change = resources::as_update(wanted, &present)?;
+            let container = updatable(node, &update.wire.container_id)?;
+            let present = if update.names_what_is_fixed() {
+                container.describe().await?
+            } else {
+                Default::default()
+            };
+            let change = update.change(&present)?;
             resources::settle(node.host, container.resources(), change.clone())?;
             Ok((container, change))
         };
@@ -97,14 +103,16 @@ pub(super) async fn apply(node: &Node, updates: Vec<Vetted>) -> Vec<ContainerUpd
     let deadline = Instant::now() + node.config().nri_request_timeout();
     let (mut failed, mut awaited) = (Vec::new(), Vec::new());
     for (update, change) in updates {
-        let wire = update.wire.clone();
-        match change.and_then(|(container, change)| container.queue_update(change)) {
+        let (wire, is_partial) = (update.wire.clone(), update.is_partial);
+        match change.and_then(|(container, change)| container.queue_update(change, Some(&AT_WORK)))
+        {
             Ok((is_prompt, applied)) => {
                 let work = tokio::spawn(async move {
                     let outcome = applied.await;
                     (outcome.is_ok(), update.report(outcome)).0
                 });
-                awaited.extend(is_prompt.then_some((wire, work)));
+                failed.extend(is_partial.then(|| wire.clone()));
+                awaited.extend(is_prompt.then_some((wire, work, is_partial)));
             }
             Err(error) => {
                 update.report::<()>(Err(error));
@@ -112,8 +120,8 @@ pub(super) async fn apply(node: &Node, updates: Vec<Vetted>) -> Vec<ContainerUpd
             }
         }
     }
-    for (wire, work) in awaited {
-        if matches!(timeout_at(deadline, work).await, Ok(Ok(false))) {
+    for (wire, work, is_listed) in awaited {
+        if matches!(timeout_at(deadline, work).await, Ok(Ok(false))) && !is_listed {
             failed.push(wire);
         }
     }

@@ -95,6 +95,13 @@ impl Pod {
 impl Container {
     /// Kills what is left, frees all but its files, and records the exit.
     pub(super) async fn release(self: &Arc<Self>) -> Result<()> {
+        self.free_and_record().await?;
+        // Without the lock, for which an update may be waiting within a turn.
+        self.announce(Told::Stopped).await;
+        Ok(())
+    }
+
+    async fn free_and_record(self: &Arc<Self>) -> Result<()> {
         let mut remains = self.lifecycle.lock().await;
         if *remains != Remains::All {
             return Ok(());
@@ -102,7 +109,6 @@ impl Container {
         self.free().await?;
         let why = "the pod was stopped, and no exit was reported";
         self.blocking(|own| own.conclude(why)).await?;
-        self.announce(Told::Stopped).await;
         // A full disk must not keep it from stopping. Until a reboot the sandbox's copy serves.
         report(&self.id, "record the exit", self.blocking(|own| own.save("record the exit")).await);
         *remains = Remains::Files;

@@ -8,10 +8,9 @@ use davit_proto::bounded::weight;
 use davit_proto::cri::LinuxContainerResources;
 use davit_proto::nri::Event;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, maybe_done};
+use futures_util::future::{BoxFuture, OptionFuture, maybe_done};
 use tokio::sync::Semaphore;
 
-use super::container::Remains;
 use super::{Container, State, plugins};
 use crate::fault::{fault, require};
 use crate::memory::{CLIENTS, Need};
@@ -20,9 +19,6 @@ use crate::spec::{self, Edits, Spec};
 
 /// Updates that may wait for one container. Its removal waits behind them.
 pub const MAX_QUEUED: usize = 64;
-
-/// A plugin may update every container at once, and each update runs the runtime.
-static AT_WORK: Semaphore = Semaphore::const_new(8);
 
 impl Container {
     pub fn resources(&self) -> LinuxContainerResources {
@@ -44,11 +40,11 @@ impl Container {
         if turn.wants(Event::UpdateContainer) {
             let others;
             (change, others) =
-                turn.ask_to_update(self.subject().await?, change, &self.trace).await?;
+                turn.ask_to_update(self.whole_subject().await?, change, &self.trace).await?;
             spec::limits(node.host, &resources::merge(self.resources(), change.clone()))?;
             plugins::apply(node, plugins::vet_or_refuse(node, others).await?).await;
         }
-        let (_, applied) = self.queue_update(change)?;
+        let (_, applied) = self.queue_update(change, None)?;
         drop(turn);
         applied.await?;
         self.tell(Event::PostUpdateContainer, &node.plugins.turn().await).await;
@@ -56,13 +52,16 @@ impl Container {
     }
 
     /// Takes a place in the queue of the container's lock at once, so that updates land in the
-    /// order of their turns. The result must then be awaited, or the lock is never passed on.
+    /// order of their turns. The result must then be awaited, or the lock is never passed on. `at_work`
+    /// bounds how many are applied at once.
     ///
     /// Also returns whether that may be done within a turn: a start holds the lock as it waits for one.
     pub(super) fn queue_update(
         self: &Arc<Self>,
         change: LinuxContainerResources,
+        at_work: Option<&'static Semaphore>,
     ) -> Result<(bool, BoxFuture<'static, Result<()>>)> {
+        self.require_no_exit()?;
         let memory = CLIENTS.take(Need::Work, weight(&change) + (4 << 10))?;
         let place = self.queued_updates.clone().try_acquire_owned().map_err(|_| {
             fault!(ResourceExhausted, "{MAX_QUEUED} updates of container {} are waiting", self.id)
@@ -70,11 +69,9 @@ impl Container {
         let own = self.clone();
         let update = async move {
             let _while_queued = (memory, place);
-            let remains = own.lifecycle.lock().await;
+            let _alone = own.lifecycle.lock().await;
             own.require_no_exit()?;
-            let id = &own.id;
-            require!(*remains == Remains::All, FailedPrecondition, "container {id} has exited");
-            let _at_work = AT_WORK.acquire().await?;
+            let _at_work = OptionFuture::from(at_work.map(Semaphore::acquire)).await;
             own.change_limits(change).await
         };
         // Unconstrained, or tokio might yield before the lock has been asked for.

@@ -46,11 +46,7 @@ pub fn edits(all: ContainerAdjustment, spec: &Spec, host: &Host) -> Result<Edits
     let hooks: BTreeMap<spec::Stage, Vec<spec::Hook>> =
         as_oci("hooks", &all.hooks.unwrap_or_default())?;
     for (stage, hooks) in hooks {
-        // Go writes an empty list as none at all, which to a runtime means the default.
-        let listed = |list: Option<Vec<String>>| list.filter(|list| !list.is_empty());
-        edits.hooks.extend(hooks.into_iter().map(|hook| {
-            (stage, spec::Hook { args: listed(hook.args), env: listed(hook.env), ..hook })
-        }));
+        edits.hooks.extend(hooks.into_iter().map(|hook| (stage, hook)));
     }
     if let Some(linux) = all.linux {
         tune_process(&linux, host, &mut edits)?;

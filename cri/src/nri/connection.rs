@@ -19,19 +19,22 @@ use ttrpc::asynchronous::{Client, MethodHandler, Server, Service, TtrpcContext};
 use ttrpc::{Code, Request, Response, get_status};
 
 use super::frames::{self, Channel, HEADER, Parser};
-use crate::memory::{CLIENTS, MODEST, Need, Share};
+use crate::memory::{CLIENTS, Need, Share};
 
 /// A plugin's own calls that have not been answered yet.
 const MAX_CALLS: usize = 64;
 
 const BUFFER: usize = 16 << 10;
 
+/// What ties an answer to its call.
+type StreamId = [u8; 4];
+
 /// It is closed when it is dropped.
 pub struct Connection {
     client: Client,
     /// Why it has ended, once it has.
     ending: watch::Sender<Option<String>>,
-    is_called: watch::Sender<bool>,
+    awaited: watch::Sender<Option<StreamId>>,
 }
 
 /// A plugin's call of ours.
@@ -42,14 +45,14 @@ pub struct Call {
     _memory: Share,
 }
 
-pub type Calls = mpsc::UnboundedReceiver<Call>;
+pub type Calls = mpsc::Receiver<Call>;
 
 impl Connection {
     /// `kept` is dropped when the connection ends.
     pub async fn open(stream: UnixStream, kept: impl Send + 'static) -> Result<(Self, Calls)> {
         let memory = CLIENTS.take(Need::List, 8 * BUFFER)?;
         let ((to_client, of_client), (to_server, of_server)) = (duplex(BUFFER), duplex(BUFFER));
-        let (sender, calls) = mpsc::unbounded_channel();
+        let (sender, calls) = mpsc::channel(MAX_CALLS);
         let methods = ["RegisterPlugin", "UpdateContainers"]
             .map(|name| (name.to_owned(), Box::new(Handler(sender.clone())) as _));
         let service = Service { methods: methods.into(), streams: Default::default() };
@@ -58,13 +61,13 @@ impl Connection {
             .register_service([(RUNTIME.to_owned(), service)].into());
         server.start().await?;
 
-        let (ending, is_called) = Default::default();
-        let own = Self { client: Client::new(Socket::new(of_client)), ending, is_called };
-        let (ending, is_called) = (own.ending.clone(), own.is_called.clone());
+        let (ending, awaited) = Default::default();
+        let own = Self { client: Client::new(Socket::new(of_client)), ending, awaited };
+        let (ending, awaited) = (own.ending.clone(), own.awaited.clone());
         tokio::spawn(async move {
             let _while_open = (server, memory, kept);
             tokio::select! {
-                Err(error) = relay(stream, to_client, to_server, is_called) => end(&ending, describe(&error)),
+                Err(error) = relay(stream, to_client, to_server, awaited) => end(&ending, describe(&error)),
                 _ = ended(&ending) => {}
             }
         });
@@ -86,7 +89,7 @@ impl Connection {
 
     /// Resolves while it has a call of ours to answer.
     pub async fn is_awaited(&self) {
-        let _ = self.is_called.subscribe().wait_for(|is_called| *is_called).await;
+        let _ = self.awaited.subscribe().wait_for(Option::is_some).await;
     }
 
     /// Resolves to why it has ended.
@@ -125,24 +128,26 @@ fn response(outcome: Result<Vec<u8>>) -> Response {
     Response { payload: outcome.unwrap_or_default(), ..response }
 }
 
-struct Handler(mpsc::UnboundedSender<Call>);
+struct Handler(mpsc::Sender<Call>);
 
 #[async_trait::async_trait]
 impl MethodHandler for Handler {
     async fn handler(&self, _: TtrpcContext, request: Request) -> ttrpc::Result<Response> {
         let (Request { method, payload, .. }, (reply, replied)) = (request, oneshot::channel());
         let passed_on = async {
-            let _memory = take_memory(payload.len())?;
-            self.0.send(Call { method, payload, reply, _memory }).ok();
+            let _memory = take_memory(payload.len(), Need::Work)?;
+            // A call stays in the queue even if its own deadline has had it answered.
+            let queued = self.0.try_send(Call { method, payload, reply, _memory });
+            ensure!(queued.is_ok(), "the calls that wait are over the limit of {MAX_CALLS}");
             replied.await.context("the plugin has been dropped")
         };
         Ok(passed_on.await.unwrap_or_else(|error| response(Err(error))))
     }
 }
 
-/// For a message of this size, and for its copies as it is decoded.
-fn take_memory(size: usize) -> Result<Share> {
-    Ok(CLIENTS.take(if size > MODEST { Need::Bulk } else { Need::Essential }, 3 * size)?)
+/// For a message of this size, and for its copies as it is decoded. `need` is that of a small one.
+fn take_memory(size: usize, need: Need) -> Result<Share> {
+    Ok(CLIENTS.take(if size > BUFFER { Need::Bulk } else { need }, 3 * size)?)
 }
 
 /// Carries messages between the socket and the two ttrpc connections, until something is wrong.
@@ -150,11 +155,11 @@ async fn relay(
     socket: UnixStream,
     client: DuplexStream,
     server: DuplexStream,
-    is_called: watch::Sender<bool>,
+    awaited: watch::Sender<Option<StreamId>>,
 ) -> Result<Infallible> {
     let (reader, writer) = socket.into_split();
     let ((from_client, to_client), (from_server, to_server)) = (split(client), split(server));
-    let relay = Relay { writer: Mutex::new(writer), is_called, calls: AtomicUsize::new(0) };
+    let relay = Relay { writer: Mutex::new(writer), awaited, calls: AtomicUsize::new(0) };
     let (never, ..) = try_join3(
         relay.receive(reader, [to_client, to_server]),
         relay.send(Channel::Plugin, from_client),
@@ -166,8 +171,8 @@ async fn relay(
 
 struct Relay {
     writer: Mutex<OwnedWriteHalf>,
-    /// Whether it has a call of ours to answer. It never has two.
-    is_called: watch::Sender<bool>,
+    /// The stream of the call that it has to answer. It never has two.
+    awaited: watch::Sender<Option<StreamId>>,
     /// Its own that have not been answered.
     calls: AtomicUsize,
 }
@@ -180,14 +185,17 @@ impl Relay {
     ) -> Result<Infallible> {
         let (mut parser, mut buffer) = (Parser::default(), vec![0; BUFFER]);
         loop {
-            let _memory = take_memory(parser.held())?;
+            let _memory = take_memory(parser.held(), Need::Essential)?;
             let length = socket.read(&mut buffer).await.context("it hung up")?;
             ensure!(length > 0, "it hung up");
             let mut input = &buffer[..length];
             while let Some((channel, message)) = parser.next(&mut input)? {
                 match channel {
                     Channel::Plugin => {
-                        ensure!(self.is_called.send_replace(false), "it answered no call of ours")
+                        ensure!(
+                            self.awaited.send_replace(None) == stream_of(&message),
+                            "it answered no call of ours"
+                        )
                     }
                     Channel::Runtime => ensure!(
                         self.calls.fetch_add(1, Relaxed) < MAX_CALLS,
@@ -206,11 +214,15 @@ impl Relay {
             message.resize(frames::whole_length(&message)?, 0);
             from.read_exact(&mut message[HEADER..]).await?;
             match channel {
-                Channel::Plugin => _ = self.is_called.send_replace(true),
+                Channel::Plugin => _ = self.awaited.send_replace(stream_of(&message)),
                 Channel::Runtime => _ = self.calls.fetch_sub(1, Relaxed),
             }
             let frames = frames::encode(channel, &message)?;
             self.writer.lock().await.write_all(&frames).await.context("it hung up")?;
         }
     }
+}
+
+fn stream_of(message: &[u8]) -> Option<StreamId> {
+    message.get(4..)?.first_chunk().copied()
 }

@@ -11,7 +11,7 @@ use prost::Message;
 
 use super::owners::{Claims, removed};
 use super::view::require_fit;
-use super::{Turn, Updates, View, adjustment, resources, updates, validation};
+use super::{Turn, Update, Updates, View, adjustment, resources, updates, validation};
 use crate::config::Config;
 use crate::fault::{Code, WithCode, fault, require};
 use crate::host::Host;
@@ -20,7 +20,7 @@ use crate::trace::Tracer;
 use crate::{cdi, storage, task};
 
 /// How long a look at the paths that a plugin names may take. Every other pod waits meanwhile.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(3);
 
 /// A container that is being made.
 pub struct Draft {
@@ -71,7 +71,8 @@ impl Turn<'_> {
         around: &Surroundings<'_>,
     ) -> Result<(Draft, Updates)> {
         let Surroundings { config, trace, .. } = around;
-        let (Subject { pod, container }, (merged, updates)) = (subject, Default::default());
+        let (Subject { pod, container }, merged, updates) =
+            (subject, no_adjustment(), Updates::default());
         let mut own =
             Creation { draft, bare: container.unwrap_or_default(), merged, updates, around };
         let mut subject = Subject { pod, container: Some(own.describe()?) };
@@ -95,7 +96,7 @@ impl Turn<'_> {
             pod: subject.pod,
             container: untouched.or(subject.container),
             adjust: Some(merged),
-            update: updates.all.iter().map(|update| update.wire.clone()).collect(),
+            update: updates.all.iter().map(Update::for_validators).collect(),
             owners: Some(updates.owners.clone()),
             plugins: self.instances(),
         };
@@ -115,7 +116,7 @@ impl Turn<'_> {
 impl Creation<'_> {
     fn describe(&self) -> Result<nri::Container> {
         let container = View::of(&self.draft.spec)?.complete(self.bare.clone());
-        require_fit("container", &container).map(|()| container)
+        require_fit("container", &container, true).map(|()| container)
     }
 
     /// Takes one plugin's answer, and returns what that changes.
@@ -147,7 +148,18 @@ impl Creation<'_> {
             self.bare.annotations.remove(key);
         }
         merge(&mut self.merged, &adjust)?;
-        self.draft = self.draft.adjusted(adjust, self.around).await?;
+        let mut wanted = adjust.linux.as_ref().and_then(|linux| linux.resources.clone());
+        if let Some(wanted) = &mut wanted {
+            // An earlier plugin's limit on swap stays, though this one's on memory implies another.
+            let so_far =
+                self.merged.linux.as_ref().and_then(|linux| linux.resources.as_ref()?.memory);
+            wanted.memory.iter_mut().for_each(|own| own.swap = so_far.and_then(|all| all.swap));
+            // Only here does zero lift the quota. In an update it leaves that alone, as in the CRI.
+            let quota = wanted.cpu.iter_mut().flat_map(|cpu| &mut cpu.quota);
+            let has_quota = self.draft.resources.cpu_quota > 0;
+            quota.filter(|quota| quota.value == 0 && has_quota).for_each(|quota| quota.value = -1);
+        }
+        self.draft = self.draft.adjusted(adjust, wanted, self.around).await?;
         Ok((self, changed))
     }
 }
@@ -156,10 +168,10 @@ impl Draft {
     async fn adjusted(
         self,
         adjust: ContainerAdjustment,
+        wanted: Option<nri::LinuxResources>,
         around: &Surroundings<'_>,
     ) -> Result<Self> {
         let Self { spec, mut resources } = self;
-        let wanted = adjust.linux.as_ref().and_then(|linux| linux.resources.clone());
         let mut edits =
             adjustment::edits(adjust, &spec, around.host).code(Code::InvalidArgument)?;
         if let Some(wanted) = wanted {
@@ -168,7 +180,9 @@ impl Draft {
                 resources::settle(around.host, resources, resources::as_change(wanted)?)?;
             edits.resources = Some(limits);
         }
-        if edits.rdt.is_some() || !edits.mounts.is_empty() {
+        resources.oom_score_adj = edits.oom_score_adj.unwrap_or(resources.oom_score_adj);
+        let propagates = edits.root_propagation.iter().any(|kind| *kind != Default::default());
+        if edits.rdt.is_some() || propagates {
             edits = promptly(move || check_host(&edits).map(|()| edits)).await?;
         }
         Ok(Self { spec: spec.apply(edits)?, resources })
@@ -226,6 +240,13 @@ async fn promptly<T: Send + 'static>(
 ) -> Result<T> {
     let done = tokio::time::timeout(PATIENCE, task::blocking(work)).await;
     done.with_context(|| format!("the host's paths did not answer within {PATIENCE:?}"))?
+}
+
+/// Validators count on these parts being there.
+fn no_adjustment() -> ContainerAdjustment {
+    let resources = Some(resources::filled(Default::default()));
+    let linux = Some(nri::LinuxContainerAdjustment { resources, ..Default::default() });
+    ContainerAdjustment { hooks: Some(Default::default()), linux, ..Default::default() }
 }
 
 /// Adds a plugin's adjustment to that of the earlier ones, less what it removes or takes over.

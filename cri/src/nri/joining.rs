@@ -106,15 +106,12 @@ impl Session {
         roster.joined.push((roster.arrivals, plugin.clone()));
         roster.joined.sort_by(|(_, one), (_, other)| one.name_parts().0.cmp(other.name_parts().0));
         tracing::info!(plugin = plugin.name, "NRI plugin joined");
-        Some(Updates::unchecked(&plugin.name, updates))
+        Some(updates)
     }
 
     /// Plugins before 0.8 know nothing of parts, so each is as large as it can be. Only the encoded
     /// items are kept, since protobuf reads messages that are laid end to end as one.
-    async fn synchronize(
-        &self,
-        items: impl Stream<Item = SynchronizeRequest>,
-    ) -> Result<Vec<nri::ContainerUpdate>> {
+    async fn synchronize(&self, items: impl Stream<Item = SynchronizeRequest>) -> Result<Updates> {
         let more = SynchronizeRequest { more: true, ..Default::default() }.encode_to_vec();
         let (mut part, mut memory, mut left) = (Vec::new(), CLIENTS.seize(0), self.plugin.patience);
         let mut items = std::pin::pin!(items);
@@ -133,7 +130,7 @@ impl Session {
             part.extend(item);
         }
         let reply: SynchronizeResponse = self.plugin.insist("Synchronize", part, left).await?;
-        Ok(reply.update)
+        Updates::unchecked(&self.plugin.name, reply.update)
     }
 
     /// Takes the plugin's own calls, one at a time, until it has gone. `update` returns the updates
@@ -158,7 +155,7 @@ impl Session {
                     turn = self.all.turn() => Some(turn),
                     () = self.plugin.connection.is_awaited() => None,
                 };
-                let failed = update(Updates::unchecked(&self.plugin.name, request.update)).await;
+                let failed = update(Updates::unchecked(&self.plugin.name, request.update)?).await;
                 Ok(nri::UpdateContainersResponse { failed }.encode_to_vec())
             };
             let outcome = outcome.await;

@@ -39,6 +39,13 @@ pub fn describe(all: &LinuxContainerResources) -> LinuxResources {
     }
 }
 
+/// With the parts for memory and the CPU, which plugins count on.
+pub(super) fn filled(mut all: LinuxResources) -> LinuxResources {
+    all.memory.get_or_insert_default();
+    all.cpu.get_or_insert_default();
+    all
+}
+
 /// The change that a plugin asks for. Its device rules and its RDT class are no part of that.
 pub(super) fn as_change(wanted: LinuxResources) -> Result<LinuxContainerResources> {
     let (memory, cpu) = (wanted.memory.unwrap_or_default(), wanted.cpu.unwrap_or_default());
@@ -84,21 +91,6 @@ pub(super) fn as_change(wanted: LinuxResources) -> Result<LinuxContainerResource
         unified: wanted.unified.into_iter().chain(files.into_iter().flatten()).collect(),
         oom_score_adj: 0,
     })
-}
-
-/// The change that a plugin asks of a container that exists. What is fixed may only be repeated.
-pub fn as_update(
-    wanted: LinuxResources,
-    container: &nri::Container,
-) -> Result<LinuxContainerResources> {
-    let linux = container.linux.as_ref();
-    let rules = linux.and_then(|linux| Some(&linux.resources.as_ref()?.devices));
-    let same_rules = wanted.devices.is_empty() || Some(&wanted.devices) == rules;
-    require!(same_rules, Unimplemented, "the rules on devices cannot change after the creation");
-    let class = linux.and_then(|linux| linux.rdt.as_ref()?.clos_id.clone()).unwrap_or_default();
-    let same_class = wanted.rdt_class.as_ref().is_none_or(|wanted| *wanted == class);
-    require!(same_class, Unimplemented, "rdt_class cannot change after the creation");
-    as_change(wanted)
 }
 
 /// The resources after a plugin's change, and their limits, if this host can enforce them.

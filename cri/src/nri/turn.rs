@@ -124,8 +124,8 @@ impl Turn<'_> {
             let take = || {
                 updates::refuse_evictions(&evict)?;
                 step.note(&all.add(&plugin.name, update)?);
-                for own in all.remove(&present.id) {
-                    match resources::as_update(own.resources(), &present) {
+                for mut own in all.remove(&present.id) {
+                    match own.change(&present) {
                         Ok(wanted) => change = request::resources::merge(change.clone(), wanted),
                         failed if own.wire.ignore_failure => own.report(failed),
                         Err(error) => return Err(error),

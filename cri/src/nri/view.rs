@@ -8,12 +8,15 @@ use davit_proto::nri::{self, OptionalInt64};
 use prost::Message;
 use serde::Deserialize;
 
-use super::resources::{PIDS, RESERVATION};
+use super::resources::{PIDS, RESERVATION, filled};
 use crate::fault::require;
 use crate::spec::{self, IoPriority, Scheduler, Spec};
 
 /// For a pod or a container, so that one of each fits in a message with room to spare.
 const MAX_SIZE: usize = 1792 << 10;
+
+/// What one may grow by once it has been admitted, as it gains a status.
+const SLACK: usize = 128 << 10;
 
 /// It is read from the configuration's JSON.
 #[derive(Default, Deserialize)]
@@ -84,15 +87,13 @@ impl View {
     }
 }
 
-/// Plugins count on the parts for memory and the CPU being there.
 fn resources(mut all: nri::LinuxResources) -> nri::LinuxResources {
     let mut take = |file| all.unified.remove(file).map(|limit| limit.parse().unwrap_or(-1));
     let (pids, reservation) = (take(PIDS), take(RESERVATION));
     all.pids = pids.map(|limit| nri::LinuxPids { limit });
     all.memory.get_or_insert_default().reservation =
         reservation.map(|value| OptionalInt64 { value });
-    all.cpu.get_or_insert_default();
-    all
+    filled(all)
 }
 
 fn io_priority(IoPriority { class, priority }: IoPriority) -> nri::LinuxIoPriority {
@@ -108,11 +109,12 @@ fn scheduler(own: Scheduler) -> nri::LinuxScheduler {
     nri::LinuxScheduler { policy, nice, priority, flags, runtime, deadline, period }
 }
 
-/// Refuses a new pod or container of which plugins could not be told in full.
-pub fn require_fit(noun: &str, described: &impl Message) -> Result<()> {
+/// Refuses a pod or a container of which plugins could not be told in full. None may be asked for a
+/// decision on a part of the facts.
+pub fn require_fit(noun: &str, described: &impl Message, is_new: bool) -> Result<()> {
     let size = described.encoded_len();
     require!(
-        size <= MAX_SIZE,
+        size <= MAX_SIZE + if is_new { 0 } else { SLACK },
         ResourceExhausted,
         "NRI plugins would be told {size} bytes about the {noun}, which is over the limit of {MAX_SIZE}"
     );
@@ -121,16 +123,17 @@ pub fn require_fit(noun: &str, described: &impl Message) -> Result<()> {
 
 /// One that is too large, and was made while no plugin was there, is cut down to its names.
 pub fn fit_pod(pod: nri::PodSandbox) -> nri::PodSandbox {
-    if pod.encoded_len() <= MAX_SIZE {
+    if pod.encoded_len() <= MAX_SIZE + SLACK {
         return pod;
     }
     tracing::warn!(pod = pod.id, "the pod is too large for NRI, so plugins get only its names");
-    nri::PodSandbox { labels: BTreeMap::new(), annotations: BTreeMap::new(), linux: None, ..pod }
+    let linux = pod.linux.filter(|linux| linux.encoded_len() < SLACK).or(Some(Default::default()));
+    nri::PodSandbox { labels: BTreeMap::new(), annotations: BTreeMap::new(), linux, ..pod }
 }
 
 /// As [`fit_pod`].
 pub fn fit_container(container: nri::Container) -> nri::Container {
-    if container.encoded_len() <= MAX_SIZE {
+    if container.encoded_len() <= MAX_SIZE + SLACK {
         return container;
     }
     let nri::Container { id, pod_sandbox_id, name, state, pid, .. } = container;

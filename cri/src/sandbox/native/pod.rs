@@ -204,7 +204,8 @@ impl Sandbox {
     pub async fn admit_spec(&self, spec: &Spec) -> Result<()> {
         let handler = &self.handler;
         for (place, _) in spec.newer_fields().iter().enumerate().filter(|(_, used)| **used) {
-            let is_known = self.all.handlers.get(handler)?.features().await.newer_fields[place];
+            let is_known =
+                self.all.handlers.get(handler)?.recent_features().await.newer_fields[place];
             let (field, _) = NEWER_FIELDS[place];
             require!(
                 is_known,

@@ -37,7 +37,8 @@ impl Task {
         let started = match self.insist("create the first process", HOLD, &request).await {
             Ok(Status { pid, exit: None, .. }) => {
                 let refusal = ask(pid).await.err().as_ref().map(describe).unwrap_or_default();
-                self.insist(STEP, PROCEED, &Verdict { bundle: request.bundle, refusal }).await
+                let step = if refusal.is_empty() { STEP } else { "kill the refused process" };
+                self.insist(step, PROCEED, &Verdict { bundle: request.bundle, refusal }).await
             }
             Err(error) if is_too_old(&error) => {
                 tracing::warn!(
