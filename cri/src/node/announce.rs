@@ -93,7 +93,7 @@ impl Pod {
                 resources: Some(resources::describe(&Default::default())),
             }),
             pid: pid.map_or(0, i32::cast_unsigned),
-            ips: self.link.ips(),
+            ips: self.last_ips.get().cloned().unwrap_or_else(|| self.link.ips()),
         }
     }
 
@@ -141,6 +141,7 @@ impl Pod {
         if self.told.way_to(goal).is_empty() {
             return;
         }
+        self.last_ips.get_or_init(|| self.link.ips());
         let turn = self.node.plugins.turn().await;
         for stage in self.told.way_to(goal) {
             let event = if stage == Told::Stopped {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use anyhow::Result;
 use davit_proto::bounded::weight;
@@ -44,6 +44,8 @@ pub struct Pod {
     pub(super) containers: Mutex<BTreeMap<(i64, ContainerId), Weak<Container>>>,
     pub(super) node: &'static Node,
     pub(super) told: Progress,
+    /// Those that it had when it stopped. Network plugins need them again at its removal.
+    pub(super) last_ips: OnceLock<Vec<String>>,
     /// Held while the record is written, so that an older one cannot replace a newer.
     saving: tokio::sync::Mutex<()>,
     memory: Mutex<Share>,
@@ -75,6 +77,7 @@ impl Pod {
             containers: Mutex::default(),
             node,
             told: Progress::default(),
+            last_ips: OnceLock::new(),
             saving: Default::default(),
             memory: Mutex::new(memory),
             id,
