@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::image::Image;
 use crate::isolation::scratch;
+use crate::nri;
 use crate::process::{on_path, shell};
 use crate::registry::Registry;
 
@@ -63,6 +64,8 @@ pub fn command(root: &Path, socket: &str, settings: &str) -> Command {
         "cni": {"bin_dirs": [dir.join("plugins"), "/usr/lib/cni"], "conf_dir": dir.join("net.d")},
         "containerd": {"runtimes": {"runc": handler("runc", &json!(runc))}},
     });
+    // Left to itself, it would run the plugins in the host's /opt/nri.
+    let mut nri = json!({"plugin_path": nri::PLUGIN_DIR, "plugin_config_path": nri::CONFIG_DIR});
     let settings: serde_json::Map<String, Value> = toml::from_str(settings).unwrap();
     for (key, value) in settings {
         match key.as_str() {
@@ -72,6 +75,13 @@ pub fn command(root: &Path, socket: &str, settings: &str) -> Command {
             }),
             "device_ownership_from_security_context" | "max_container_log_line_size" => {
                 runtime[key] = value;
+            }
+            "nri_socket" => nri["socket_path"] = value,
+            "nri_plugin_dir" => nri["plugin_path"] = value,
+            "nri_plugin_config_dir" => nri["plugin_config_path"] = value,
+            "nri_registration_timeout_ms" | "nri_request_timeout_ms" => {
+                let key = key.replace("nri", "plugin").replace("_ms", "");
+                nri[key] = format!("{value}ms").into();
             }
             _ => panic!("the setting {key} has no counterpart in containerd"),
         }
@@ -88,7 +98,11 @@ pub fn command(root: &Path, socket: &str, settings: &str) -> Command {
         // It would make /opt/containerd on the host.
         "disabled_plugins": ["io.containerd.internal.v1.opt"],
         "grpc": {"address": socket},
-        "plugins": {"io.containerd.cri.v1.runtime": runtime, "io.containerd.cri.v1.images": images},
+        "plugins": {
+            "io.containerd.cri.v1.runtime": runtime,
+            "io.containerd.cri.v1.images": images,
+            "io.containerd.nri.v1.nri": nri,
+        },
     });
     std::fs::write(dir.join("containerd.toml"), toml::to_string(&config).unwrap()).unwrap();
     let mut command = Command::new(program);

@@ -10,6 +10,7 @@ pub mod image;
 pub mod isolation;
 pub mod leaks;
 pub mod node;
+pub mod nri;
 pub mod operator;
 pub mod process;
 pub mod registry;

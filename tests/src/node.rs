@@ -38,8 +38,13 @@ pub fn story(body: impl AsyncFnOnce(&mut Node)) {
 }
 
 pub fn story_on(host: Host, body: impl AsyncFnOnce(&mut Node)) {
+    story_with(host, "", body);
+}
+
+/// The same, on a daemon that has these settings from its first start.
+pub fn story_with(host: Host, settings: &str, body: impl AsyncFnOnce(&mut Node)) {
     isolation::test(host, async || {
-        let mut node = Node::start(scratch().join("root")).await;
+        let mut node = Node::start_with(scratch().join("root"), settings).await;
         node.registry.push("library/busybox:latest", &Image::busybox()).await;
         node.pull(BUSYBOX).await;
         let before = crate::leaks::Census::take();
@@ -56,9 +61,13 @@ pub fn story_on(host: Host, body: impl AsyncFnOnce(&mut Node)) {
 
 impl Node {
     pub async fn start(root: PathBuf) -> Self {
+        Self::start_with(root, "").await
+    }
+
+    pub async fn start_with(root: PathBuf, settings: &str) -> Self {
         set_network(&json!([bridge()]));
         Registry::mirror_everything(&scratch().join("certs.d"));
-        let (registry, (daemon, client)) = tokio::join!(Registry::start(), serve(&root, ""));
+        let (registry, (daemon, client)) = tokio::join!(Registry::start(), serve(&root, settings));
         let containerd =
             if containerd::is_chosen() { Some(Installation::new(&registry).await) } else { None };
         Self {
@@ -67,7 +76,7 @@ impl Node {
             registry,
             root,
             build: crate::build(),
-            settings: String::new(),
+            settings: settings.into(),
             environment: Vec::new(),
             containerd,
         }
