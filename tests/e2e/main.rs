@@ -15,6 +15,7 @@ mod kubelet;
 mod logs;
 mod manual;
 mod network;
+mod nri;
 mod operator;
 mod pods;
 mod reaper;

@@ -3,7 +3,7 @@ use davit_tests::registry::ADDRESS;
 use super::*;
 
 /// The machine's own kubelet, if it has one, is not this node's.
-const DOCTOR: &str = "unshare --mount sh -c '[ ! -d /var/lib/kubelet ] || mount -t tmpfs none /var/lib/kubelet; exec davit doctor \"$@\"' sh";
+pub const DOCTOR: &str = "unshare --mount sh -c '[ ! -d /var/lib/kubelet ] || mount -t tmpfs none /var/lib/kubelet; exec davit doctor \"$@\"' sh";
 
 #[test]
 fn a_sound_node_passes_with_a_real_container_and_keeps_nothing_of_it() {

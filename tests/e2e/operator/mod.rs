@@ -9,6 +9,8 @@ mod settings;
 mod trace;
 
 use davit_tests::operator::*;
+pub use doctor::DOCTOR;
+pub use monitoring::{ADDRESS as METRICS_ADDRESS, metric};
 
 use crate::prelude::*;
 

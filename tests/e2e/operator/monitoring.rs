@@ -3,7 +3,7 @@ use std::net::TcpStream;
 
 use super::*;
 
-const ADDRESS: &str = "127.0.0.1:9464";
+pub const ADDRESS: &str = "127.0.0.1:9464";
 
 fn get(path: &str) -> String {
     let (mut connection, mut reply) = (TcpStream::connect(ADDRESS).unwrap(), String::new());
@@ -12,7 +12,7 @@ fn get(path: &str) -> String {
     reply
 }
 
-fn metric(series: &str) -> f64 {
+pub fn metric(series: &str) -> f64 {
     let page = get("/metrics");
     let value = page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
     value.unwrap_or_else(|| panic!("no {series} in {page}")).parse().unwrap()

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use davit_tests::counter::Counter;
 use davit_tests::isolation::Host;
+use davit_tests::nri;
 use davit_tests::operator::{assert_shows, attempt};
 
 use super::{install, install_as, live};
@@ -38,6 +39,31 @@ fn replacing_all_three_programs_disturbs_no_pod() {
         }
         // A shim that is too old to take one refuses it, and that is no fault.
         assert!(!node::daemon_log().contains("the new runtime"));
+    });
+}
+
+/// The release's shim cannot hold a start half-way.
+#[test]
+#[ignore = "needs the programs of the last release: make test-upgrade"]
+fn replacing_a_davit_without_nri_lets_plugins_into_its_pods_but_with_no_pid_at_a_start() {
+    let released = std::env::var_os("DAVIT_RELEASED_BIN").expect("run `make test-upgrade`");
+    story(async |node| {
+        node.build = released.into();
+        node.restart().await;
+        let pod = node.run_pod(host_pod("old")).await;
+        (node.build, node.settings) = (davit_tests::build(), nri::settings(nri::SOCKET));
+        node.restart().await;
+
+        let plugin = crate::nri::join("10-a").await;
+        let greeter =
+            crate::nri::adjusted(container("a", "echo $A"), json!({"10-a": {"env": ["A=1"]}}));
+        assert_eq!(node.output(&pod, greeter).await, "1\n");
+        assert_eq!(plugin.heard("StartContainer").await.container().pid, 0);
+
+        plugin.reply("StartContainer", nri::Reply::Error("not today"));
+        let id = node.try_create(&pod, sleeper("refused")).await.unwrap();
+        assert!(node.try_start(&id).await.unwrap_err().message().contains("not today"));
+        assert_eq!(node.status(&id).await.reason, "StartError");
     });
 }
 

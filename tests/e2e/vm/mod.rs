@@ -2,6 +2,7 @@
 
 mod apparmor;
 mod limits;
+mod nri;
 mod runtime;
 mod starved;
 mod systemd;
