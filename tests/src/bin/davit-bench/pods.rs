@@ -21,33 +21,42 @@ async fn life(
     [start, exec, timed(stack.client.delete_pod(&pod)).await.1]
 }
 
-/// Each stack lives `turns` times `lives` pods. `figures` names the times that are kept.
-async fn take_turns(
+/// A stack lives one pod to warm up, and then `lives` more. `figures` names the times that are kept.
+async fn turn(
     report: &mut Report,
-    stacks: &[Stack],
-    (turns, lives): (usize, usize),
-    (config, container): (PodSandboxConfig, ContainerConfig),
+    stack: &Stack,
+    lives: usize,
+    (config, container): &(PodSandboxConfig, ContainerConfig),
     figures: &[&'static str],
 ) {
-    for stack in stacks.iter().cycle().take(stacks.len() * turns) {
-        life(stack, config.clone(), container.clone()).await;
-        for _ in 0..lives {
-            let times = life(stack, config.clone(), container.clone()).await;
-            figures
-                .iter()
-                .zip(times)
-                .for_each(|(figure, time)| report.add_time(figure, stack.name, time));
-        }
+    life(stack, config.clone(), container.clone()).await;
+    for _ in 0..lives {
+        let times = life(stack, config.clone(), container.clone()).await;
+        figures
+            .iter()
+            .zip(times)
+            .for_each(|(figure, time)| report.add_time(figure, stack.name, time));
     }
 }
 
+fn in_turn(stacks: &[Stack], turns: usize) -> impl Iterator<Item = &Stack> {
+    stacks.iter().cycle().take(stacks.len() * turns)
+}
+
 pub async fn measure(report: &mut Report) {
-    let stacks = Stack::all().await;
+    let (stacks, host) = (Stack::all().await, (host_pod("host"), app()));
     let figures =
         ["Pod start, host network", "ExecSync of `echo`", "Pod stop and remove, host network"];
-    take_turns(report, &stacks, (5, 20), (host_pod("host"), app()), &figures).await;
-    take_turns(report, &stacks, (3, 10), (pod("bridge"), app()), &["Pod start, bridge network"])
-        .await;
+    for stack in in_turn(&stacks, 10) {
+        turn(report, stack, 10, &host, &figures).await;
+        if let Some(plugin) = stack.idle_plugin().await {
+            turn(report, stack, 10, &host, &["Pod start, host network, one NRI plugin"]).await;
+            assert_eq!(plugin.calls("StartContainer").len(), 11, "the plugin was left out");
+        }
+    }
+    for stack in in_turn(&stacks, 3) {
+        turn(report, stack, 10, &(pod("bridge"), app()), &["Pod start, bridge network"]).await;
+    }
 }
 
 /// As real nodes run: under the systemd driver, with limits.
@@ -59,5 +68,8 @@ pub async fn measure_under_systemd(report: &mut Report) {
         limits.memory_limit_in_bytes = 256 << 20;
     });
     let figures = ["Pod start, systemd and limits", "ExecSync, systemd and limits"];
-    take_turns(report, &Stack::all().await, (3, 4), (host_pod("host"), limited), &figures).await;
+    let (stacks, host) = (Stack::all().await, (host_pod("host"), limited));
+    for stack in in_turn(&stacks, 3) {
+        turn(report, stack, 4, &host, &figures).await;
+    }
 }

@@ -9,6 +9,7 @@ use davit_tests::client::Client;
 use davit_tests::image::Image;
 use davit_tests::isolation::scratch;
 use davit_tests::node;
+use davit_tests::nri::{self, Plugin};
 use davit_tests::process::{Service, on_path, shell};
 use davit_tests::registry::Registry;
 use davit_tests::request::{self, BUSYBOX, Config};
@@ -80,6 +81,18 @@ impl Stack {
         }
     }
 
+    /// Connects a plugin that wants every event and does nothing. containerd 1.6 has no NRI.
+    pub async fn idle_plugin(&self) -> Option<Plugin> {
+        let socket = nri_socket(self.name);
+        if self.name != "davit" && shell("containerd --version").contains("1.6.") {
+            return None;
+        }
+        let plugin = Plugin::named("10-idle");
+        plugin.register(nri::connect(&socket)).await.unwrap();
+        plugin.snapshot().await;
+        Some(plugin)
+    }
+
     /// Starts a pod with one container, as a kubelet does, and returns both ids.
     pub async fn run(&self, pod: PodSandboxConfig, container: ContainerConfig) -> (String, String) {
         let (pod, id) = self.create(pod, container).await;
@@ -112,10 +125,14 @@ fn socket(name: &str) -> PathBuf {
     if name == "davit" { node::SOCKET.into() } else { format!("/run/{name}.sock").into() }
 }
 
+fn nri_socket(name: &str) -> String {
+    format!("/run/{name}-nri/nri.sock")
+}
+
 fn command(name: &str) -> Option<Command> {
     let dir = scratch().join(name);
     if name == "davit" {
-        return Some(node::daemon_command(&dir, ""));
+        return Some(node::daemon_command(&dir, &nri::settings(&nri_socket(name))));
     }
     let (containerd, runtime, scratch) = (on_path("containerd")?, on_path(name)?, scratch());
     // containerd 1 cannot run without the cpu controller unless it leaves cgroups alone.
@@ -128,6 +145,11 @@ fn command(name: &str) -> Option<Command> {
         imports = []
         disabled_plugins = ["io.containerd.internal.v1.opt"]
         grpc.address = {:?}
+        [plugins."io.containerd.nri.v1.nri"]
+        disable = false
+        socket_path = {:?}
+        plugin_path = {:?}
+        plugin_config_path = {:?}
         [plugins."io.containerd.grpc.v1.cri"]
         sandbox_image = "{PAUSE}"
         restrict_oom_score_adj = true
@@ -138,6 +160,9 @@ fn command(name: &str) -> Option<Command> {
         runtime_type = "io.containerd.runc.v2"
         options = {{ BinaryName = {runtime:?}, SystemdCgroup = {} }}"#,
         socket(name),
+        nri_socket(name),
+        nri::PLUGIN_DIR,
+        nri::CONFIG_DIR,
         scratch.join("net.d"),
         scratch.join("certs.d"),
         davit_linux::systemd::is_running(),
