@@ -13,6 +13,7 @@ mod kubeadm;
 mod lifecycle;
 mod monitoring;
 mod namespace;
+mod nri;
 mod pods;
 mod service;
 mod streams;

@@ -31,6 +31,8 @@ fn main() {
         "bin/curl",
         0o755,
     );
+    let plugin =
+        Layer::default().program(&davit_tests::nri::program(), "bin/davit-nri-plugin", 0o755);
     let fixtures = [
         ("library/nginx:latest", nginx(nginx_tar)),
         ("library/nginx:v1", nginx(nginx_tar)),
@@ -38,6 +40,7 @@ fn main() {
         ("private/app:v1", marked("private")),
         ("library/garbage:v1", marked("garbage")),
         ("library/curl:latest", busybox.clone().compressed_layer(curl, Compression::None)),
+        ("library/nri-plugin:latest", busybox.clone().compressed_layer(plugin, Compression::None)),
         ("library/busybox:latest", busybox),
     ];
     // On busybox for its loader, which conda-forge's programs name although they need no library.
