@@ -4,7 +4,7 @@ SHELL := bash
 export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
 
 ## PROFILE=dev: Use the debug build in place of the release build
-## FILTER=NAME: Pick the tests of test-native, test-vm, systemd, integration or e2e
+## FILTER=NAME: Pick the tests of test-native, test-vm, systemd, conformance, integration or e2e
 ## IMAGE=NAME: Run your own image in the demo
 ## ROWS=PART: Pick the parts of the benchmark, such as pods
 ## LEAN=: Keep the daemon's unwind tables, for a profiler
@@ -74,7 +74,7 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test test-native test-vm test-package test-power test-upgrade parity systemd soak conformance integration lint audit
+.PHONY: test test-native test-vm test-package test-power test-upgrade parity systemd soak conformance integration nri-plugins lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
@@ -88,10 +88,11 @@ RELEASED := 33792afda63c2f1daff52b2609b49b10eae67a27
 POWER_TESTS := --ignored reliability::power::
 UPGRADE_TESTS := --ignored reliability::upgrade::replacing
 VM_UPGRADE_TESTS := --ignored reliability::upgrade::under_systemd
+SAMPLE_TESTS := --ignored nri::samples::
 SOAK_TESTS := chaos::nothing reliability::load:: reliability::model::
 VM_SOAK_TESTS := --ignored an_oom_kill_is_reported_every_time
 # In the VM, FILTER picks among its own tests and the native ones, unless it says otherwise.
-VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS)))
+VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS) $(SAMPLE_TESTS)))
 VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(FILTER),--ignored vm::)
 # The runtime's own tests have no daemon, and so no driver.
 SYSTEMD_TESTS := --skip runtime:: --skip manual:: $(FILTER)
@@ -146,12 +147,16 @@ soak: tools ## Run the long forms: 1,000 kills, 1,100 pods, 10,000 pod lives, 10
 conformance: tools ## Run Kubernetes' critest, from PATH, in the VM
 	@command -v critest >/dev/null || { echo "critest is not on PATH; it comes with kubernetes-sigs/cri-tools" >&2; exit 1; }
 	@packaging/prerequisites vm
-	vagrant/vm run tests/conformance
+	vagrant/vm run tests/conformance $(FILTER)
 
 integration: tools ## Run containerd's own integration.test, from PATH, in the VM
 	@command -v integration.test >/dev/null || { echo "integration.test is not on PATH; it comes with containerd's sources" >&2; exit 1; }
 	@packaging/prerequisites vm
-	vagrant/vm run tests/integration $(FILTER)
+	VM_NUMA=2 vagrant/vm run tests/integration $(FILTER)
+
+nri-plugins: tools ## Run NRI's sample plugins, from PATH, on a test node
+	$(call check-filter,$(E2E),$(SAMPLE_TESTS))
+	$(E2E) -- $(SAMPLE_TESTS)
 
 lint: ## Check formatting, clippy and shellcheck
 	@packaging/prerequisites build lint

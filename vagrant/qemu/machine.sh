@@ -53,12 +53,22 @@ start_qemu() {
         -netdev 'user,id=user,restrict=on,ipv6=off,hostfwd=tcp:127.0.0.1:0-:22'
         -device 'virtio-net-pci,netdev=user,romfile='
     )
+    ((VM_NUMA == 1)) || split_memory
     [[ -z $VM_LINK ]] || add_link "${VM_LINK%:*}" "${VM_LINK#*:}"
     (
         cd "$machine" || exit
         flock --wait 1 9 || die "$VM_NAME is being started by someone else"
         "${qemu_command[@]}" || die "QEMU did not start"
     ) 9>"$machine/lock"
+}
+
+# Two NUMA nodes with half the memory each. QEMU shares the CPUs out.
+split_memory() {
+    local half=$((VM_MEMORY / 2))
+    qemu_command+=(
+        -object "memory-backend-ram,id=low,size=${half}M" -numa 'node,memdev=low'
+        -object "memory-backend-ram,id=high,size=$((VM_MEMORY - half))M" -numa 'node,memdev=high'
+    )
 }
 
 # A second NIC, whose frames go to another machine as datagrams. Either may start first, or reboot.

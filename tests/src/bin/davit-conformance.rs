@@ -8,11 +8,14 @@ use std::process::{Command, ExitCode};
 use davit_tests::image::{Image, Layer, probe};
 use davit_tests::isolation::{self, Host, scratch};
 use davit_tests::node::{self, Node};
-use davit_tests::{block_on, process};
+use davit_tests::{block_on, nri, process};
 use serde_json::json;
 
 /// It pins the digest of a public image, which no stand-in can have.
 const SKIPPED: &str = "public image with digest should be pulled and removed";
+
+/// Some NRI specs say this and skip themselves where a runtime falls short.
+const EXCUSE: &str = "spec discrepancy";
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
@@ -20,17 +23,20 @@ fn main() -> ExitCode {
         process::on_path("critest").is_some(),
         "critest is not on PATH; it comes with kubernetes-sigs/cri-tools"
     );
-    let status = if isolation::is_inside() {
+    let is_well = if isolation::is_inside() {
         block_on(judge(&args[1..]))
     } else {
         let host = if args[0] == "systemd" { Host::Systemd } else { Host::Private };
-        isolation::command(host, &args).status().unwrap()
+        isolation::command(host, &args).status().unwrap().success()
     };
-    if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if is_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-async fn judge(flags: &[String]) -> std::process::ExitStatus {
-    let node = Node::start(scratch().join("root")).await;
+async fn judge(flags: &[String]) -> bool {
+    let node = Node::start_with(scratch().join("root"), &nri::settings(nri::SOCKET)).await;
+    // Up to 1.36, critest has no NRI specs and refuses their flag.
+    let has_nri = process::shell("critest -help 2>&1 || true").contains("-nri-socket");
+    let report = scratch().join("report.json");
     node::set_network(
         &json!([node::bridge(), {"type": "portmap", "capabilities": {"portMappings": true}}]),
     );
@@ -45,11 +51,17 @@ async fn judge(flags: &[String]) -> std::process::ExitStatus {
             &format!("unix://{}", node::SOCKET),
         ])
         .args(["-ginkgo.no-color", "-ginkgo.fail-on-empty", "-ginkgo.skip", SKIPPED])
+        .args(["-ginkgo.json-report", report.to_str().unwrap()])
+        .args(has_nri.then(|| format!("-nri-socket={}", nri::SOCKET)))
         .args(flags)
         .env("TMPDIR", scratch())
         .status();
     node.delete_all_pods().await;
-    status.unwrap()
+    let is_excused = std::fs::read_to_string(report).unwrap().contains(EXCUSE);
+    if is_excused {
+        println!("A spec has skipped itself with {EXCUSE:?}, which counts as a failure.");
+    }
+    status.unwrap().success() && !is_excused
 }
 
 fn stand_ins() -> Vec<(String, Image)> {

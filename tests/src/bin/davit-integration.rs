@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode};
 use davit_tests::image::{Image, Layer};
 use davit_tests::isolation::{self, Host, scratch};
 use davit_tests::node::{self, Node};
-use davit_tests::{block_on, containerd};
+use davit_tests::{block_on, containerd, nri};
 use serde_json::json;
 
 /// Each without its `Test`. The others use containerd's own client, or start, kill or inspect its
@@ -20,7 +20,12 @@ const TESTS: &str = "
     ContainerLogWithoutTailingNewLine ContainerRestart ContainerStats ContainerStopCancellation
     ContainerStopSignals ContainerSymlinkVolumes ContainerSysfsStatsWithPrivilegedPod
     CreateContainerWithoutMetadata DefaultContainerStopSignal DuplicateName FailedContainerRestart
-    ImageFSInfo ImageVolumeWithUserNamespace Issue10598 LongContainerLog PodDualStack PodHostname
+    ImageFSInfo ImageVolumeWithUserNamespace Issue10598 LongContainerLog
+    NriAnnotationInjection NriEnvironmentInjection NriLinuxCpusetAdjustment
+    NriLinuxCpusetAdjustmentUpdate NriLinuxDeviceInjection NriLinuxMemsetAdjustment
+    NriLinuxMemsetAdjustmentUpdate NriMountInjection NriPluginNetworkingLifecycle
+    NriPluginNetworkingSynchronization NriPluginSetup NriPluginSynchronization NriUpdatePodSandbox
+    PodDualStack PodHostname
     PodUserNS PrivilegedContainerCgroupMountOptions RunPodSandboxWithoutMetadata RuntimeHandler
     SharedPidMultiProcessContainerStop TruncIndex UpdateContainerResources_StatusUpdated
     UsernsVolumeCopyUp VolumeCopyUp VolumeOwnership";
@@ -33,6 +38,9 @@ const DIFFERENT: &[(&str, &str)] = &[
     ("TruncIndex", "An error is expected but got nil"),
 ];
 
+/// The NRI tests have no flag for it.
+const NRI_SOCKET: &str = "/var/run/nri-test.sock";
+
 fn main() -> ExitCode {
     let filter = std::env::args().nth(1).unwrap_or_default();
     let is_well = match isolation::is_inside() {
@@ -43,7 +51,7 @@ fn main() -> ExitCode {
 }
 
 async fn judge(filter: &str) -> bool {
-    let node = Node::start(scratch().join("root")).await;
+    let node = Node::start_with(scratch().join("root"), &nri::settings(NRI_SOCKET)).await;
     // Some skip themselves unless they can map the ids of this directory.
     std::fs::create_dir_all("/var/lib/containerd-test").unwrap();
     for (name, image) in stand_ins() {
