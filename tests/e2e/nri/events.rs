@@ -109,7 +109,7 @@ fn a_containers_events_carry_its_spec_image_pid_and_exit_code() {
         let config = container("a", script).with(|config| {
             config.labels = [("tier".into(), "front".into())].into();
             config.annotations = [("note".into(), "kept".into())].into();
-            config.envs = vec![cri::KeyValue { key: "A".into(), value: b"1\xff".to_vec().into() }];
+            config.envs = vec![cri::KeyValue { key: "A".into(), value: b"1\xff".to_vec() }];
             config.mounts = vec![volume(scratch(), "/notes")];
             config.security().run_as_user = id(1000);
         });

@@ -125,7 +125,10 @@ fn a_plugin_that_breaks_the_protocol_is_dropped_at_once() {
             ("text", Reply::Bytes(b"HTTP/1.1 200 OK\r\n\r\n".to_vec())),
             ("a long answer", Reply::Bytes(too_long(TO_PLUGIN, RESPONSE))),
             ("a long call", Reply::Bytes(too_long(TO_DAEMON, REQUEST))),
-            ("an answer to no call", Reply::Bytes(wire::framed(TO_PLUGIN, 999, RESPONSE, &[]))),
+            (
+                "an answer on another stream",
+                Reply::Bytes(wire::framed(TO_PLUGIN, 999, RESPONSE, &[])),
+            ),
             ("empty frames", Reply::Bytes(wire::frame(TO_PLUGIN, &[]).repeat(65))),
             ("unknown channels", Reply::Bytes(wire::frame(7, b"x").repeat(65))),
             ("no protobuf", Reply::Payload(vec![0xff; 20])),
@@ -139,6 +142,11 @@ fn a_plugin_that_breaks_the_protocol_is_dropped_at_once() {
             assert_eq!(output.await.expect(fault), "hello\n", "{fault}");
             babbler.ended().await;
         }
+
+        let unasked = join("10-unasked").await;
+        node.try_create(&pod, sleeper("b")).await.unwrap();
+        unasked.send(&wire::framed(TO_PLUGIN, 999, RESPONSE, &[]));
+        unasked.ended().await;
 
         let untidy = join("10-untidy").await;
         untidy.send(&[wire::frame(TO_PLUGIN, &[]), wire::frame(7, b"x")].concat().repeat(32));

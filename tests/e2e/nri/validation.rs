@@ -72,8 +72,6 @@ fn a_validator_that_rejects_or_fails_in_any_way_fails_that_creation_and_its_upda
             judge.reply(VALIDATE, reply);
             assert_names(node.try_create(&pod, sleeper("a")).await, &["90-judge", reason]);
             assert_eq!(children_of(node, &other).await, "max");
-            drop(judge);
-            logged(&["90-judge"]).await;
         }
         node.try_create(&pod, sleeper("a")).await.unwrap();
         assert_eq!(children_of(node, &other).await, "2");

@@ -314,7 +314,7 @@ impl Shared {
 
     fn serve(self: &Arc<Self>, mut reader: wire::Reader) -> Result<(), String> {
         let mut last = 0;
-        while let Some(wire::Message { channel, stream, kind, body }) = reader.next()? {
+        while let Some(wire::Message { channel, stream, kind, body }) = reader.receive()? {
             let garbled = |error| format!("a garbled message: {error}");
             match (channel, kind) {
                 (wire::TO_DAEMON, wire::RESPONSE) => {

@@ -79,7 +79,7 @@ impl Reader {
     }
 
     /// `None` at the end of the connection. An error says what a Go plugin would have choked on.
-    pub fn next(&mut self) -> Result<Option<Message>, String> {
+    pub fn receive(&mut self) -> Result<Option<Message>, String> {
         loop {
             for (channel, unread) in (TO_PLUGIN..).zip(&mut self.unread) {
                 if unread.len() >= HEADER && number(unread) as usize > LARGEST_BODY {
@@ -130,7 +130,7 @@ mod tests {
         let (mut ours, theirs) = UnixStream::pair().unwrap();
         frames.iter().for_each(|bytes| ours.write_all(&frame(TO_PLUGIN, bytes)).unwrap());
         drop(ours);
-        Reader::new(theirs).next()
+        Reader::new(theirs).receive()
     }
 
     #[test]
