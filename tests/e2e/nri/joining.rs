@@ -37,7 +37,7 @@ fn a_plugin_is_configured_and_told_of_all_but_the_exited_containers_whoever_rest
         node.try_stop_pod(&stopped).await.unwrap();
         let running = node.launch(&pod, sleeper("running")).await;
         let created = node.try_create(&pod, sleeper("created")).await.unwrap();
-        node.exit_of(&node.launch(&pod, container("exited", "true")).await).await;
+        node.try_stop(&node.launch(&pod, sleeper("exited")).await, 0).await.unwrap();
 
         let plugin = join("10-a").await;
         let told: nri::ConfigureRequest = plugin.heard("Configure").await.request();
