@@ -6,10 +6,12 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use davit_proto::cri::UpdatePodSandboxResourcesRequest as Size;
 use davit_proto::nri::{self, ContainerState, Event, Subject};
+use prost::Message;
 
 use super::records::Phase;
 use super::{Container, Pod, State, plugins};
 use crate::fault::report;
+use crate::memory::{Need, RECORDS};
 use crate::nri::{Turn, View, fit_container, fit_pod, require_fit, resources};
 use crate::spec::{Namespace, NamespaceKind};
 use crate::task::lock;
@@ -201,7 +203,21 @@ impl Container {
         }
     }
 
+    /// Spares the three events that follow a creation from reading the bundle, if there is room.
+    pub(super) fn keep_view(&self, view: View) {
+        let size = 2 * view.clone().complete(Default::default()).encoded_len() + (8 << 10);
+        *lock(&self.view) = RECORDS.take(Need::Bulk, size).ok().map(|share| (view, share).into());
+    }
+
+    pub(super) fn forget_view(&self) {
+        lock(&self.view).take();
+    }
+
     pub(super) async fn describe(self: &Arc<Self>) -> Result<nri::Container> {
+        let kept = lock(&self.view).as_ref().map(|kept| kept.0.clone());
+        if let Some(view) = kept {
+            return Ok(view.complete(self.describe_barely()));
+        }
         let view = match self.blocking(|own| own.task.spec::<View>()).await {
             // There is no bundle after a creation that failed, nor after a reboot.
             Err(error) if error.downcast_ref().is_some_and(is_missing) => View::default(),
@@ -281,6 +297,7 @@ impl Container {
         if ran {
             self.tell(Event::PostStartContainer, &turn).await;
         }
+        self.forget_view();
     }
 }
 

@@ -19,6 +19,7 @@ use super::{Change, Node, Pod, State};
 use crate::fault::require;
 use crate::id::ContainerId;
 use crate::memory::{Need, Share};
+use crate::nri::View;
 use crate::sandbox::{Cause, CpuMeter, Task};
 use crate::storage::Root;
 use crate::task::lock;
@@ -41,6 +42,8 @@ pub struct Container {
     pub(super) start_asked: AtomicBool,
     pub(super) queued_updates: Arc<Semaphore>,
     pub(super) told: Progress,
+    /// What plugins are shown of its spec, from its creation until its start or its first update.
+    pub(super) view: Mutex<Option<Box<(View, Share)>>>,
     /// The state is added to it when it is saved.
     record: Mutex<ContainerRecord>,
     state: watch::Sender<State>,
@@ -76,6 +79,7 @@ impl Container {
             start_asked: AtomicBool::new(false),
             queued_updates: Semaphore::new(super::update::MAX_QUEUED).into(),
             told: Progress::default(),
+            view: Mutex::default(),
             record: Mutex::new(record),
             state: watch::Sender::new(state),
             memory: Mutex::new(memory),

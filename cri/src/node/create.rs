@@ -17,7 +17,7 @@ use super::{Change, Container, Node, Pod};
 use crate::fault::require;
 use crate::id::ContainerId;
 use crate::memory::{CLIENTS, Need, RECORDS};
-use crate::nri::{Draft, Surroundings, Turn};
+use crate::nri::{Adjusted, Draft, Surroundings, Turn};
 use crate::request::{ContainerRequest, PidChoice, container_name, host_signal};
 use crate::spec::{Edits, Facts, Spec};
 use crate::storage::{Owner, Prepared};
@@ -116,7 +116,9 @@ async fn consult(
     container.told.reach(Told::Made);
     let around = Surroundings { host: node.host, config, trace: &container.trace };
     let draft = Draft { spec, resources: container.resources() };
-    let (Draft { spec, resources }, updates) = turn.create(subject, draft, &around).await?;
+    let Adjusted { draft: Draft { spec, resources }, view, updates } =
+        turn.create(subject, draft, &around).await?;
+    container.keep_view(view);
     if resources != container.resources() {
         container.record().config.linux.get_or_insert_default().resources = Some(resources);
     }

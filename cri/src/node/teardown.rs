@@ -98,6 +98,7 @@ impl Container {
         self.free_and_record().await?;
         // Without the lock, for which an update may be waiting within a turn.
         self.announce(Told::Stopped).await;
+        self.forget_view();
         Ok(())
     }
 

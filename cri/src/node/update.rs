@@ -96,6 +96,7 @@ impl Container {
         let stored = self.blocking(move |own| {
             let rewrite = || own.task.write_spec(&own.task.spec::<Spec>()?.apply(edits)?);
             own.trace.step_here("rewrite the bundle", rewrite)?;
+            own.forget_view();
             own.record().config.linux.get_or_insert_default().resources = Some(merged);
             own.save("record the limits")
         });

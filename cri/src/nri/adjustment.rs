@@ -200,7 +200,7 @@ fn split_map<T, K: FromIterator<String>>(all: BTreeMap<String, T>) -> (K, BTreeM
 
 /// The spec's form of a message that mirrors it.
 fn as_oci<T: DeserializeOwned>(field: &str, message: &impl Serialize) -> Result<T> {
-    serde_json::from_slice(&spec::to_json(message)?).with_context(|| format!("invalid {field}"))
+    serde_json::from_value(spec::to_value(message)?).with_context(|| format!("invalid {field}"))
 }
 
 /// NRI's enums have the OCI's names.

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use davit_proto::bounded::decode;
 use davit_proto::cri::LinuxContainerResources;
 use davit_proto::nri::{self, ContainerAdjustment, Event, Field, Subject};
 use prost::Message;
@@ -26,6 +25,15 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub struct Draft {
     pub spec: Spec,
     pub resources: LinuxContainerResources,
+}
+
+/// What the plugins have made of a draft.
+pub struct Adjusted {
+    pub draft: Draft,
+    /// Of its spec.
+    pub view: View,
+    /// Of other containers.
+    pub updates: Updates,
 }
 
 pub struct Surroundings<'a> {
@@ -50,6 +58,7 @@ struct Creation<'a> {
     draft: Draft,
     /// What the CRI knows of the container.
     bare: nri::Container,
+    view: View,
     merged: ContainerAdjustment,
     updates: Updates,
     around: &'a Surroundings<'a>,
@@ -63,27 +72,35 @@ impl Turn<'_> {
             || validation::may_require(&config.nri_validator, pod, name)
     }
 
-    /// `subject` lacks what the spec says of the container. Also returns the updates of others.
+    /// `subject` lacks what the spec says of the container.
     pub async fn create(
         &self,
-        subject: Subject,
+        Subject { pod, container }: Subject,
         draft: Draft,
         around: &Surroundings<'_>,
-    ) -> Result<(Draft, Updates)> {
+    ) -> Result<Adjusted> {
         let Surroundings { config, trace, .. } = around;
-        let (Subject { pod, container }, merged, updates) =
-            (subject, no_adjustment(), Updates::default());
-        let mut own =
-            Creation { draft, bare: container.unwrap_or_default(), merged, updates, around };
-        let mut subject = Subject { pod, container: Some(own.describe()?) };
-        let mut untouched = None;
+        let (bare, view) = (container.unwrap_or_default(), View::of(&draft.spec)?);
+        let mut own = Creation {
+            draft,
+            bare,
+            view,
+            merged: no_adjustment(),
+            updates: Updates::default(),
+            around,
+        };
+        let (mut subject, mut untouched) =
+            (Subject { pod, container: Some(own.describe()?) }, None);
         for plugin in self.wanting(Event::CreateContainer) {
-            let answer = plugin.call(Event::CreateContainer, &subject, trace).await?;
+            let answer = plugin.call::<Answer>(Event::CreateContainer, &subject, trace).await?;
             let Some((answer, step)) = answer.filter(|(answer, _)| *answer != Answer::default())
             else {
                 continue;
             };
-            let taken = own.take(&plugin.name, answer).await;
+            let Some(adjust) = plugin.read(Event::CreateContainer.method(), &answer.adjust) else {
+                continue;
+            };
+            let taken = own.take(&plugin.name, answer, adjust).await;
             let (next, changed) = taken.with_context(|| format!("NRI plugin {}", plugin.name))?;
             step.note(&changed);
             own = next;
@@ -91,7 +108,8 @@ impl Turn<'_> {
             untouched = untouched.or(earlier);
         }
 
-        let Creation { draft, merged, updates, .. } = own;
+        let Creation { mut draft, mut view, merged, updates, .. } = own;
+        let has_cdi_devices = !merged.cdi_devices.is_empty();
         let request = nri::ValidateContainerAdjustmentRequest {
             pod: subject.pod,
             container: untouched.or(subject.container),
@@ -101,7 +119,11 @@ impl Turn<'_> {
             plugins: self.instances(),
         };
         self.validate(&request, &config.nri_validator, trace).await?;
-        Ok((add_cdi_devices(draft, request, around).await?, updates))
+        if has_cdi_devices {
+            draft.spec = add_cdi_devices(draft.spec, request, around).await?;
+            view = View::of(&draft.spec)?;
+        }
+        Ok(Adjusted { draft, view, updates })
     }
 
     /// Those that are still there.
@@ -115,14 +137,19 @@ impl Turn<'_> {
 
 impl Creation<'_> {
     fn describe(&self) -> Result<nri::Container> {
-        let container = View::of(&self.draft.spec)?.complete(self.bare.clone());
+        let container = self.view.clone().complete(self.bare.clone());
         require_fit("container", &container, true).map(|()| container)
     }
 
     /// Takes one plugin's answer, and returns what that changes.
-    async fn take(mut self, plugin: &str, answer: Answer) -> Result<(Self, Vec<String>)> {
-        let Answer { adjust, update, evict } = answer;
-        if let Some(field) = ContainerAdjustment::unknown_field(&adjust) {
+    async fn take(
+        mut self,
+        plugin: &str,
+        answer: Answer,
+        mut adjust: ContainerAdjustment,
+    ) -> Result<(Self, Vec<String>)> {
+        let Answer { adjust: encoded, update, evict } = answer;
+        if let Some(field) = ContainerAdjustment::unknown_field(&encoded) {
             return Err(fault!(
                 Unimplemented,
                 "{field} is unknown to davit, which speaks NRI 0.12"
@@ -136,7 +163,6 @@ impl Creation<'_> {
             "it asked to update the container being created"
         );
 
-        let mut adjust = decode(&*adjust).context("its adjustment is unreadable")?;
         adjustment::clean_paths(&mut adjust)?;
         let owners = self.updates.owners.owners.entry(self.bare.id.clone()).or_default();
         let mut claims = Claims::new(owners, plugin);
@@ -160,6 +186,7 @@ impl Creation<'_> {
             quota.filter(|quota| quota.value == 0 && has_quota).for_each(|quota| quota.value = -1);
         }
         self.draft = self.draft.adjusted(adjust, wanted, self.around).await?;
+        self.view = View::of(&self.draft.spec)?;
         Ok((self, changed))
     }
 }
@@ -204,19 +231,16 @@ fn check_host(edits: &Edits) -> Result<()> {
 
 /// A plugin's own mount or device, or its removal of one, counts for more than a CDI file's.
 async fn add_cdi_devices(
-    mut draft: Draft,
+    spec: Spec,
     request: nri::ValidateContainerAdjustmentRequest,
     around: &Surroundings<'_>,
-) -> Result<Draft> {
+) -> Result<Spec> {
     let (adjust, container) =
         (request.adjust.unwrap_or_default(), request.container.unwrap_or_default());
     let had = |name: &String| container.cdi_devices.iter().any(|device| device.name == *name);
     let names = adjust.cdi_devices.into_iter().map(|device| device.name);
     let names = Vec::from_iter(names.filter(|name| !had(name)));
-    if names.is_empty() {
-        return Ok(draft);
-    }
-    let (config, user) = (around.config.clone(), &draft.spec.process().user);
+    let (config, user) = (around.config.clone(), &spec.process().user);
     let user = (user.uid, user.gid);
     let read = promptly(move || cdi::edits(&config.cdi_dirs, &names, user));
     let mut edits =
@@ -231,8 +255,7 @@ async fn add_cdi_devices(
         paths.map(|path| removed(path).unwrap_or(path)).collect();
     edits.mounts.retain(|mount| !paths.contains(&*mount.destination.to_string_lossy()));
     edits.devices.retain(|device| !paths.contains(&*device.node.path));
-    draft.spec = draft.spec.apply(edits)?;
-    Ok(draft)
+    spec.apply(edits)
 }
 
 async fn promptly<T: Send + 'static>(

@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 use davit_linux::error::describe;
 use tokio::sync::{RwLock, Semaphore};
 
-pub use self::creation::{Draft, Surroundings};
+pub use self::creation::{Adjusted, Draft, Surroundings};
 use self::installed::Child;
 pub use self::joining::Session;
 pub use self::plugin::Plugin;

@@ -203,10 +203,11 @@ impl Plugin {
         let request =
             ttrpc::Request { method: method.into(), payload, timeout_nano, ..Default::default() };
         let why = match timeout(patience, self.connection.call(request)).await {
-            Ok(Ok(response)) => match decode(&*response.payload) {
-                Ok(answer) => return Ok(Outcome::Answered(answer)),
-                Err(error) => format!("its answer to {method} is unreadable: {error}"),
-            },
+            Ok(Ok(response)) => {
+                return Ok(self
+                    .read(method, &response.payload)
+                    .map_or(Outcome::Dropped, Outcome::Answered));
+            }
             // The plugin has the same deadline, and so an error may only say that it has passed.
             Ok(Err(ttrpc::Error::RpcStatus(status))) if began.elapsed() < patience => {
                 return Ok(Outcome::Failed(status));
@@ -216,6 +217,13 @@ impl Plugin {
         };
         self.connection.close(why);
         Ok(Outcome::Dropped)
+    }
+
+    /// Decodes an answer or a part of one, or else drops the plugin.
+    pub(super) fn read<R: Message + Default>(&self, method: &str, bytes: &[u8]) -> Option<R> {
+        let close =
+            |error| self.connection.close(format!("its answer to {method} is unreadable: {error}"));
+        decode(bytes).map_err(close).ok()
     }
 
     /// Counts a call. The inner error says why the plugin was dropped.

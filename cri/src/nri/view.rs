@@ -6,7 +6,7 @@ use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use davit_proto::nri::{self, OptionalInt64};
 use prost::Message;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::resources::{PIDS, RESERVATION, filled};
 use crate::fault::require;
@@ -19,7 +19,7 @@ const MAX_SIZE: usize = 1792 << 10;
 const SLACK: usize = 128 << 10;
 
 /// It is read from the configuration's JSON.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct View {
     process: Process,
@@ -29,7 +29,7 @@ pub struct View {
     linux: Linux,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Process {
     args: Vec<String>,
@@ -42,14 +42,15 @@ struct Process {
     scheduler: Option<Scheduler>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Linux {
     namespaces: Vec<nri::LinuxNamespace>,
     devices: Vec<nri::LinuxDevice>,
     resources: nri::LinuxResources,
     cgroups_path: String,
-    seccomp: Option<nri::LinuxSeccomp>,
+    #[serde(deserialize_with = "encoded")]
+    seccomp: Option<Vec<u8>>,
     sysctl: BTreeMap<String, String>,
     net_devices: BTreeMap<String, nri::LinuxNetDevice>,
     intel_rdt: Option<nri::LinuxRdt>,
@@ -57,7 +58,7 @@ struct Linux {
 
 impl View {
     pub(super) fn of(spec: &Spec) -> Result<Self> {
-        Ok(serde_json::from_slice(&spec::to_json(spec)?)?)
+        Ok(serde_json::from_value(spec::to_value(spec)?)?)
     }
 
     /// Adds itself to what the CRI knows of the container.
@@ -85,6 +86,10 @@ impl View {
         let (hooks, user, linux) = (Some(hooks), Some(user), Some(linux));
         nri::Container { args, env, mounts, hooks, rlimits, user, linux, ..container }
     }
+}
+
+fn encoded<'a, D: Deserializer<'a>>(json: D) -> Result<Option<Vec<u8>>, D::Error> {
+    Ok(Option::<nri::LinuxSeccomp>::deserialize(json)?.map(|policy| policy.encode_to_vec()))
 }
 
 fn resources(mut all: nri::LinuxResources) -> nri::LinuxResources {

@@ -57,14 +57,14 @@ pub struct Process {
     pub(super) foreign: Map<String, Value>,
 }
 
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct IoPriority {
     pub class: String,
     pub priority: i32,
 }
 
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Scheduler {
     pub policy: String,
@@ -277,6 +277,11 @@ pub struct DeviceRule {
 
 /// As JSON. crun, unlike runc, does not take null for absent.
 pub fn to_json(part: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+    serde_json::to_vec(&to_value(part)?)
+}
+
+/// As [`to_json`], before it is text.
+pub fn to_value(part: &impl Serialize) -> serde_json::Result<Value> {
     fn drop_nulls(json: &mut Value) {
         match json {
             Value::Array(items) => items.iter_mut().for_each(drop_nulls),
@@ -289,5 +294,5 @@ pub fn to_json(part: &impl Serialize) -> serde_json::Result<Vec<u8>> {
     }
     let mut json = serde_json::to_value(part)?;
     drop_nulls(&mut json);
-    serde_json::to_vec(&json)
+    Ok(json)
 }

@@ -211,7 +211,7 @@ fn a_field_that_the_pods_handler_would_pass_over_fails_the_creation() {
         {
             assert_names(
                 node.try_create(&pod, asking("true", json!({field: wish}))).await,
-                &["10-a", field],
+                &["wrapper", field],
             );
         }
         assert_eq!(node.output(&pod, asking("echo $A", json!({"env": ["A=1"]}))).await, "1\n");

@@ -135,7 +135,9 @@ fn a_containers_events_carry_its_spec_image_pid_and_exit_code() {
         assert!(linux.cgroups_path.contains(&id) && cgroup.contains(&id), "{}", linux.cgroups_path);
         assert!(linux.namespaces.iter().any(|namespace| namespace.r#type == "pid"));
         assert_eq!(linux.seccomp_profile.unwrap().profile_type(), nri::ProfileType::RuntimeDefault);
-        assert!(!linux.seccomp_policy.unwrap().syscalls.is_empty());
+        let policy: nri::LinuxSeccomp =
+            prost::Message::decode(&*linux.seccomp_policy.unwrap()).unwrap();
+        assert!(!policy.syscalls.is_empty());
         assert_eq!(told.user.unwrap().uid, 1000);
         let (image, pulled) = (told.image.unwrap(), node.image(BUSYBOX).await.unwrap());
         assert_eq!([&image.name, &image.config_digest], [BUSYBOX, &pulled.id]);

@@ -62,3 +62,16 @@ fn a_plugin_sets_and_updates_the_limits_of_each_controller_and_a_resize_keeps_th
         );
     });
 }
+
+#[test]
+#[ignore = "runs in the VM: make test-vm"]
+fn a_quota_of_zero_lifts_the_kubelets_as_policies_that_pin_cpus_expect() {
+    story(async |node| {
+        let (_plugin, pod) = (join("10-a").await, node.run_pod(host_pod("web")).await);
+        let wish = json!({"10-a": {"resources": {"cpu": {"quota": 0}}}});
+        let config = adjusted(container("a", "cat /sys/fs/cgroup/cpu.max"), wish).with(|config| {
+            (config.resources().cpu_quota, config.resources().cpu_period) = (50_000, 100_000);
+        });
+        assert_eq!(node.output(&pod, config).await, "max 100000\n");
+    });
+}
