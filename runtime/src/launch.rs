@@ -81,6 +81,8 @@ pub struct Launch<'a> {
     filter: Option<&'a Filter>,
     pub proc: Proc,
     foreground: Option<Foreground>,
+    /// Whether the process is to stop short of its program.
+    pub parks: bool,
 }
 
 impl<'a> Launch<'a> {
@@ -115,7 +117,7 @@ impl<'a> Launch<'a> {
             proc.write("self/oom_score_adj", &score.to_string())?;
         }
         let foreground = (!options.detach).then(Foreground::new).transpose()?;
-        Ok(Self { options, process, filter, proc, foreground })
+        Ok(Self { options, process, filter, proc, foreground, parks: false })
     }
 
     /// Serves the child, and returns whether it waits for `start`. `other` answers the requests
@@ -140,7 +142,11 @@ impl<'a> Launch<'a> {
                 }
                 (Request::Ready, _) => {
                     ready = true;
-                    log::step("drop privileges and run the program");
+                    log::step(if self.parks {
+                        "drop privileges"
+                    } else {
+                        "drop privileges and run the program"
+                    });
                     self.finish_from_outside(child.pid).map(|()| None)
                 }
                 (request, fd) => other(&self.proc, request, fd),

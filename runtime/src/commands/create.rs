@@ -105,8 +105,8 @@ fn start(
         groups.create(rdt).context("linux.intelRdt")?;
     }
     let mut launch = Launch::prepare(&options.launch, &plan.process, filter)?;
-    let parks = options.park || hold.is_some();
-    let fifo = parks.then(|| container.create_start_fifo()).transpose()?;
+    launch.parks = options.park || hold.is_some();
+    let fifo = launch.parks.then(|| container.create_start_fifo()).transpose()?;
     service::prepare(&container.dir)?;
     let readiness = if options.park { None } else { Readiness::listen(&container.dir)? };
     let init = Init {
@@ -169,7 +169,7 @@ fn start(
         other => bail!("unexpected request {other:?}"),
     });
     ensure!(
-        parked.context("unable to start container process")? == parks,
+        parked.context("unable to start container process")? == launch.parks,
         "the container's process was killed while it was being set up"
     );
     if let Some((hold, fifo)) = held {

@@ -37,7 +37,7 @@ fn the_trace_shows_each_call_and_the_fields_that_it_changed_but_no_values() {
                 "not today",
             ],
         );
-        assert!(shown.contains("colour"), "{shown}");
+        assert!(shown.contains("colour") && !shown.contains("run the program"), "{shown}");
         for text in [&shown, &json, &node::daemon_log()] {
             assert!(!text.contains("sesame") && !text.contains("vermilion"), "{text}");
         }
