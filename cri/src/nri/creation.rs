@@ -1,5 +1,6 @@
 //! CreateContainer: each plugin in turn adjusts the spec, and the validators then judge the whole.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -109,7 +110,6 @@ impl Turn<'_> {
         }
 
         let Creation { mut draft, mut view, merged, updates, .. } = own;
-        let has_cdi_devices = !merged.cdi_devices.is_empty();
         let request = nri::ValidateContainerAdjustmentRequest {
             pod: subject.pod,
             container: untouched.or(subject.container),
@@ -119,8 +119,8 @@ impl Turn<'_> {
             plugins: self.instances(),
         };
         self.validate(&request, &config.nri_validator, trace).await?;
-        if has_cdi_devices {
-            draft.spec = add_cdi_devices(draft.spec, request, around).await?;
+        if let Some(edits) = cdi_edits(&draft.spec, request, around).await? {
+            draft.spec = draft.spec.apply(edits)?;
             view = View::of(&draft.spec)?;
         }
         Ok(Adjusted { draft, view, updates })
@@ -229,17 +229,21 @@ fn check_host(edits: &Edits) -> Result<()> {
     edits.mounts.iter().try_for_each(check)
 }
 
-/// A plugin's own mount or device, or its removal of one, counts for more than a CDI file's.
-async fn add_cdi_devices(
-    spec: Spec,
+/// Those of the CDI devices that plugins have added, if there are any. A plugin's own mount or
+/// device, or its removal of one, counts for more than a CDI file's.
+async fn cdi_edits(
+    spec: &Spec,
     request: nri::ValidateContainerAdjustmentRequest,
     around: &Surroundings<'_>,
-) -> Result<Spec> {
+) -> Result<Option<Edits>> {
     let (adjust, container) =
         (request.adjust.unwrap_or_default(), request.container.unwrap_or_default());
     let had = |name: &String| container.cdi_devices.iter().any(|device| device.name == *name);
     let names = adjust.cdi_devices.into_iter().map(|device| device.name);
     let names = Vec::from_iter(names.filter(|name| !had(name)));
+    if names.is_empty() {
+        return Ok(None);
+    }
     let (config, user) = (around.config.clone(), &spec.process().user);
     let user = (user.uid, user.gid);
     let read = promptly(move || cdi::edits(&config.cdi_dirs, &names, user));
@@ -251,11 +255,10 @@ async fn add_cdi_devices(
         })?;
     let devices = adjust.linux.iter().flat_map(|linux| &linux.devices).map(|device| &device.path);
     let paths = adjust.mounts.iter().map(|mount| &mount.destination).chain(devices);
-    let paths: std::collections::HashSet<_> =
-        paths.map(|path| removed(path).unwrap_or(path)).collect();
+    let paths: HashSet<_> = paths.map(|path| removed(path).unwrap_or(path)).collect();
     edits.mounts.retain(|mount| !paths.contains(&*mount.destination.to_string_lossy()));
     edits.devices.retain(|device| !paths.contains(&*device.node.path));
-    spec.apply(edits)
+    Ok(Some(edits))
 }
 
 async fn promptly<T: Send + 'static>(
@@ -275,7 +278,7 @@ fn no_adjustment() -> ContainerAdjustment {
 /// Adds a plugin's adjustment to that of the earlier ones, less what it removes or takes over.
 fn merge(all: &mut ContainerAdjustment, next: &ContainerAdjustment) -> Result<()> {
     fn gone<'a>(keys: impl Iterator<Item = &'a String>) -> impl Fn(&String) -> bool {
-        let keys: std::collections::HashSet<_> = keys.filter_map(|key| removed(key)).collect();
+        let keys: HashSet<_> = keys.filter_map(|key| removed(key)).collect();
         move |key| keys.contains(&**key)
     }
     let is_gone = gone(next.annotations.keys());
