@@ -28,12 +28,11 @@ async fn run(node: &'static Node, request: PodRequest) -> Result<PodId> {
     let launch = pod.sandbox.plan(&pod.request).inspect_err(refused)?;
     let network = pod.link.plan(&pod.request).await.inspect_err(refused)?;
 
-    if let Err(error) = async {
+    let start = async {
         build(&pod, launch, network).await?;
         list(node, &pod).await
-    }
-    .await
-    {
+    };
+    if let Err(error) = start.await {
         tracing::warn!(pod = &*id, name, "pod did not start");
         roll_back(node, &pod).await;
         return Err(error);

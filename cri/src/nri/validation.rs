@@ -31,7 +31,7 @@ impl Turn<'_> {
         trace: &Tracer,
     ) -> Result<()> {
         check_adjustment(request, rules)?;
-        check_required(request, rules)?;
+        check_required(request, rules, self)?;
         let event = Event::ValidateContainerAdjustment;
         let verdicts = self.wanting(event).map(async |plugin| {
             let name = &plugin.name;
@@ -95,7 +95,7 @@ pub fn may_require(rules: &NriValidator, pod: &Annotations, container: &str) -> 
     !rules.required_plugins.is_empty() || annotation(pod, REQUIRED, container).is_some()
 }
 
-fn check_required(request: &Request, rules: &NriValidator) -> Result<()> {
+fn check_required(request: &Request, rules: &NriValidator, turn: &Turn<'_>) -> Result<()> {
     let (Some(pod), Some(container)) = (&request.pod, &request.container) else { return Ok(()) };
     let read = |key| annotation(&pod.annotations, key, &container.name);
     let invalid = |key| format!("invalid annotation {key}");
@@ -108,9 +108,7 @@ fn check_required(request: &Request, rules: &NriValidator) -> Result<()> {
     if let Some((key, value)) = read(REQUIRED) {
         required.extend(list(value).with_context(|| invalid(key)).code(Code::InvalidArgument)?);
     }
-    let present =
-        Vec::from_iter(request.plugins.iter().map(|one| format!("{}-{}", one.index, one.name)));
-    required.retain(|wanted| !present.iter().any(|plugin| names_plugin(wanted, plugin)));
+    required.retain(|wanted| !turn.present().any(|plugin| names_plugin(wanted, &plugin.name)));
     require!(
         required.is_empty(),
         FailedPrecondition,
