@@ -94,13 +94,14 @@ VM_SOAK_TESTS := --ignored an_oom_kill_is_reported_every_time
 # In the VM, FILTER picks among its own tests and the native ones, unless it says otherwise.
 VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS) $(SAMPLE_TESTS)))
 VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(FILTER),--ignored vm::)
-# The runtime's own tests have no daemon, and so no driver.
-SYSTEMD_TESTS := --skip runtime:: --skip manual:: $(FILTER)
+# The runtime's own tests have no daemon, and so no driver. The VM lacks the judges.
+SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: $(FILTER)
 
 test: test-native test-vm test-package test-kubernetes test-power test-upgrade parity ## Run parity, and every target that is named test-*
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
-	@packaging/prerequisites test
+	@packaging/prerequisites test package
+	@tests/get-judges
 	$(if $(FILTER),$(call check-filter,$(TEST),$(FILTER)))
 	$(TEST) --no-fail-fast -- $(FILTER)
 

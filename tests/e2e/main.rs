@@ -1,6 +1,7 @@
 //! End-to-end tests. Each runs as a node of its own, and fails if it leaves anything behind.
 //! Those under `vm` need what only the test VM is sure to have.
 
+mod agents;
 mod cdi;
 mod chaos;
 mod containers;
@@ -24,6 +25,7 @@ mod reliability;
 mod runtime;
 mod security;
 mod settings;
+mod signatures;
 mod starved;
 mod stats;
 mod streaming;

@@ -42,6 +42,14 @@ pub fn program(name: &str) -> PathBuf {
         .unwrap_or_else(|_| panic!("{} is missing: run `make build`", path.display()))
 }
 
+/// Another project's program, as `tests/get-judges` has installed it.
+pub fn judge(name: &str) -> PathBuf {
+    let path =
+        PathBuf::from(concat!(env!("CARGO_MANIFEST_DIR"), "/../target/judges/bin")).join(name);
+    assert!(path.exists(), "{} is missing: run tests/get-judges", path.display());
+    path
+}
+
 /// Asks until there is an answer.
 pub async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + PATIENCE;

@@ -25,6 +25,8 @@ pub enum ErrorKind {
     LimitExceeded,
     /// The local disk failed or is full, or the node is short of descriptors or threads.
     Storage,
+    /// The node's signature policy or one of its verifiers refuses the image, or is broken.
+    Untrusted,
 }
 
 /// Why a registry is [`ErrorKind::Unavailable`], where that has a remedy of its own.

@@ -28,6 +28,7 @@ mod registry;
 mod store;
 #[doc(hidden)] // Public for the fuzzer.
 pub mod tarball;
+mod trust;
 mod turns;
 mod work;
 
@@ -37,8 +38,10 @@ pub use error::{Error, ErrorKind, Trouble};
 pub use limits::Limits;
 pub use login::{Credentials, Login};
 pub use login_file::LoginFile;
+pub use manifest::Pointer;
 pub use options::Options;
 pub use progress::{LayerEvent, Phase, Progress};
 pub use reference::Reference;
 pub use registry::Answer;
 pub use store::{Damage, Image, Lease, Shares, Store, Usage};
+pub use trust::{Trust, Verdict};

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Limits, Reference};
+use crate::{Limits, Reference, Trust};
 
 /// The settings of a [`Store`](crate::Store).
 #[derive(Clone, Debug)]
@@ -17,6 +17,12 @@ pub struct Options {
     pub auth_file: Option<PathBuf>,
     /// Images that report themselves as pinned, which keeps the kubelet from collecting them.
     pub pinned: Vec<Reference>,
+    /// The same for every name that fits one of these, in which `*` stands for any text.
+    pub pinned_patterns: Vec<String>,
+    /// Whether layers are also kept as they came, under `blobs/`.
+    pub keep_layer_blobs: bool,
+    /// Which images may come in and run.
+    pub trust: Trust,
     /// How many layers of one image are fetched and unpacked at a time.
     pub parallel_layers: usize,
     /// How many blobs all pulls together may be downloading.
@@ -35,6 +41,9 @@ impl Default for Options {
             registry_config_dirs: Vec::new(),
             auth_file: None,
             pinned: Vec::new(),
+            pinned_patterns: Vec::new(),
+            keep_layer_blobs: false,
+            trust: Trust::default(),
             parallel_layers: 4,
             max_downloads: None,
             stall_timeout: Duration::from_secs(60),

@@ -42,6 +42,7 @@ pub struct Config {
     pub registry_config_dirs: Vec<PathBuf>,
     pub auth_file: Option<PathBuf>,
     pub max_downloads: Option<NonZeroUsize>,
+    pub keep_layer_blobs: bool,
     pub cdi_dirs: Vec<PathBuf>,
     nri_socket: Option<PathBuf>,
     nri_plugin_dir: Option<PathBuf>,
@@ -113,6 +114,7 @@ impl Default for Config {
             ]),
             auth_file: None,
             max_downloads: None,
+            keep_layer_blobs: false,
             cdi_dirs: paths(&["/etc/cdi", "/var/run/cdi"]),
             nri_socket: None,
             nri_plugin_dir: None,
@@ -206,12 +208,16 @@ impl Config {
     }
 
     pub fn image_options(&self) -> Result<davit_image::Options> {
-        let pinned = self.pinned_images.iter().map(|name| name.parse::<Reference>());
+        let (patterns, names): (Vec<_>, Vec<_>) =
+            self.pinned_images.iter().partition(|name| name.contains('*'));
+        let pinned = names.into_iter().map(|name| name.parse::<Reference>());
         Ok(davit_image::Options {
             registry_config_dirs: self.registry_config_dirs.clone(),
             auth_file: self.auth_file.clone(),
             max_downloads: self.max_downloads,
             pinned: pinned.collect::<Result<_, _>>()?,
+            pinned_patterns: patterns.into_iter().cloned().collect(),
+            keep_layer_blobs: self.keep_layer_blobs,
             ..Default::default()
         })
     }

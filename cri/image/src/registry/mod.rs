@@ -11,6 +11,7 @@ mod proxy;
 mod resolve;
 mod retry;
 mod session;
+mod signatures;
 mod survey;
 mod tls;
 mod token;

@@ -1,0 +1,1 @@
+//! containerd's API, as the node's agents and ctr use it.
