@@ -45,11 +45,25 @@ impl From<&anyhow::Error> for Fault {
         let code = error.chain().find_map(code_of).unwrap_or(Code::Unknown);
         let diagnosis = error.chain().find_map(|one| one.downcast_ref::<Self>()?.diagnosis.clone());
         let message = describe(error);
+        if error.chain().any(is_distrust) {
+            // The word may be there already, behind what was being done.
+            let message = format!("{UNTRUSTED}{}", message.replacen(UNTRUSTED, "", 1));
+            return Self { code: Code::Unknown, diagnosis, message };
+        }
         let is_over = code == Code::Unknown && message.contains(OVER_A_LIMIT);
         let has_no_room = is_over || tells_of_shortage(code, &message);
         let code = if has_no_room { Code::ResourceExhausted } else { code };
         Self { code, diagnosis, message }
     }
+}
+
+/// The kubelet makes this a pod's reason if it starts a message whose code is UNKNOWN.
+const UNTRUSTED: &str = "SignatureValidationFailed: ";
+
+fn is_distrust(cause: &(dyn std::error::Error + 'static)) -> bool {
+    let kind = cause.downcast_ref().map(davit_image::Error::kind);
+    kind == Some(davit_image::ErrorKind::Untrusted)
+        || cause.downcast_ref::<Fault>().is_some_and(|fault| fault.message.starts_with(UNTRUSTED))
 }
 
 /// How each of our programs and libraries says that one thing is too large.

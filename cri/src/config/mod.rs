@@ -11,9 +11,10 @@ use std::fmt::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use davit_image::Reference;
+use davit_image::{Reference, Trust};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -43,6 +44,10 @@ pub struct Config {
     pub auth_file: Option<PathBuf>,
     pub max_downloads: Option<NonZeroUsize>,
     pub keep_layer_blobs: bool,
+    image_policy: Option<PathBuf>,
+    image_policy_dir: Option<PathBuf>,
+    image_verifier_dir: PathBuf,
+    image_verifier_timeout_ms: NonZeroU32,
     pub cdi_dirs: Vec<PathBuf>,
     nri_socket: Option<PathBuf>,
     nri_plugin_dir: Option<PathBuf>,
@@ -115,6 +120,10 @@ impl Default for Config {
             auth_file: None,
             max_downloads: None,
             keep_layer_blobs: false,
+            image_policy: None,
+            image_policy_dir: None,
+            image_verifier_dir: "/opt/containerd/image-verifier/bin".into(),
+            image_verifier_timeout_ms: const { NonZeroU32::new(10_000).unwrap() },
             cdi_dirs: paths(&["/etc/cdi", "/var/run/cdi"]),
             nri_socket: None,
             nri_plugin_dir: None,
@@ -218,8 +227,21 @@ impl Config {
             pinned: pinned.collect::<Result<_, _>>()?,
             pinned_patterns: patterns.into_iter().cloned().collect(),
             keep_layer_blobs: self.keep_layer_blobs,
+            trust: self.trust(),
             ..Default::default()
         })
+    }
+
+    /// The files are not read here: a broken policy refuses images, but does not stop the daemon.
+    pub fn trust(&self) -> Trust {
+        // What CRI-O has left on a node has no say until the operator asks for a policy.
+        let usual_dir = self.image_policy.as_ref().map(|_| "/etc/crio/policies".into());
+        Trust {
+            policy: self.image_policy.clone(),
+            policy_dir: self.image_policy_dir.clone().or(usual_dir),
+            verifier_dir: Some(self.image_verifier_dir.clone()),
+            verifier_timeout: Duration::from_millis(self.image_verifier_timeout_ms.get().into()),
+        }
     }
 
     /// A shim holds a line in memory until it ends, so containerd's "no limit" is the highest one.
@@ -289,6 +311,9 @@ impl Config {
             ("cni_bin_dirs", &mut self.cni_bin_dirs),
             ("registry_config_dirs", &mut self.registry_config_dirs),
             ("auth_file", self.auth_file.as_mut_slice()),
+            ("image_policy", self.image_policy.as_mut_slice()),
+            ("image_policy_dir", self.image_policy_dir.as_mut_slice()),
+            ("image_verifier_dir", std::slice::from_mut(&mut self.image_verifier_dir)),
             ("cdi_dirs", &mut self.cdi_dirs),
             ("nri_plugin_config_dir", std::slice::from_mut(&mut self.nri_plugin_config_dir)),
         ] {

@@ -2,8 +2,8 @@
 
 use reqwest::header::HeaderValue;
 
-use crate::Reference;
 use crate::manifest::{Descriptor, INDEX_TYPES, MANIFEST_TYPES};
+use crate::{Digest, Reference};
 
 pub(super) struct Wanted {
     /// Beneath the repository.
@@ -30,6 +30,18 @@ impl Wanted {
     pub fn blob(descriptor: &Descriptor) -> Self {
         let own = Some(descriptor.media_type.as_str()).filter(|own| (1..=255).contains(&own.len()));
         Self::new(format!("blobs/{}", descriptor.digest), own.as_slice())
+    }
+
+    /// The tag under which something about a manifest is kept, such as `sha256-HEX.sig`.
+    pub fn attached(subject: &Digest, suffix: &str) -> Self {
+        let stem = subject.to_string().replace(':', "-");
+        // A tag has room for only 64 digits.
+        Self::new(format!("manifests/{stem:.71}{suffix}"), &DOCUMENT_TYPES)
+    }
+
+    /// A page of the list of manifests that refer to this one. A query starts with `?`.
+    pub fn referrers(subject: &Digest, query: &str) -> Self {
+        Self::new(format!("referrers/{subject}{query}"), &INDEX_TYPES[..1])
     }
 
     fn new(path: String, types: &[&str]) -> Self {

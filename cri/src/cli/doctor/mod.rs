@@ -6,6 +6,7 @@ mod leftovers;
 mod plugins;
 mod programs;
 mod registry;
+mod signatures;
 mod trial;
 
 use anyhow::{Result, ensure};
@@ -85,6 +86,9 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
         report.add("handler", finding)?;
     }
     report.add("kubelet", kubelet::check(&config))?;
+    for finding in signatures::rules(&config) {
+        report.add("policy", finding)?;
+    }
 
     if let Some(daemon) = &daemon {
         report.add("runtime", readiness(daemon).await?)?;
