@@ -76,6 +76,7 @@ struct Fields {
     os: String,
     config: RunFields,
     rootfs: RootFs,
+    layers: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -108,7 +109,11 @@ impl ImageConfig {
     }
 
     fn read(bytes: &[u8]) -> Result<Self> {
-        let Fields { os, config, rootfs } = from_json(bytes, "image configuration")?;
+        let Fields { os, config, rootfs, layers } = from_json(bytes, "image configuration")?;
+        // Its digest would be the id of both an image and an artifact.
+        if layers.is_some() {
+            return Err(Error::corrupt("the document is both a configuration and a manifest"));
+        }
         if os.eq_ignore_ascii_case("windows") {
             return Err(Error::new(ErrorKind::NotFound, "the image is for Windows, not Linux"));
         }

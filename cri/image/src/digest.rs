@@ -1,7 +1,9 @@
 //! Content addresses, and checking content against them.
 
 use std::fmt::{self, Display};
+use std::io::{self, Read};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use aws_lc_rs::digest::{Algorithm, Context, SHA256, SHA384, SHA512};
@@ -25,6 +27,16 @@ impl Digest {
     /// The SHA-256 digest of `content`.
     pub fn of(content: &[u8]) -> Self {
         Self::from_hash(0, aws_lc_rs::digest::digest(&SHA256, content))
+    }
+
+    /// The same of a stream, and its length.
+    pub(crate) fn of_stream(mut source: impl Read) -> io::Result<(Self, u64)> {
+        let (mut context, mut buffer, mut size) = (Context::new(&SHA256), vec![0; 64 << 10], 0);
+        while let length @ 1.. = source.read(&mut buffer)? {
+            context.update(&buffer[..length]);
+            size += length as u64;
+        }
+        Ok((Self::from_hash(0, context.finish()), size))
     }
 
     /// The part after the colon.
@@ -53,6 +65,16 @@ impl Digest {
         Verifier { expected: self.clone(), context: Context::new(ALGORITHMS[self.algorithm].1) }
     }
 
+    /// Passes `source` on, and fails at its end unless it had this digest.
+    pub(crate) fn checked<R: Read>(&self, source: R) -> Checked<R> {
+        Checked { source, verifier: Some(self.verifier()) }
+    }
+
+    /// Where an OCI layout keeps the content.
+    pub(crate) fn place(&self) -> PathBuf {
+        ["blobs", ALGORITHMS[self.algorithm].0, &self.hex].iter().collect()
+    }
+
     pub(crate) fn verify(&self, content: &[u8]) -> Result<()> {
         let mut verifier = self.verifier();
         verifier.update(content);
@@ -71,12 +93,33 @@ impl Verifier {
         self.context.update(content);
     }
 
+    /// The digest that the stream has, whichever it should have.
+    pub fn actual(self) -> Digest {
+        Digest::from_hash(self.expected.algorithm, self.context.finish())
+    }
+
     pub fn finish(self) -> Result<()> {
-        let Self { expected, context } = self;
-        match Digest::from_hash(expected.algorithm, context.finish()) {
+        let expected = self.expected.clone();
+        match self.actual() {
             actual if actual == expected => Ok(()),
             actual => Err(Error::corrupt(format!("wrong digest: got {actual}, not {expected}"))),
         }
+    }
+}
+
+pub(crate) struct Checked<R> {
+    source: R,
+    verifier: Option<Verifier>,
+}
+
+impl<R: Read> Read for Checked<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.source.read(buffer)?;
+        if length == 0 && !buffer.is_empty() {
+            self.verifier.take().map_or(Ok(()), Verifier::finish).map_err(io::Error::other)?;
+        }
+        self.verifier.iter_mut().for_each(|verifier| verifier.update(&buffer[..length]));
+        Ok(length)
     }
 }
 

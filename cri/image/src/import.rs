@@ -1,23 +1,19 @@
-//! Brings one image from a registry or an archive into the store, its layers side by side.
+//! The one way into the store, for a pull, a load and an image that is there already: resolve,
+//! admit, fetch, commit.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
-use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::future::try_join_all;
-use tokio::sync::{Semaphore, SetOnce};
 
 use crate::config::ImageConfig;
-use crate::error::{Error, Result};
-use crate::layer::{Draft, Job};
-use crate::limits::{self, Budget};
+use crate::error::Result;
+use crate::fetch::{self, Fetched};
+use crate::layer::{Draft, Job, Shape};
 use crate::manifest::{Descriptor, Document, Manifest};
-use crate::memory::{Place, Room};
-use crate::progress::{LayerProgress, Phase};
-use crate::store::{Identity, ImageRecord};
-use crate::work::{CancelOnDrop, on_own_thread};
-use crate::{Digest, Image, Lease, Progress, Store};
+use crate::memory::Room;
+use crate::store::{Blob, ImageRecord, Origin};
+use crate::trust::Signature;
+use crate::{Digest, Image, Pointer, Progress, RunConfig, Store, artifact, limits};
 
 /// Where an image's content comes from. What it returns has been checked against its digest.
 pub(crate) trait Source: Sync {
@@ -26,6 +22,10 @@ pub(crate) trait Source: Sync {
     fn room(&self) -> &Room;
     fn manifest(&self, descriptor: &Descriptor) -> impl Future<Output = Result<Vec<u8>>> + Send;
     fn config(&self, descriptor: &Descriptor) -> impl Future<Output = Result<Vec<u8>>> + Send;
+    /// Whether it has a layer as the manifest describes it, and not only its tar.
+    fn has_blob(&self, _: &Descriptor) -> impl Future<Output = Result<bool>> + Send {
+        async { Ok(true) }
+    }
     fn layer(
         &self,
         descriptor: &Descriptor,
@@ -33,174 +33,151 @@ pub(crate) trait Source: Sync {
     ) -> impl Future<Output = Result<Draft>> + Send;
 }
 
-/// Follows indexes down to the manifest for this machine.
-pub(crate) async fn descend(source: &impl Source, mut document: Document) -> Result<Manifest> {
-    let mut depth = 0;
-    loop {
-        let entry = match document {
-            Document::Manifest(manifest) => return Ok(*manifest),
-            Document::Index(entry) => entry,
-        };
-        depth += 1;
-        limits::INDEX_DEPTH.check(depth)?;
-        let entry = entry?;
-        limits::MANIFEST.check(entry.size)?;
-        document = source.room().parse(source.manifest(&entry).await?, Document::parse).await?;
-    }
+/// What a name stands for.
+pub(crate) struct Start {
+    /// Its size is only a hint.
+    pub descriptor: Descriptor,
+    /// It is there already if the source would not name it without sending it.
+    pub content: Option<Bytes>,
 }
 
-/// Stores the image that `manifest` describes, under `names`.
-pub(crate) async fn import(
-    store: &Store,
-    source: &impl Source,
-    manifest: Manifest,
-    names: BTreeSet<String>,
-    progress: &Progress,
-) -> Result<Image> {
-    limits::CONFIG.check(manifest.config.size)?;
-    let config = source.config(&manifest.config).await.map_err(|e| e.during("configuration"))?;
-    let config = Bytes::from(config);
-    let ImageConfig { run, diff_ids } =
-        source.room().parse(config.clone(), ImageConfig::parse).await?;
-    let import = Import {
-        store,
-        source,
-        layers: plan(manifest.layers, diff_ids, progress)?,
-        slots: Semaphore::new(store.options().parallel_layers.clamp(1, 64)),
-        budget: Arc::new(Budget::new(store.options().limits)),
-        cancel: CancelOnDrop::default(),
-    };
-    try_join_all((0..import.layers.len()).map(|index| import.provide(index))).await?;
-
-    let stored = import.layers.into_iter().filter_map(|layer| layer.stored.into_inner());
-    let (layers, leases) = stored.unzip();
-    // The record holds the configuration as a string, with escapes.
-    let _room = source.room().lend(3 * config.len()).await;
-    let document = String::from_utf8(config.into());
-    let document =
-        Some(document.unwrap_or_else(|it| String::from_utf8_lossy(it.as_bytes()).into()));
-    let (id, config) = (manifest.config.digest, Arc::new(run));
-    let record = ImageRecord { id, names, serial: 0, size: 0, layers, config, document };
-    store.commit(record, leases).await
-}
-
-struct Import<'a, S> {
+/// An image on its way in. Until the commit nothing of it shows, and dropping it deletes it.
+pub(crate) struct Import<'a, S> {
     store: &'a Store,
     source: &'a S,
-    /// Bottom first.
-    layers: Vec<Layer>,
-    slots: Semaphore,
-    budget: Arc<Budget>,
-    cancel: CancelOnDrop,
+    /// Whether documents may be taken from the store. That is only for a source which has given
+    /// them before: to know the digest of another's manifest must not be enough to get the image.
+    is_known: bool,
+    /// What the name stands for, then any further indexes, then the manifest.
+    pub path: Vec<Pointer>,
+    blobs: Vec<Blob>,
 }
 
-struct Layer {
-    blob: Descriptor,
-    diff_id: Digest,
-    chain_id: Digest,
-    progress: LayerProgress,
-    stored: SetOnce<(Identity, Lease)>,
+/// What is recorded beside an image's content.
+#[derive(Default)]
+pub(crate) struct Entry {
+    pub names: BTreeSet<String>,
+    pub pin: bool,
+    pub signatures: Vec<Signature>,
 }
 
-fn plan(blobs: Vec<Descriptor>, diff_ids: Vec<Digest>, progress: &Progress) -> Result<Vec<Layer>> {
-    if blobs.len() != diff_ids.len() {
-        let (blobs, diff_ids) = (blobs.len(), diff_ids.len());
-        let message = format!("the manifest has {blobs} layers, the configuration {diff_ids}");
-        return Err(Error::corrupt(message));
+impl<'a, S: Source> Import<'a, S> {
+    pub fn new(store: &'a Store, source: &'a S, is_known: bool) -> Self {
+        Self { store, source, is_known, path: Vec::new(), blobs: Vec::new() }
     }
-    let mut layers: Vec<Layer> = Vec::new();
-    for (blob, diff_id) in blobs.into_iter().zip(diff_ids) {
-        let chain_id = match layers.last() {
-            Some(below) => below.chain_id.chained(&diff_id),
-            None => diff_id.clone(),
+
+    /// Follows indexes down to the manifest for this machine.
+    pub async fn resolve(
+        &mut self,
+        Start { mut descriptor, mut content }: Start,
+    ) -> Result<Manifest> {
+        loop {
+            limits::INDEX_DEPTH.check(self.path.len())?;
+            let bytes = match content.take() {
+                Some(bytes) => bytes,
+                None => self.document(&descriptor, self.source.manifest(&descriptor)).await?,
+            };
+            let (document, media_type) = self.room().parse(bytes.clone(), Document::parse).await?;
+            self.keep(media_type, descriptor.digest, bytes).await?;
+            descriptor = match document {
+                Document::Manifest(manifest) => return Ok(*manifest),
+                Document::Index(entry) => *entry?,
+            };
+            limits::MANIFEST.check(descriptor.size)?;
+        }
+    }
+
+    /// Gets the configuration, and the layers that the store lacks.
+    pub async fn fetch(&mut self, manifest: Manifest, progress: &Progress) -> Result<Fetched> {
+        let Manifest { config, layers, shapes } = manifest;
+        limits::CONFIG.check(config.size)?;
+        let text = self.document(&config, self.source.config(&config)).await;
+        let text = text.map_err(|error| error.during("configuration"))?;
+        self.blobs.push(self.store.stage(&config.digest, text.clone()).await?);
+
+        let (id, run, parts) = match (shapes, self.path.last()) {
+            (Some(shapes), Some(manifest)) => {
+                drop(text);
+                let keys = layers.iter().zip(shapes);
+                let parts =
+                    keys.map(|(layer, shape)| (artifact::key(&layer.digest, &shape), shape));
+                (manifest.digest.clone(), None, parts.collect())
+            }
+            _ => {
+                let ImageConfig { run, diff_ids } =
+                    self.room().parse(text, ImageConfig::parse).await?;
+                let parts = diff_ids.into_iter().map(|id| (id.clone(), Shape::Layer(id)));
+                (config.digest.clone(), Some(run), parts.collect())
+            }
         };
-        let progress = progress.of_layer(&blob.digest, blob.size);
-        progress.report(Phase::Waiting);
-        layers.push(Layer { blob, diff_id, chain_id, progress, stored: SetOnce::new() });
-    }
-    Ok(layers)
-}
+        self.store.notice_missing(&id).await?;
+        let (leases, blobs) =
+            fetch::layers(self.store, self.source, layers, parts, progress).await?;
+        let kept = blobs.iter().map(|blob| blob.digest.clone()).chain([config.digest]).collect();
+        self.blobs.extend(blobs);
 
-impl<S: Source> Import<'_, S> {
-    async fn provide(&self, index: usize) -> Result<()> {
-        let layer = &self.layers[index];
-        let (stored, phase) = (self.find_or_make(layer, &self.layers[..index]).await)
-            .map_err(|error| error.during(format!("layer {}", layer.blob.digest)))?;
-        layer.stored.set(stored).ok();
-        layer.progress.report(phase);
+        let (identities, leases) = leases.into_iter().unzip();
+        let is_artifact = run.is_none();
+        let record = ImageRecord::new(id, identities, run.unwrap_or_else(RunConfig::default));
+        Ok(Fetched { record: ImageRecord { is_artifact, ..record }, leases, kept })
+    }
+
+    /// Records the image, or adds to what is recorded of it.
+    pub async fn commit(mut self, fetched: Fetched, entry: Entry) -> Result<Image> {
+        let Fetched { record: new, leases, kept } = fetched;
+        let Entry { names, pin, signatures } = entry;
+        let id = new.id.clone();
+        let origin = Origin { path: std::mem::take(&mut self.path), blobs: kept, signatures: None };
+        let signatures = self.store.stage_signatures(&id, &origin, signatures, self.room()).await?;
+        let origin =
+            Origin { signatures: signatures.as_ref().map(|it| it.digest.clone()), ..origin };
+        self.blobs.extend(signatures);
+
+        let amend = move |known: Option<ImageRecord>| {
+            let _until_recorded = &leases;
+            let (mut record, mut origin) = (known.unwrap_or_else(|| new.clone()), origin.clone());
+            if let Some(earlier) = record.origins.iter().find(|it| it.target() == origin.target()) {
+                origin.blobs.extend(earlier.blobs.clone());
+                origin.signatures = origin.signatures.or(earlier.signatures.clone());
+            }
+            record.name(names.clone(), origin.target());
+            record.set_origin(origin);
+            if pin {
+                record.pins.extend(pins(&names, &record.id));
+            }
+            Ok(record)
+        };
+        self.store.commit(id, self.blobs, amend).await
+    }
+
+    /// Adds an index or a manifest to the path.
+    pub async fn keep(&mut self, media_type: &str, digest: Digest, content: Bytes) -> Result<()> {
+        let size = content.len() as u64;
+        self.blobs.push(self.store.stage(&digest, content).await?);
+        self.path.push(Pointer { media_type: media_type.into(), digest, size });
         Ok(())
     }
 
-    /// Turns cannot deadlock. The holder of a diff id's turn waits for no other turn, and the
-    /// holder of a chain id's waits only for that and for shorter chains. The source is part of a
-    /// turn's key, or a slow registry could hold up pulls from all others.
-    async fn find_or_make(
+    async fn document(
         &self,
-        layer: &Layer,
-        below: &[Layer],
-    ) -> Result<((Identity, Lease), Phase)> {
-        let alone = Identity::DiffId(layer.diff_id.clone());
-        let leaning = Identity::ChainId(layer.chain_id.clone());
-        let find = |id: &Identity| Some(((id.clone(), self.store.lease_layer(id)?), Phase::Reused));
-        let turn = |id: &Identity| self.store.turns().take((self.source.name().into(), id.clone()));
-
-        let _chain_turn = turn(&leaning).await;
-        if let Some(found) = find(&leaning) {
-            return Ok(found);
+        descriptor: &Descriptor,
+        from_source: impl Future<Output = Result<Vec<u8>>>,
+    ) -> Result<Bytes> {
+        if self.is_known
+            && let Some(stored) = self.store.document(&descriptor.digest, self.room()).await?
+        {
+            return Ok(stored.into());
         }
-        let diff_turn = turn(&alone).await;
-        if let Some(found) = find(&alone) {
-            return Ok(found);
-        }
-        let (draft, place) = self.unpack(layer).await?;
-        if !draft.leans() {
-            return Ok((self.publish(draft, place, alone, Vec::new()).await?, Phase::Done));
-        }
-        // The layers beneath may be waiting for either.
-        drop((diff_turn, place));
-        for lower in below {
-            lower.stored.wait().await;
-        }
-        let place = self.place().await;
-        let lowers = below.iter().rev().filter_map(|lower| Some(lower.stored.get()?.1.clone()));
-        let lowers = lowers.collect();
-        Ok((self.publish(draft, place, leaning, lowers).await?, Phase::Done))
+        from_source.await.map(Bytes::from)
     }
 
-    async fn place(&self) -> Arc<Place> {
-        self.store.memory().admit_layer(self.source.name()).await.into()
+    fn room(&self) -> &'a Room {
+        self.source.room()
     }
+}
 
-    async fn unpack(&self, layer: &Layer) -> Result<(Draft, Arc<Place>)> {
-        let _slot = self.slots.acquire().await;
-        let place = self.place().await;
-        let job = Job {
-            diff_id: layer.diff_id.clone(),
-            janitor: self.store.janitor().clone(),
-            budget: self.budget.clone(),
-            lender: self.store.memory().lender(&self.cancel.0),
-            progress: layer.progress.clone(),
-            _place: place.clone(),
-        };
-        // Boxed, so that the layers which still wait take little memory.
-        Ok((Box::pin(self.source.layer(&layer.blob, job)).await?, place))
-    }
-
-    async fn publish(
-        &self,
-        draft: Draft,
-        place: Arc<Place>,
-        id: Identity,
-        lowers: Vec<Lease>,
-    ) -> Result<(Identity, Lease)> {
-        let store = self.store.clone();
-        let publish = move || {
-            let (_place, lowers) = (place, lowers);
-            let dirs: Vec<PathBuf> = lowers.iter().flat_map(Lease::dirs).collect();
-            let lease = store.publish(&draft, id.clone(), &dirs)?;
-            Ok(((id, lease), draft))
-        };
-        // The draft goes last, even if no one is waiting, so that `Store::settle` covers the lease.
-        on_own_thread("image-publish", publish).await.map(|(stored, _draft)| stored)
-    }
+/// A pin goes with a tag, so that it ends when a newer image takes the tag.
+fn pins(names: &BTreeSet<String>, id: &Digest) -> Vec<String> {
+    let (digests, tags): (Vec<_>, Vec<_>) = names.iter().cloned().partition(|it| it.contains('@'));
+    [tags, digests].into_iter().find(|names| !names.is_empty()).unwrap_or(vec![id.to_string()])
 }

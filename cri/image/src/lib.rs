@@ -1,19 +1,25 @@
 //! Container images: pulled from a registry or loaded from an archive, and kept as directories
 //! that overlayfs can stack.
 //!
-//! [`Store`] is the way in. A pull asks `registry` for a manifest, and `import` then streams each
-//! missing layer through `layer`, which inflates, hashes and unpacks it in one pass. `store`
-//! publishes the result and deletes it once no image or [`Lease`] needs it. All pulls and loads
-//! draw on one `memory`.
+//! [`Store`] is the way in. An image is resolved, admitted, fetched and committed (`import`),
+//! whether it comes from a `registry` or an `archive`, or is there already. Each missing layer
+//! streams through `layer`, which inflates, hashes and unpacks it in one pass. `store` publishes
+//! the result and deletes it once no image or [`Lease`] needs it. `export` turns an image back into
+//! blobs, to be saved or pushed. All of this draws on one `memory`.
 
+mod admit;
 mod archive;
+mod artifact;
 mod config;
 mod digest;
 mod error;
+mod export;
+mod fetch;
 mod import;
 mod json;
 mod layer;
 mod limits;
+mod listing;
 mod load;
 mod login;
 mod login_file;
@@ -25,6 +31,7 @@ mod progress;
 mod pull;
 mod reference;
 mod registry;
+mod save;
 mod store;
 #[doc(hidden)] // Public for the fuzzer.
 pub mod tarball;
@@ -36,6 +43,7 @@ pub use config::{Configuration, RunConfig};
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, Trouble};
 pub use limits::Limits;
+pub use load::Loading;
 pub use login::{Credentials, Login};
 pub use login_file::LoginFile;
 pub use manifest::Pointer;
@@ -43,5 +51,5 @@ pub use options::Options;
 pub use progress::{LayerEvent, Phase, Progress};
 pub use reference::Reference;
 pub use registry::Answer;
-pub use store::{Damage, Image, Lease, Shares, Store, Usage};
+pub use store::{Change, Content, Damage, Image, Lease, Name, Shares, Store, Usage};
 pub use trust::{Trust, Verdict};

@@ -47,6 +47,10 @@ pub(crate) const HARD_LINKS: Limit = Limit::new(1_000_000, "hard links in a laye
 pub(crate) const PATH_LENGTH: Limit = Limit::new(4095, "bytes in a path");
 pub(crate) const PATH_DEPTH: Limit = Limit::new(256, "nested directories");
 pub(crate) const SYMLINKS: Limit = Limit::new(40, "symlinks followed in a path");
+pub(crate) const SIGNATURES: Limit = Limit::new(256, "signatures kept with an image");
+pub(crate) const SIGNATURE_BYTES: Limit = Limit::new(4 * MIB, "bytes of signatures in an archive");
+pub(crate) const SAVED_DOCUMENTS: Limit =
+    Limit::new(6 * MIB, "bytes of manifests and names in one save; save fewer images at a time");
 pub(crate) const ARCHIVE_IMAGES: Limit = Limit::new(1024, "images in an archive");
 pub(crate) const ARCHIVE_MEMBERS: Limit = Limit::new(65_536, "files in an image archive");
 

@@ -73,7 +73,7 @@ impl LoginFile {
     }
 
     /// The login for a repository at a host. Of several, the one with the longest path counts.
-    pub(crate) fn find(&self, host: &str, repository: &str) -> Result<Credentials> {
+    pub fn find(&self, host: &str, repository: &str) -> Result<Credentials> {
         let covering = self.entries().filter(|(key, _)| same_host(key, host));
         let covering = covering.filter(|(key, _)| Path::new(repository).starts_with(scope(key)));
         let best = covering.max_by_key(|(key, found)| {

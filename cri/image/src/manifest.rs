@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result, excerpt};
 use crate::json::from_json;
+use crate::layer::Shape;
 use crate::platform::Platform;
-use crate::{Digest, limits};
+use crate::{Digest, artifact, limits};
 
 pub(crate) const INDEX_TYPES: [&str; 2] = [
     "application/vnd.oci.image.index.v1+json",
@@ -19,6 +20,9 @@ pub(crate) const MANIFEST_TYPES: [&str; 2] = [
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 ];
+
+pub(crate) const CONFIG_TYPE: &str = "application/vnd.oci.image.config.v1+json";
+pub(crate) const LAYER_TYPE: &str = "application/vnd.oci.image.layer.v1.tar";
 
 /// What it takes to fetch and check a piece of content.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +62,11 @@ impl Descriptor {
         Self { media_type, ..Self::new(self.digest.clone(), self.size) }
     }
 
+    pub fn bare(&self) -> Pointer {
+        let Self { media_type, digest, size, .. } = self.pointer();
+        Pointer { media_type, digest, size }
+    }
+
     /// The same, with the content itself if that is here.
     fn with_content(&self) -> Self {
         let data = Some(&self.data).filter(|data| data.is_ascii());
@@ -70,7 +79,7 @@ impl Descriptor {
         self.digest.verify(&content).ok().map(|()| content)
     }
 
-    fn is_layer(&self) -> bool {
+    pub fn is_layer(&self) -> bool {
         let families = ["application/vnd.oci.image.layer.", "application/vnd.docker.image.rootfs."];
         self.media_type.is_empty() || families.iter().any(|name| self.media_type.starts_with(name))
     }
@@ -80,6 +89,8 @@ pub(crate) struct Manifest {
     pub config: Descriptor,
     /// Bottom first.
     pub layers: Vec<Descriptor>,
+    /// For an artifact, what becomes of each layer.
+    pub shapes: Option<Vec<Shape>>,
 }
 
 pub(crate) enum Document {
@@ -100,7 +111,8 @@ struct Fields {
 
 impl Document {
     /// The content alone decides what a document is, so that one digest has one meaning.
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
+    /// Also returns its media type.
+    pub fn parse(bytes: &[u8]) -> Result<(Self, &'static str)> {
         let fields: Fields = from_json(bytes, "manifest")?;
         if fields.fs_layers.is_some() {
             let advice = "push the image again with a current tool";
@@ -111,7 +123,9 @@ impl Document {
         let is_manifest = fields.config.is_some()
             || fields.layers.is_some()
             || MANIFEST_TYPES.contains(&media_type);
-        match (is_index, is_manifest, fields.config) {
+        let [oci, docker] = if is_index { INDEX_TYPES } else { MANIFEST_TYPES };
+        let media_type = if media_type == docker { docker } else { oci };
+        let document = match (is_index, is_manifest, fields.config) {
             (true, true, _) => Err(Error::corrupt("the document is both an index and a manifest")),
             (true, false, _) => {
                 let entry = choose(fields.manifests.iter().flatten());
@@ -120,31 +134,27 @@ impl Document {
             (false, _, None) => Err(Error::corrupt("the manifest names no configuration")),
             (false, _, Some(config)) => Manifest::new(config, fields.layers.unwrap_or_default())
                 .map(|manifest| Self::Manifest(Box::new(manifest))),
-        }
+        };
+        Ok((document?, media_type))
     }
 }
 
 impl Manifest {
     fn new(config: Descriptor, mut layers: Vec<Descriptor>) -> Result<Self> {
-        let kind = config.media_type.as_str();
-        if !matches!(
-            kind,
+        let is_image = matches!(
+            config.media_type.as_str(),
             "" | "application/octet-stream"
-                | "application/vnd.oci.image.config.v1+json"
+                | CONFIG_TYPE
                 | "application/vnd.docker.container.image.v1+json"
-        ) {
-            let kind = excerpt(kind);
-            return Err(Error::corrupt(format!(
-                "this is an artifact of type {kind}, not an image"
-            )));
-        }
-        layers.retain(Descriptor::is_layer);
+        );
+        layers.retain(|layer| !is_image || layer.is_layer());
         if layers.iter().any(|layer| layer.media_type.ends_with("+encrypted")) {
             return Err(Error::corrupt("encrypted layers are not supported"));
         }
         limits::LAYERS.check(layers.len())?;
+        let shapes = (!is_image).then(|| artifact::shapes(&layers)).transpose()?;
         let layers = layers.iter().map(Descriptor::pointer).collect();
-        Ok(Self { config: config.with_content(), layers })
+        Ok(Self { config: config.with_content(), layers, shapes })
     }
 }
 

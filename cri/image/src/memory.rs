@@ -1,14 +1,15 @@
-//! The 201 MiB that a store's pulls and loads share. Work that would take more waits its turn.
+//! The 208 MiB that a store's pulls, loads, saves and pushes share. Work that would take more waits its turn.
 //!
 //! | Share | MiB | Held |
 //! |---|---|---|
-//! | 1. A place for each of 12 imports | 12 | From its first request to its end |
+//! | 1. A place for each of 12 imports, and 4 judgements of stored images | 16 | From its first request to its end |
 //! | 2. Large documents and archives' indexes | 24 | From the first that it meets to its end |
-//! | 3. A place for each of 7 layers | 35 | While it is unpacked, and while it is finished |
-//! | 4. Loans: zstd windows, parsing, writing a record, lists of hard links | 130 | While they are in use |
+//! | 3. A place for each of 7 layers, and 3 that are pushed | 38 | While it is unpacked, finished or sent |
+//! | 4. Loans: zstd windows, parsing, lists of hard links | 130 | While they are in use |
 //!
 //! They are taken in this order, and no more than one of each. The holder of a layer's place or of
-//! a loan never waits for another layer, so there is no deadlock.
+//! a loan never waits for another layer, so there is no deadlock. A save or a push takes an
+//! import's place, but none of those for unpacking, which a slow reader therefore cannot hold up.
 
 use std::sync::Arc;
 
@@ -33,8 +34,10 @@ const TRIFLE: u64 = MIB;
 #[derive(Clone)]
 pub(crate) struct Memory {
     imports: Places,
+    uses: Places,
     documents: Pool,
     layers: Places,
+    uploads: Pool,
     loans: Pool,
     parsers: Pool,
 }
@@ -43,8 +46,10 @@ impl Default for Memory {
     fn default() -> Self {
         Self {
             imports: Places::new(12, 9),
+            uses: Places::new(4, 4),
             documents: Pool::new(DOCUMENTS),
             layers: Places::new(7, 5),
+            uploads: Pool::new(3),
             loans: Pool::new(LOANS),
             parsers: Pool::new(1),
         }
@@ -55,6 +60,15 @@ impl Memory {
     pub async fn admit_import(&self, source: &str) -> Room {
         let _place = self.imports.take(source).await;
         Room { memory: self.clone(), _place, documents: OnceCell::new() }
+    }
+
+    /// For judging a stored image. A container's creation must not wait for pulls to end.
+    pub async fn admit_use(&self) -> Room {
+        Room { memory: self.clone(), _place: self.uses.take("").await, documents: OnceCell::new() }
+    }
+
+    pub async fn admit_upload(&self) -> Loan {
+        self.uploads.take(1).await
     }
 
     pub async fn admit_layer(&self, source: &str) -> Place {
@@ -98,17 +112,20 @@ impl Room {
                 result => return result,
             }
         }
-        self.documents.get_or_init(|| self.memory.documents.take(DOCUMENTS / 2)).await;
+        self.make_for(u64::MAX).await;
         read(limit).await
+    }
+
+    /// Waits until there is room for a document of this size.
+    pub async fn make_for(&self, size: u64) {
+        if size > SMALL_DOCUMENT {
+            self.documents.get_or_init(|| self.memory.documents.take(DOCUMENTS / 2)).await;
+        }
     }
 
     /// Makes room for an archive's index and table of contents, beside any document.
     pub async fn enlarge_for_archive(&self) {
         self.documents.get_or_init(|| self.memory.documents.take(DOCUMENTS)).await;
-    }
-
-    pub async fn lend(&self, bytes: usize) -> Loan {
-        self.memory.lend(bytes as u64).await
     }
 
     /// Runs `parse` once there is memory for it. What that returns must be small.

@@ -1,10 +1,10 @@
 //! A pull, from a name to an image in the store.
 
-use std::collections::BTreeSet;
-
+use crate::admit::Admission;
 use crate::error::Result;
-use crate::import::{descend, import};
+use crate::import::{Entry, Import};
 use crate::registry::Registry;
+use crate::trust::Subject;
 use crate::{Image, Login, Progress, Reference, Store};
 
 impl Store {
@@ -16,31 +16,33 @@ impl Store {
         login: &Login,
         progress: &Progress,
     ) -> Result<Image> {
-        // Boxed, because callers would otherwise inherit a future of many kilobytes.
-        let pull = Box::pin(self.fetch(reference, login, progress));
-        pull.await.map_err(|error| error.during(format!("cannot pull {reference}")))
+        self.pull_for(None, reference, login, progress).await
     }
 
-    async fn fetch(
+    /// As [`Store::pull`], under the signature policy of a pod's namespace.
+    pub async fn pull_for(
         &self,
+        namespace: Option<&str>,
         reference: &Reference,
         login: &Login,
         progress: &Progress,
     ) -> Result<Image> {
-        let registry = Registry::new(self, reference, login).await?;
-        let resolved = registry.resolve().await?;
-        let by_digest = reference.at(resolved.digest().clone());
+        let pull = async {
+            let admission = Admission::new(self, namespace).await?;
+            let registry = Registry::new(self, reference, login).await?;
+            let start = registry.resolve().await?;
+            let by_digest = reference.at(start.descriptor.digest.clone()).to_string();
 
-        let known = self.lease(&by_digest.to_string());
-        if let Some((_, layers)) = known.or_else(|| self.lease(&reference.to_string())) {
-            self.notice_missing(layers).await?;
-            if let Some(image) = self.confirm(&by_digest, reference).await? {
-                return Ok(image);
-            }
-        }
-
-        let manifest = descend(&registry, registry.open(resolved).await?).await?;
-        let names = BTreeSet::from([reference.to_string(), by_digest.to_string()]);
-        import(self, &registry, manifest, names, progress).await
+            let mut import = Import::new(self, &registry, self.name(&by_digest).is_some());
+            let manifest = import.resolve(start).await?;
+            let subject = Subject { name: Some(reference.clone()), path: import.path.clone() };
+            let signatures = admission.admit_from(&registry, subject).await?;
+            let fetched = import.fetch(manifest, progress).await?;
+            let names = [reference.to_string(), by_digest].into();
+            import.commit(fetched, Entry { names, signatures, pin: false }).await
+        };
+        // Boxed, because callers would otherwise inherit a future of many kilobytes.
+        let pulled: Result<_> = Box::pin(pull).await;
+        pulled.map_err(|error| error.during(format!("cannot pull {reference}")))
     }
 }

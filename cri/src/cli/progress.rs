@@ -1,4 +1,4 @@
-//! Showing a pull or a load: a bar per layer on a terminal, and plain lines elsewhere.
+//! Showing a pull, a load or a push: a bar per layer on a terminal, and plain lines elsewhere.
 
 use std::collections::HashMap;
 
@@ -11,7 +11,15 @@ use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
 use super::output::{short, tell};
 
 /// Follows an import to its end on standard error, and returns its images.
-pub async fn follow(mut events: tonic::Streaming<ImportEvent>) -> Result<Vec<Imported>> {
+pub async fn follow(events: tonic::Streaming<ImportEvent>) -> Result<Vec<Imported>> {
+    follow_as("unpacking", events).await
+}
+
+/// `doing` is the word for a layer that is under way.
+pub async fn follow_as(
+    doing: &str,
+    mut events: tonic::Streaming<ImportEvent>,
+) -> Result<Vec<Imported>> {
     let style = ProgressStyle::with_template(
         "{prefix} {msg:9} [{wide_bar}] {bytes:>10} / {total_bytes:10}",
     )?
@@ -26,7 +34,9 @@ pub async fn follow(mut events: tonic::Streaming<ImportEvent>) -> Result<Vec<Imp
             }
             None => continue,
         };
-        let (name, phase) = (short(&layer.digest), layer.phase().as_str_name().to_lowercase());
+        let phase =
+            if layer.phase() == Phase::Unpacking { doing } else { layer.phase().as_str_name() };
+        let (name, phase) = (short(&layer.digest), phase.to_lowercase());
         let new_bar = || {
             screen.add(
                 ProgressBar::new(layer.size).with_style(style.clone()).with_prefix(name.to_owned()),

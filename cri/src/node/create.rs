@@ -66,8 +66,9 @@ async fn create(
 async fn assemble(
     node: &'static Node,
     container: &Arc<Container>,
-    request: ContainerRequest,
+    mut request: ContainerRequest,
 ) -> Result<()> {
+    admit_images(node, container, &mut request).await?;
     let apparmor = host::apparmor::profile(node.host, &request).await?;
     let devices = cdi::names(&request.config);
     let _memory = node.storage.admit(&request.image).await?;
@@ -97,6 +98,25 @@ async fn assemble(
     node.list_container(container);
     container.pod.emit(Change::Created, Some(container));
     container.tell(Event::PostCreateContainer, &turn).await;
+    Ok(())
+}
+
+/// Puts the root's image and each volume's before the rules of the pod's namespace. An image that
+/// was judged is from then on asked for by its id, as a name could move to another meanwhile.
+async fn admit_images(
+    node: &Node,
+    container: &Container,
+    request: &mut ContainerRequest,
+) -> Result<()> {
+    let (store, namespace) = (&node.storage.images, &container.pod.request.metadata.namespace);
+    let written = request.config.image.as_ref().map_or("", |image| &image.user_specified_image);
+    let volumes = request.volumes.iter_mut().filter_map(|volume| volume.image.as_mut());
+    let volumes = volumes.map(|volume| (&mut volume.name, volume.written.as_str()));
+    for (name, written) in [(&mut request.image, written)].into_iter().chain(volumes) {
+        if let Some(id) = store.admit(name, written, namespace).await? {
+            *name = id.to_string();
+        }
+    }
     Ok(())
 }
 

@@ -11,10 +11,11 @@ use crate::counts;
 use crate::task::lock;
 use crate::trace::{Span, Tracer};
 
-/// `tracer` is that of the pod which needs the image, and `watcher` hears of each layer.
+/// `namespace` and `tracer` are those of the pod which needs the image, and `watcher` hears of each layer.
 /// Dropping the future ends the pull.
 pub async fn pull(
     store: &Store,
+    namespace: Option<&str>,
     reference: &Reference,
     login: &Login,
     tracer: Option<Tracer>,
@@ -32,7 +33,7 @@ pub async fn pull(
         watcher(event);
     });
 
-    let pulled = store.pull(reference, login, &progress).await;
+    let pulled = store.pull_for(namespace, reference, login, &progress).await;
     let error = pulled.as_ref().err().map(ToString::to_string);
     let manifest = lock(&parts).take().and_then(|parts| parts.manifest);
     manifest.into_iter().chain(whole).for_each(|span| span.end(error.as_deref()));

@@ -28,6 +28,8 @@ pub struct Volume {
 #[derive(Clone)]
 pub struct ImageVolume {
     pub name: String,
+    /// What the pod's manifest calls it, if the client says.
+    pub written: String,
     pub sub_path: String,
 }
 
@@ -36,11 +38,12 @@ impl ImageVolume {
     pub const FAILED: &str = "ImageVolumeMountFailed";
 
     fn parse(mount: &cri::Mount) -> Result<Option<Self>> {
-        let name = mount.image.as_ref().map(|image| image.image.clone());
-        let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(None) };
+        let image = mount.image.as_ref().filter(|image| !image.image.is_empty());
+        let Some(image) = image else { return Ok(None) };
+        let (name, written) = (image.image.clone(), image.user_specified_image.clone());
         require!(mount.host_path.is_empty(), InvalidArgument, "an image volume takes no host path");
         require!(mount.readonly, InvalidArgument, "an image volume must be read-only");
-        Ok(Some(Self { name, sub_path: mount.image_sub_path.clone() }))
+        Ok(Some(Self { name, written, sub_path: mount.image_sub_path.clone() }))
     }
 }
 

@@ -23,7 +23,7 @@ use self::usage::DiskUsage;
 pub use self::usage::{empty_dir_bytes, log_bytes};
 pub use self::volumes::check_propagation;
 use crate::config::Config;
-use crate::fault::fault;
+use crate::fault::{fault, require};
 use crate::id::ContainerId;
 use crate::layout::{self, Layout};
 use crate::memory::{CLIENTS, Need, Share};
@@ -137,6 +137,11 @@ impl Root {
         let (name, target) = (&request.image, self.bundle.join(spec::ROOT));
         let absent = || fault!(NotFound, "image {name:?} not found; pull it first");
         let (image, layers) = self.lease(name).ok_or_else(absent)?;
+        require!(
+            !image.is_artifact,
+            InvalidArgument,
+            "{name:?} is an artifact, which cannot be run; mount it as an image volume"
+        );
         layout::create(&self.dir).and_then(|()| layout::create(&self.bundle))?;
         trace.step_here("mount the root", || self.mount(layers, Some(volatile), owner, &target))?;
         let root = RootDir::open(target)?;

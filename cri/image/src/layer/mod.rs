@@ -9,35 +9,56 @@ mod gzip;
 mod lean;
 mod node;
 mod overlay;
+pub(crate) mod recipe;
+mod spares;
 pub(crate) mod stream;
 pub(crate) mod survey;
 mod unpack;
 mod zstd;
 
 use std::fs;
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
-use self::stream::{CHUNK, Chunks, Counted};
+use self::recipe::{Parts, Recorder};
+use self::stream::{CHUNK, Chunks, Counted, Tee};
 use self::survey::Survey;
 use self::unpack::Unpacked;
-use crate::Digest;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::limits::Budget;
 use crate::memory::{Lender, Place};
 use crate::progress::{LayerProgress, Phase};
 use crate::store::{Janitor, Scratch};
 use crate::work::{no_thread, on_own_thread};
+use crate::{Digest, Pointer};
+
+/// What a blob is made into.
+#[derive(Clone, Debug)]
+pub(crate) enum Shape {
+    /// The tree of a tar, which must have this diff id.
+    Layer(Digest),
+    /// The tree of an artifact's tar.
+    Tree,
+    /// A tree of one file, with this path.
+    File(PathBuf),
+    /// ORAS gives any file a tar's media type, so the content decides.
+    TreeOrFile(PathBuf),
+    /// The store has the tree, and lacks only the blob.
+    Nothing,
+}
 
 /// All that it takes to unpack one layer, but its bytes.
 #[derive(Clone)]
 pub(crate) struct Job {
-    pub diff_id: Digest,
+    pub blob: Pointer,
+    pub shape: Shape,
+    pub keeps_blob: bool,
     pub janitor: Janitor,
     pub budget: Arc<Budget>,
     pub lender: Lender,
@@ -46,73 +67,132 @@ pub(crate) struct Job {
     pub _place: Arc<Place>,
 }
 
+/// What a layer's recipe writes: its uncompressed tar, or an artifact's file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Plain {
+    pub digest: Digest,
+    pub size: u64,
+}
+
 /// A layer that is unpacked and has the right diff id. Dropping it deletes it.
 pub(crate) struct Draft {
     scratch: Scratch,
     unpacked: Unpacked,
+    pub plain: Plain,
+    /// A copy of the blob, if one was asked for.
+    pub blob: Option<Scratch>,
     budget: Budget,
     lender: Lender,
 }
 
 impl Job {
+    /// Whether nothing but the blob's own digest vouches for what is stored.
+    pub fn needs_exact_blob(&self) -> bool {
+        self.keeps_blob || !matches!(self.shape, Shape::Layer(_))
+    }
+
     /// Starts unpacking `blob` at once.
     pub fn start(self, blob: impl Read + Send + 'static) -> impl Future<Output = Result<Draft>> {
-        let token = self.janitor.token();
+        let (token, blob) = (self.janitor.token(), Box::new(blob));
         on_own_thread("image-unpack", move || {
             let _token = token;
-            self.unpack(blob)
+            self.run(blob)
         })
     }
 
+    fn run(mut self, blob: Box<dyn Read + Send>) -> Result<Draft> {
+        let (scratch, budget) = (self.janitor.scratch()?, self.budget.share());
+        let (copy, file) =
+            self.keeps_blob.then(|| self.janitor.scratch_file()).transpose()?.unzip();
+        let progress = self.progress.clone();
+        let blob = Counted::new(blob, move |done| progress.report(Phase::Unpacking(done)));
+        let mut blob: Box<dyn Read + Send> = Box::new(Tee(self.lender.cancel.reader(blob), file));
+        if let Shape::TreeOrFile(path) = self.shape {
+            let (is_tar, whole) = stream::holds_tar(blob, &self.lender)?;
+            self.shape = if is_tar { Shape::Tree } else { Shape::File(path) };
+            blob = Box::new(whole);
+        }
+        let (unpacked, plain) =
+            self.unpack(&mut *blob, &scratch, &budget).inspect_err(|_| budget.refund())?;
+        Ok(Draft { scratch, unpacked, plain, blob: copy, budget, lender: self.lender })
+    }
+
     /// Inflates and hashes `blob` on one thread while this one writes its files.
-    fn unpack(self, blob: impl Read + Send) -> Result<Draft> {
-        let scratch = self.janitor.scratch()?;
-        make_root(&tree(&scratch))?;
-        let budget = self.budget.share();
+    fn unpack(
+        &self,
+        blob: &mut (dyn Read + Send),
+        scratch: &Scratch,
+        budget: &Budget,
+    ) -> Result<(Unpacked, Plain)> {
         let (sender, receiver) = sync_channel(2);
-        let unpacked: Result<_> = std::thread::scope(|scope| {
-            std::thread::Builder::new()
-                .spawn_scoped(scope, || {
-                    let sender = sender;
-                    if let Err(error) = self.inflate(blob, &budget, &sender) {
-                        // The receiver has gone only if it has an error of its own to report.
-                        sender.send(Err(io::Error::other(error))).ok();
-                    }
-                })
-                .map_err(no_thread)?;
-            let mut tar = Chunks::new(receiver.into_iter());
-            let unpacked = unpack::unpack(&mut tar, &scratch, &budget, &self.lender.cancel)?;
-            // The diff id covers whatever follows the end marker too.
-            while let length @ 1.. = tar.fill_buf()?.len() {
-                tar.consume(length);
+        std::thread::scope(|scope| {
+            let inflate = || {
+                let sender = sender;
+                let outcome = self.inflate(blob, budget, &sender);
+                // The receiver has gone only if it has an error of its own to report.
+                outcome.inspect_err(|error| drop(sender.send(Err(io::Error::other(error.clone())))))
+            };
+            let inflating =
+                std::thread::Builder::new().spawn_scoped(scope, inflate).map_err(no_thread)?;
+            let unpacked = self.write(Chunks::new(receiver.into_iter()), scratch, budget)?;
+            let crashed = |_| Error::new(ErrorKind::Storage, "inflating has crashed");
+            Ok((unpacked, inflating.join().map_err(crashed)??))
+        })
+    }
+
+    fn write(&self, plain: impl BufRead, scratch: &Scratch, budget: &Budget) -> Result<Unpacked> {
+        let (parts, cancel) = (parts(scratch), &self.lender.cancel);
+        make_root(&parts.tree)?;
+        let mut plain = Recorder::new(plain, fs::File::create_new(&parts.recipe)?);
+        let unpacked = match &self.shape {
+            Shape::Nothing => Unpacked::default(),
+            Shape::File(path) => {
+                unpack::single_file(&mut plain, (path, self.blob.size), scratch, budget, cancel)?
             }
-            Ok(unpacked)
-        });
-        let unpacked = unpacked.inspect_err(|_| budget.refund())?;
-        Ok(Draft { scratch, unpacked, budget, lender: self.lender })
+            _ => unpack::unpack(&mut plain, scratch, budget, cancel)?,
+        };
+        plain.finish()?;
+        Ok(unpacked)
     }
 
     fn inflate(
         &self,
-        blob: impl Read,
+        blob: &mut dyn Read,
         budget: &Budget,
         sender: &SyncSender<io::Result<Bytes>>,
-    ) -> Result<()> {
-        let blob = Counted::new(blob, |done| self.progress.report(Phase::Unpacking(done)));
-        let mut tar = stream::decompress(blob, &self.lender)?;
-        let mut diff_id = self.diff_id.verifier();
+    ) -> Result<Plain> {
+        let (mut plain, mut hash): (Box<dyn Read>, _) = match &self.shape {
+            Shape::Nothing => (Box::new(io::empty()), None),
+            Shape::File(_) => (Box::new(&mut *blob), None),
+            Shape::Layer(diff_id) => {
+                (stream::decompress(&mut *blob, &self.lender)?, Some(diff_id.verifier()))
+            }
+            _ => (stream::decompress(&mut *blob, &self.lender)?, Some(self.blob.digest.verifier())),
+        };
+        let mut size = 0;
         loop {
             self.lender.cancel.check()?;
             let mut chunk = Vec::with_capacity(CHUNK);
-            if tar.by_ref().take(CHUNK as u64).read_to_end(&mut chunk)? == 0 {
-                return diff_id.finish().map_err(|error| error.during("uncompressed content"));
-            }
-            budget.bytes.spend(chunk.len() as u64)?;
-            diff_id.update(&chunk);
-            if sender.send(Ok(chunk.into())).is_err() {
-                return Ok(());
-            }
+            let length @ 1.. = plain.by_ref().take(CHUNK as u64).read_to_end(&mut chunk)? else {
+                break;
+            };
+            budget.bytes.spend(length as u64)?;
+            size += length as u64;
+            hash.iter_mut().for_each(|hash| hash.update(&chunk));
+            sender.send(Ok(chunk.into())).map_err(|_| Error::unavailable("cancelled"))?;
         }
+        drop(plain);
+        // The copy and the blob's own check need all of it.
+        io::copy(&mut BufReader::with_capacity(CHUNK, blob), &mut io::sink())?;
+        let digest = match (&self.shape, hash) {
+            (Shape::Layer(diff_id), Some(hash)) => {
+                hash.finish().map_err(|error| error.during("uncompressed content"))?;
+                diff_id.clone()
+            }
+            (_, Some(hash)) => hash.actual(),
+            (_, None) => self.blob.digest.clone(),
+        };
+        Ok(Plain { digest, size })
     }
 }
 
@@ -127,8 +207,8 @@ impl Draft {
         self.budget.refund();
     }
 
-    pub fn tree(&self) -> PathBuf {
-        tree(&self.scratch)
+    pub fn parts(&self) -> Parts {
+        parts(&self.scratch)
     }
 
     /// Completes the tree from `lowers` (top-most first), measures it and syncs it. Blocks.
@@ -138,8 +218,16 @@ impl Draft {
         if self.leans() {
             lean::finish(&self.scratch, lowers, &self.budget, cancel)?;
         }
-        let survey = Survey::take(&self.tree(), self.unpacked.contents, cancel)?;
-        survey.sync(&self.tree(), cancel)?;
+        let Parts { tree, recipe, spares } = self.parts();
+        let mut survey = Survey::take(&tree, self.unpacked.contents, cancel)?;
+        survey.add(recipe.metadata()?.len().next_multiple_of(4096), 1);
+        let mut paths = vec![recipe, tree];
+        if spares.exists() {
+            let of_spares = Survey::take(&spares, Some(0), cancel)?;
+            survey.add(of_spares.bytes, of_spares.inodes);
+            paths.push(spares);
+        }
+        survey.sync(&paths, cancel)?;
         cancel.check()?;
         Ok(survey)
     }
@@ -147,6 +235,11 @@ impl Draft {
 
 fn tree(scratch: &Scratch) -> PathBuf {
     scratch.path().join("tree")
+}
+
+fn parts(scratch: &Scratch) -> Parts {
+    let recipe = scratch.path().join("recipe");
+    Parts { tree: tree(scratch), recipe, spares: spares::path(scratch) }
 }
 
 /// Makes the root of a layer, which is 0755 whatever the umask or the archive says.

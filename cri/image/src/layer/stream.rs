@@ -1,11 +1,13 @@
 //! The readers that a layer's bytes pass through on their way to the tar reader.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Cursor, Read, Write};
 
 use bytes::{Buf, Bytes};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Lender;
+use crate::tarball;
 
 /// How many bytes pass between threads at a time.
 pub(crate) const CHUNK: usize = 128 << 10;
@@ -48,6 +50,34 @@ pub(crate) fn decompress<'a>(
         Compression::Gzip => Box::new(super::gzip::Members::new(source)),
         Compression::Zstd => Box::new(super::zstd::Frames::new(source, lender.clone())),
     })
+}
+
+/// Whether a blob holds a tar, by its first bytes. Also returns the whole blob.
+pub(super) fn holds_tar<R: Read>(
+    mut blob: R,
+    lender: &Lender,
+) -> Result<(bool, impl Read + use<R>)> {
+    /// zstd yields nothing before the end of a block, which has up to 128 KiB.
+    const ENOUGH: u64 = 256 << 10;
+    let (mut head, mut block) = (Vec::new(), Vec::new());
+    blob.by_ref().take(ENOUGH).read_to_end(&mut head)?;
+    let read = decompress(&head[..], lender)
+        .and_then(|plain| Ok(plain.take(512).read_to_end(&mut block)?));
+    match read {
+        Err(error) if error.kind() != ErrorKind::Corrupt => Err(error),
+        _ => Ok((tarball::starts_tar(&block), Read::chain(Cursor::new(head), blob))),
+    }
+}
+
+/// Writes what is read from a stream to a file, if there is one.
+pub(super) struct Tee<R>(pub R, pub Option<File>);
+
+impl<R: Read> Read for Tee<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        self.1.iter_mut().try_for_each(|copy| copy.write_all(&buffer[..length]))?;
+        Ok(length)
+    }
 }
 
 /// Reads a sequence of chunks as one stream.

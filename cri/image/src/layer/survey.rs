@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, BufRead, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crc32fast::Hasher;
 use davit_rootdir::RootDir;
@@ -72,14 +72,25 @@ impl Survey {
         (self.contents != now.contents).then_some("the content of a file has changed")
     }
 
-    /// Returns once the surveyed tree is on stable storage.
-    pub fn sync(&self, tree: &Path, cancel: &Cancel) -> Result<()> {
-        let root = RootDir::open(tree)?.open_with("", DIRECTORY)?;
-        cancel.check()?;
-        if self.inodes > FEW_INODES {
-            return Ok(fs::syncfs(&root)?);
+    /// Counts the space of what belongs to the tree, but lies beside it.
+    pub fn add(&mut self, bytes: u64, inodes: u64) {
+        (self.bytes, self.inodes) = (self.bytes + bytes, self.inodes + inodes);
+    }
+
+    /// Returns once `paths`, which hold all that was surveyed, are on stable storage.
+    pub fn sync(&self, paths: &[PathBuf], cancel: &Cancel) -> Result<()> {
+        for path in paths {
+            let root = File::open(path)?;
+            cancel.check()?;
+            if self.inodes > FEW_INODES {
+                return Ok(fs::syncfs(&root)?);
+            } else if root.metadata()?.is_dir() {
+                sync_each(&root.into(), &mut HashSet::new())?;
+            } else {
+                root.sync_all()?;
+            }
         }
-        sync_each(&root, &mut HashSet::new())
+        Ok(())
     }
 }
 

@@ -2,24 +2,28 @@
 
 use std::cell::Cell;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, BufRead, Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use davit_linux::error::found;
 use rustix::fs::{self, FileType};
 use rustix::io::Errno;
 
 use super::cursor::Cursor;
 use super::node::{self, DIRECTORY, Node};
 use super::overlay::{self, OPAQUE, UNLISTED};
-use super::{lean, survey};
+use super::recipe::Recorder;
+use super::{lean, spares, survey};
 use crate::error::{Error, Result, excerpt};
 use crate::limits::{self, Budget};
 use crate::store::Scratch;
-use crate::tarball::{Entry, Extent, Kind, Reader};
+use crate::tarball::{Attributes, Entry, Extent, Kind, Reader};
 use crate::work::Cancel;
 
 /// What unpacking has learnt about a layer.
+#[derive(Default)]
 pub(super) struct Unpacked {
     /// How many directories hold files but have no entry of their own.
     pub unlisted_directories: u64,
@@ -34,6 +38,7 @@ struct Unpacker<'a> {
     cursor: Cursor<'a>,
     scratch: &'a Scratch,
     budget: &'a Budget,
+    cancel: &'a Cancel,
     listed_late: u64,
     links_down: bool,
     hard_links: u64,
@@ -41,46 +46,89 @@ struct Unpacker<'a> {
     has_warned: bool,
 }
 
-pub(super) fn unpack(
-    tar: impl BufRead,
+pub(super) fn unpack<R: BufRead>(
+    tar: &mut Recorder<R>,
     scratch: &Scratch,
     budget: &Budget,
     cancel: &Cancel,
 ) -> Result<Unpacked> {
-    let mut tar = Reader::new(tar);
-    let mut unpacker = Unpacker {
-        cursor: Cursor::new(&super::tree(scratch), budget, cancel)?,
-        scratch,
-        budget,
-        listed_late: 0,
-        links_down: false,
-        hard_links: 0,
-        contents: Some(0).into(),
-        has_warned: false,
-    };
+    let (mut tar, mut unpacker) = (Reader::new(tar), Unpacker::new(scratch, budget, cancel)?);
     while let Some(entry) = tar.next_entry()? {
         cancel.check()?;
         budget.entries.spend(1)?;
         unpacker.add(&entry, &mut tar).map_err(|e| e.during(excerpt(entry.path.display())))?;
     }
-    unpacker.cursor.leave()?;
-    Ok(Unpacked {
-        unlisted_directories: unpacker.cursor.made - unpacker.listed_late,
-        links_down: unpacker.links_down,
-        hard_links: unpacker.hard_links,
-        contents: unpacker.contents.get().filter(|_| !unpacker.links_down),
-    })
+    unpacker.finish()
 }
 
-impl Unpacker<'_> {
-    fn add(&mut self, entry: &Entry, content: &mut impl BufRead) -> Result<()> {
+/// Makes a tree of one file that anyone may read. Its name is never taken for a whiteout.
+pub(super) fn single_file<R: BufRead>(
+    content: &mut Recorder<R>,
+    (path, size): (&Path, u64),
+    scratch: &Scratch,
+    budget: &Budget,
+    cancel: &Cancel,
+) -> Result<Unpacked> {
+    let (mut content, mut unpacker) =
+        (Reader::of_one_file(content, size), Unpacker::new(scratch, budget, cancel)?);
+    let mut made = PathBuf::new();
+    for name in path {
+        budget.entries.spend(1)?;
+        unpacker.cursor.enter(&made)?;
+        made.push(name);
+        let (kind, mode) =
+            if made == path { (Kind::File(size), 0o644) } else { (Kind::Directory, 0o755) };
+        let attributes = Attributes { mode, ..Attributes::default() };
+        unpacker.make(name, &Entry { path: made.clone(), kind, attributes }, &mut content)?;
+    }
+    unpacker.finish()
+}
+
+/// The content of the current entry, and the recipe that is told where it goes.
+type Content<'a, R> = Reader<&'a mut Recorder<R>>;
+
+impl<'a> Unpacker<'a> {
+    fn new(scratch: &'a Scratch, budget: &'a Budget, cancel: &'a Cancel) -> Result<Self> {
+        Ok(Self {
+            cursor: Cursor::new(&super::tree(scratch), budget, cancel)?,
+            scratch,
+            budget,
+            cancel,
+            listed_late: 0,
+            links_down: false,
+            hard_links: 0,
+            contents: Some(0).into(),
+            has_warned: false,
+        })
+    }
+
+    fn finish(self) -> Result<Unpacked> {
+        self.cursor.leave()?;
+        Ok(Unpacked {
+            unlisted_directories: self.cursor.made - self.listed_late,
+            links_down: self.links_down,
+            hard_links: self.hard_links,
+            contents: self.contents.get().filter(|_| !self.links_down),
+        })
+    }
+
+    fn add(&mut self, entry: &Entry, content: &mut Content<impl BufRead>) -> Result<()> {
         let (Some(parent), Some(name)) = (entry.path.parent(), entry.path.file_name()) else {
             return Ok(());
         };
         self.cursor.enter(parent)?;
-        if let Some(hidden) = name.as_bytes().strip_prefix(b".wh.") {
-            return self.whiteout(hidden);
+        match name.as_bytes().strip_prefix(b".wh.") {
+            Some(hidden) => self.whiteout(hidden),
+            None => self.make(name, entry, content),
         }
+    }
+
+    fn make(
+        &mut self,
+        name: &OsStr,
+        entry: &Entry,
+        content: &mut Content<impl BufRead>,
+    ) -> Result<()> {
         let kind = match &entry.kind {
             Kind::File(size) => self.file(name, *size, content)?,
             Kind::Sparse(size, extents) => self.sparse_file(name, *size, extents, content)?,
@@ -120,17 +168,25 @@ impl Unpacker<'_> {
         match make(node) {
             Err(Errno::EXIST) => {
                 self.contents.set(None);
-                node.remove()?;
+                if let Some(stat) = node.stat()? {
+                    spares::keep(self.scratch, node, &stat, self.cancel)?;
+                }
+                found(node.remove())?;
                 Ok(make(node)?)
             }
             result => Ok(result?),
         }
     }
 
-    fn file(&self, name: &OsStr, size: u64, content: &mut impl BufRead) -> Result<FileType> {
+    fn file(
+        &self,
+        name: &OsStr,
+        size: u64,
+        content: &mut Content<impl BufRead>,
+    ) -> Result<FileType> {
         self.budget.bytes.foresee(size)?;
         let mut file = self.replace(name, |node| node.create())?;
-        let checksum = survey::copy(content, &mut file)?;
+        let checksum = self.fill(name, &mut file, Extent { offset: 0, length: size }, content)?;
         self.contents.update(|sum| sum.map(|sum| sum.wrapping_add(checksum)));
         Ok(FileType::RegularFile)
     }
@@ -140,17 +196,30 @@ impl Unpacker<'_> {
         name: &OsStr,
         size: u64,
         extents: &[Extent],
-        content: &mut impl BufRead,
+        content: &mut Content<impl BufRead>,
     ) -> Result<FileType> {
         self.budget.bytes.spend(size - extents.iter().map(|extent| extent.length).sum::<u64>())?;
         self.contents.set(None);
         let mut file = self.replace(name, |node| node.create())?;
         for extent in extents {
             file.seek(SeekFrom::Start(extent.offset))?;
-            survey::copy(&mut content.take(extent.length), &mut file)?;
+            self.fill(name, &mut file, *extent, content)?;
         }
         file.set_len(size)?;
         Ok(FileType::RegularFile)
+    }
+
+    /// Writes an extent at the file's position, and returns its checksum.
+    fn fill(
+        &self,
+        name: &OsStr,
+        file: &mut File,
+        extent: Extent,
+        content: &mut Content<impl BufRead>,
+    ) -> Result<u64> {
+        let (path, inode) = (self.cursor.path().join(name), fs::fstat(&file)?.st_ino);
+        content.source().note_file(&path, inode, extent)?;
+        Ok(survey::copy(&mut content.take(extent.length), file)?)
     }
 
     fn directory(&mut self, name: &OsStr) -> Result<FileType> {

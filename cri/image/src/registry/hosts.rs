@@ -23,6 +23,7 @@ pub(super) struct Endpoint {
     pub may_upgrade: bool,
     pub resolves: bool,
     pub pulls: bool,
+    pub pushes: bool,
     /// Whether it gets the credentials that are meant for the registry.
     pub stands_in: bool,
     /// Whether it is a `[host]`, or the server of `_default`.
@@ -123,9 +124,13 @@ fn parse(text: &str, dir: &Path, registry: &str) -> Result<Vec<Endpoint>, String
     let mut endpoints = Vec::new();
     for (number, (address, settings)) in (1..).zip(file.host) {
         let settings = settings.try_into().map_err(|error: toml::de::Error| error.to_string());
-        let mirror = settings.and_then(|settings| endpoint(&address, settings, dir));
-        let mirror = mirror.map_err(|why| format!("host {number}: {why}"))?;
-        endpoints.push(Endpoint { is_mirror: true, ..mirror });
+        let mirror = settings.and_then(|settings: Settings| {
+            // A cache must not be sent a private image unless it is asked for.
+            let is_explicit = !settings.capabilities.is_empty();
+            let mirror = endpoint(&address, settings, dir)?;
+            Ok(Endpoint { is_mirror: true, pushes: mirror.pushes && is_explicit, ..mirror })
+        });
+        endpoints.push(mirror.map_err(|why| format!("host {number}: {why}"))?);
     }
     let is_mirror = dir.ends_with("_default");
     own.forward_credentials |= !is_mirror;
@@ -189,6 +194,7 @@ fn endpoint(address: &str, settings: Settings, dir: &Path) -> Result<Endpoint, S
         url,
         resolves: can("resolve"),
         pulls: can("pull"),
+        pushes: can("push"),
         stands_in: settings.forward_credentials,
         is_mirror: false,
         headers: headers(settings.header)?,

@@ -8,6 +8,7 @@ mod download;
 mod hosts;
 mod logins;
 mod proxy;
+mod push;
 mod resolve;
 mod retry;
 mod session;
@@ -16,7 +17,10 @@ mod survey;
 mod tls;
 mod token;
 mod transport;
+mod upload;
 mod wanted;
+
+use std::sync::Arc;
 
 use tokio::task::spawn_blocking;
 
@@ -35,7 +39,7 @@ pub(crate) struct Registry {
     store: Store,
     reference: Reference,
     sessions: Vec<Session>,
-    room: Room,
+    room: Arc<Room>,
 }
 
 /// What an endpoint must be trusted with to be asked.
@@ -45,11 +49,23 @@ enum Need {
     Resolve,
     /// Serving content that we check against its digest.
     Pull,
+    /// Being given an image.
+    Push,
 }
 
 impl Registry {
     pub async fn new(store: &Store, reference: &Reference, login: &Login) -> Result<Self> {
         let room = store.memory().admit_import(reference.registry()).await;
+        Self::within(room.into(), store, reference, login).await
+    }
+
+    /// For work that has its share of the memory already, and must not wait for a second.
+    pub async fn within(
+        room: Arc<Room>,
+        store: &Store,
+        reference: &Reference,
+        login: &Login,
+    ) -> Result<Self> {
         let (store, reference, login) = (store.clone(), reference.clone(), login.clone());
         spawn_blocking(move || {
             let options = store.options();

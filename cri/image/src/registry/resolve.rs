@@ -3,35 +3,23 @@
 //! Docker Hub's rate limit counts a GET of a manifest, but not a HEAD. So a tag is resolved by a
 //! HEAD, and the manifest is then fetched by its digest, which any mirror may serve.
 
+use bytes::Bytes;
 use reqwest::Method;
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE};
 
 use super::session::Session;
 use super::{Registry, Wanted};
 use crate::error::Result;
-use crate::import::Source;
+use crate::import::Start;
 use crate::manifest::{Descriptor, Document};
 use crate::{Digest, limits};
 
-pub(crate) struct Resolved {
-    /// Its size is only a hint.
-    descriptor: Descriptor,
-    /// It is there already if the endpoint would not name it without sending it.
-    document: Option<Document>,
-}
-
-impl Resolved {
-    pub fn digest(&self) -> &Digest {
-        &self.descriptor.digest
-    }
-}
-
 impl Registry {
     /// What the reference stands for, according to the first endpoint that may say and does.
-    pub async fn resolve(&self) -> Result<Resolved> {
+    pub async fn resolve(&self) -> Result<Start> {
         self.ask(self.need(), |session, is_last| async move {
             match self.head(session, is_last).await {
-                Ok(Some(descriptor)) => return Ok(Resolved { descriptor, document: None }),
+                Ok(Some(descriptor)) => return Ok(Start { descriptor, content: None }),
                 Ok(None) => {}
                 // A refusal comes with its reasons only in answer to a GET, and some registries
                 // allow nothing else. A mirror that merely lacks the image is not asked twice.
@@ -41,20 +29,10 @@ impl Registry {
                     _ => return Err(error),
                 },
             }
-            let (digest, document) = self.get(session, is_last).await?;
-            Ok(Resolved { descriptor: Descriptor::new(digest, 0), document: Some(document) })
+            let (digest, content) = self.get(session, is_last).await?;
+            Ok(Start { descriptor: Descriptor::new(digest, 0), content: Some(content) })
         })
         .await
-    }
-
-    /// The manifest or index itself.
-    pub async fn open(&self, resolved: Resolved) -> Result<Document> {
-        match resolved.document {
-            Some(document) => Ok(document),
-            None => {
-                self.room.parse(self.manifest(&resolved.descriptor).await?, Document::parse).await
-            }
-        }
     }
 
     async fn head(&self, session: &Session, is_last: bool) -> Result<Option<Descriptor>> {
@@ -74,7 +52,7 @@ impl Registry {
     }
 
     /// Fetches the manifest by the reference's own tag or digest.
-    pub(super) async fn get(&self, session: &Session, is_last: bool) -> Result<(Digest, Document)> {
+    pub(super) async fn get(&self, session: &Session, is_last: bool) -> Result<(Digest, Bytes)> {
         let wanted = Wanted::named(&self.reference);
         let read = |limit| session.document(&wanted, limit, is_last);
         let bytes = self.room.read(0, limits::MANIFEST, read).await?;
@@ -82,6 +60,8 @@ impl Registry {
             Some(digest) => digest.verify(&bytes).map(|()| digest.clone())?,
             None => Digest::of(&bytes),
         };
-        Ok((digest, self.room.parse(bytes, Document::parse).await?))
+        // An endpoint that answers with a login page has not answered.
+        let bytes = Bytes::from(bytes);
+        self.room.parse(bytes.clone(), Document::parse).await.map(|_| (digest, bytes))
     }
 }

@@ -17,6 +17,7 @@ use super::logins::Visitor;
 use super::retry::{Backoff, Fault};
 use super::token::TokenRequest;
 use super::transport::{MAX_ORIGINS, Transport, origin, redirect};
+use super::upload::Upload;
 use super::wanted::Wanted;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{Limit, REDIRECTS};
@@ -37,6 +38,7 @@ pub(super) struct Session {
     visitor: Visitor,
     pub transport: Transport,
     retry_delay: Duration,
+    actions: &'static str,
     /// The `Authorization` header for each origin that has asked for one.
     authorizations: Mutex<HashMap<String, String>>,
     /// Whether an endpoint that is given as HTTP has turned out to speak HTTPS.
@@ -60,6 +62,7 @@ impl Session {
                 options.stall_timeout,
             ),
             retry_delay: options.retry_delay,
+            actions: "pull",
             authorizations: Mutex::default(),
             is_upgraded: OnceCell::new(),
             was_down: false.into(),
@@ -68,7 +71,16 @@ impl Session {
     }
 
     pub fn serves(&self, need: Need) -> bool {
-        if need == Need::Resolve { self.endpoint.resolves } else { self.endpoint.pulls }
+        match need {
+            Need::Resolve => self.endpoint.resolves,
+            Need::Pull => self.endpoint.pulls,
+            Need::Push => self.endpoint.pushes,
+        }
+    }
+
+    /// Has tokens asked for that allow pushing too.
+    pub fn for_pushing(self) -> Self {
+        Self { actions: "pull,push", ..self }
     }
 
     /// The file that names the endpoint.
@@ -107,25 +119,39 @@ impl Session {
         wanted: &Wanted,
         offset: u64,
     ) -> Result<Response, Fault> {
-        if let Some(problem) = &self.visitor.problem {
-            return Err(Fault::Final(problem.clone()));
-        }
         let mut headers = HeaderMap::new();
         headers.insert(ACCEPT, wanted.accept.clone());
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         if offset > 0 {
             headers.insert(RANGE, header(format!("bytes={offset}-"))?);
         }
+        self.send(method, self.locate(&wanted.path).await?, headers, None).await
+    }
+
+    /// The address of something in the repository.
+    pub async fn locate(&self, path: &str) -> Result<Url> {
+        if let Some(problem) = &self.visitor.problem {
+            return Err(problem.clone());
+        }
         if self.endpoint.may_upgrade {
             self.is_upgraded.get_or_try_init(|| self.probe()).await?;
         }
+        self.url(path)
+    }
 
-        let home = self.url(&wanted.path)?;
-        let mut url = home.clone();
+    /// Sends a request and follows its redirects. Any status but success is a fault.
+    pub async fn send(
+        &self,
+        method: Method,
+        mut url: Url,
+        headers: HeaderMap,
+        body: Option<&Upload>,
+    ) -> Result<Response, Fault> {
+        let home = self.url("")?;
         for _ in 0..=REDIRECTS.max {
             let is_home = url.origin() == home.origin();
             let hop = async {
-                let response = self.exchange(&method, &url, &headers, is_home).await?;
+                let response = self.exchange(&method, &url, &headers, body, is_home).await?;
                 match redirect(&response)? {
                     Some(next) => Ok(Hop::Redirect(next)),
                     None if response.status().is_success() => Ok(Hop::Arrival(response)),
@@ -172,6 +198,7 @@ impl Session {
         method: &Method,
         url: &Url,
         headers: &HeaderMap,
+        body: Option<&Upload>,
         is_home: bool,
     ) -> Result<Response, Fault> {
         let mut authorization = self.authorizations.lock().await.get(&origin(url)).cloned();
@@ -185,7 +212,10 @@ impl Session {
                 headers.insert(AUTHORIZATION, header(authorization.clone())?);
             }
             let request = self.transport.request(method.clone(), url).await?.headers(headers);
-            let response = self.transport.send(request).await?;
+            let response = match body {
+                Some(body) => body.send(&self.transport, request).await?,
+                None => self.transport.send(request).await?,
+            };
             challenges += 1;
             if response.status() != StatusCode::UNAUTHORIZED || challenges > MAX_CHALLENGES {
                 return Ok(response);
@@ -222,7 +252,7 @@ impl Session {
                     transport: &self.transport,
                     service,
                     challenger: url,
-                    repository: self.reference.repository(),
+                    scope: format!("repository:{}:{}", self.reference.repository(), self.actions),
                     credentials,
                     headers,
                     secrets: &self.secrets(&authorizations),

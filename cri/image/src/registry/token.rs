@@ -19,7 +19,8 @@ pub(super) struct TokenRequest<'a> {
     pub service: &'a TokenService,
     /// The URL that was answered with the challenge.
     pub challenger: &'a Url,
-    pub repository: &'a str,
+    /// What the token must allow, besides what the challenge asks for.
+    pub scope: String,
     pub credentials: &'a Credentials,
     /// Those that hosts.toml gives the registry.
     pub headers: HeaderMap,
@@ -116,7 +117,7 @@ impl TokenRequest<'_> {
 
     fn scopes(&self) -> BTreeSet<String> {
         let asked = self.service.scope.split_whitespace().map(str::to_owned);
-        asked.chain([format!("repository:{}:pull", self.repository)]).collect()
+        asked.chain([self.scope.clone()]).collect()
     }
 
     fn query(&self, realm: &Url) -> Url {

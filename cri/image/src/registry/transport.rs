@@ -92,17 +92,28 @@ impl Transport {
     }
 
     pub async fn send(&self, request: RequestBuilder) -> Result<Response, Fault> {
+        self.send_while(request, &|| 0).await
+    }
+
+    /// `sent` tells how much of the request's body has gone. While that grows, there is no stall.
+    pub async fn send_while(
+        &self,
+        request: RequestBuilder,
+        sent: &(dyn Fn() -> u64 + Sync),
+    ) -> Result<Response, Fault> {
         let (client, request) = request.build_split();
         let request = request.map_err(|error| Error::unavailable(root_cause(error)))?;
         let through = through(request.url());
-        let error = match timeout(self.stall_timeout, client.execute(request)).await {
-            Ok(Ok(response)) => return Ok(response),
-            Ok(Err(error)) => error,
-            Err(_) => {
-                return Err(Fault::passing(format!(
-                    "no answer in {:?}{through}",
-                    self.stall_timeout
-                )));
+        let (mut answer, mut before) = (std::pin::pin!(client.execute(request)), 0);
+        let error = loop {
+            match timeout(self.stall_timeout, &mut answer).await {
+                Ok(Ok(response)) => return Ok(response),
+                Ok(Err(error)) => break error,
+                Err(_) if sent() >= before + STRIDE => before = sent(),
+                Err(_) => {
+                    let time = self.stall_timeout;
+                    return Err(Fault::passing(format!("no answer in {time:?}{through}")));
+                }
             }
         };
         if let Some(shortage) = Error::shortage(&error) {

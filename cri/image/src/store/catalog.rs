@@ -4,14 +4,18 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::Usage;
-use super::disk::{Disk, Identity, ImageRecord, LayerRecord, Slot};
+use super::blobs::Ledger;
+use super::disk::{Disk, Slot};
+use super::record::{Identity, ImageRecord, LayerRecord};
 use crate::error::Result;
 use crate::{Digest, Reference, limits};
 
 /// What a record is taken to occupy.
 const RECORD_BYTES: u64 = 4096;
 /// The memory that a layer takes here.
-const LAYER_WEIGHT: usize = 640;
+const LAYER_WEIGHT: usize = 768;
+/// The same for a blob, in an image and in the ledger.
+const BLOB_WEIGHT: usize = 320;
 
 #[derive(Default)]
 pub(super) struct Catalog {
@@ -20,6 +24,7 @@ pub(super) struct Catalog {
     names: HashMap<String, Digest>,
     layers: BTreeMap<Slot, Layer>,
     copies: HashMap<Identity, Copies>,
+    pub blobs: Ledger,
     /// The memory that the images take.
     weight: usize,
     next_slot: Slot,
@@ -61,6 +66,9 @@ impl Catalog {
                 disk.set_image_aside(&image.id, "one of its layers is missing");
             }
         }
+        for (digest, size) in disk.blobs()? {
+            catalog.blobs.set_size(&digest, Some(size));
+        }
         let slots = catalog.layers.keys().copied();
         catalog.orphans = slots.filter(|slot| catalog.is_unused(*slot)).collect();
         catalog.hold(&catalog.orphans.clone());
@@ -86,11 +94,6 @@ impl Catalog {
         })
     }
 
-    /// As [`Self::find`], but passes over an image with a damaged layer.
-    pub fn find_sound(&self, name: &str) -> Option<&ImageRecord> {
-        self.find(name).filter(|image| image.layers.iter().all(|layer| self.sound(layer).is_some()))
-    }
-
     /// Gives a record that is about to be written its size and serial number, unless it would take
     /// the catalog over a limit. One that does not grow is never refused.
     pub fn stamp(&self, image: &mut ImageRecord) -> Result<()> {
@@ -101,18 +104,23 @@ impl Catalog {
         }
         let layers = self.slots(image).into_iter().filter_map(|slot| self.record(slot));
         image.size = RECORD_BYTES + layers.map(|layer| layer.survey.bytes).sum::<u64>();
+        let blobs: HashSet<_> = image.blobs().collect();
+        image.size += blobs.into_iter().map(|blob| self.blobs.bytes(blob)).sum::<u64>();
         image.serial = self.next_serial;
         Ok(())
     }
 
     /// Adds or replaces an image, and returns the others that have lost a name to it.
     pub fn insert_image(&mut self, image: ImageRecord) -> BTreeSet<Digest> {
+        image.blobs().for_each(|blob| self.blobs.hold(blob));
         self.remove_image(&image.id);
         let mut losers = BTreeSet::new();
         for name in &image.names {
             let earlier = self.names.insert(name.clone(), image.id.clone());
             if let Some(loser) = earlier.and_then(|id| self.images.get_mut(&id)) {
                 loser.names.remove(name);
+                loser.targets.remove(name);
+                loser.pins.remove(name);
                 self.weight -= weight_of_name(name);
                 losers.insert(loser.id.clone());
             }
@@ -129,6 +137,7 @@ impl Catalog {
     pub fn remove_image(&mut self, id: &Digest) {
         let Some(image) = self.images.remove(id) else { return };
         self.weight -= weight(&image);
+        image.blobs().for_each(|blob| self.blobs.release(blob));
         for name in &image.names {
             self.names.remove(name);
         }
@@ -156,14 +165,25 @@ impl Catalog {
         self.layers.iter().filter_map(|(slot, layer)| Some((*slot, layer.record.as_ref()?)))
     }
 
-    /// The copy of a layer that images use: the oldest sound one, failing that the oldest.
-    fn best(&self, identity: &Identity) -> Option<Slot> {
-        let slots = self.copies.get(identity)?.slots.iter().copied();
-        slots.min_by_key(|slot| (self.record(*slot).is_none_or(|record| record.damaged), *slot))
+    /// The copy of a layer that images use: the oldest that is whole, or else sound, or else any.
+    pub fn best(&self, identity: &Identity) -> Option<Slot> {
+        let faults =
+            |slot| self.record(slot).map_or((true, true), |it| (it.damaged, !it.is_whole()));
+        self.copies.get(identity)?.slots.iter().copied().min_by_key(|slot| (faults(*slot), *slot))
     }
 
-    pub fn sound(&self, identity: &Identity) -> Option<Slot> {
-        self.best(identity).filter(|slot| self.record(*slot).is_some_and(|layer| !layer.damaged))
+    pub fn whole(&self, identity: &Identity) -> Option<Slot> {
+        self.best(identity).filter(|slot| self.record(*slot).is_some_and(LayerRecord::is_whole))
+    }
+
+    /// A whole layer whose recipe writes the content with this digest.
+    pub fn with_plain(&self, digest: &Digest) -> Option<Slot> {
+        let writes_it = |layer: &LayerRecord| {
+            !layer.damaged && layer.plain.as_ref().is_some_and(|plain| plain.digest == *digest)
+        };
+        let usual = self.whole(&Identity::DiffId(digest.clone()));
+        let usual = usual.filter(|slot| self.record(*slot).is_some_and(writes_it));
+        usual.or_else(|| Some(self.records().find(|(_, layer)| writes_it(layer))?.0))
     }
 
     pub fn next_slot(&self) -> Slot {
@@ -229,10 +249,10 @@ impl Catalog {
     pub fn usage(&self) -> Usage {
         let records = (self.images.len() + self.records().count()) as u64;
         let surveys = || self.records().map(|(_, layer)| layer.survey);
-        Usage {
-            bytes: records * RECORD_BYTES + surveys().map(|survey| survey.bytes).sum::<u64>(),
-            inodes: records + surveys().map(|survey| survey.inodes).sum::<u64>(),
-        }
+        let blobs = || self.blobs.stored().map(|blob| self.blobs.bytes(blob));
+        let bytes = surveys().map(|survey| survey.bytes).chain(blobs()).sum::<u64>();
+        let inodes = surveys().map(|survey| survey.inodes).sum::<u64>() + blobs().count() as u64;
+        Usage { bytes: records * RECORD_BYTES + bytes, inodes: records + inodes }
     }
 }
 
@@ -240,11 +260,12 @@ impl Catalog {
 /// list of a full catalog fits into 16 MiB.
 fn weight(image: &ImageRecord) -> usize {
     let names: usize = image.names.iter().map(|name| weight_of_name(name)).sum();
-    512 + names + image.layers.len() * 160 + image.config.weight() + image.config.user.len()
+    let parts = image.layers.len() * 160 + image.blobs().count() * BLOB_WEIGHT;
+    512 + names + parts + image.config.weight() + image.config.user.len()
 }
 
 fn weight_of_name(name: &str) -> usize {
-    256 + name.len() * 2
+    384 + name.len() * 4
 }
 
 #[cfg(test)]
@@ -256,17 +277,13 @@ mod tests {
     fn add(catalog: &mut Catalog, number: u32, config: RunConfig) -> Result<Digest> {
         let id = Digest::of(&number.to_le_bytes());
         let (identity, survey) = (Identity::DiffId(id.clone()), Default::default());
-        let mut image = ImageRecord {
-            id: id.clone(),
-            names: [format!("a.test/app:{number}")].into(),
-            serial: 0,
-            size: 0,
-            layers: vec![identity.clone()],
-            config: config.into(),
-            document: None,
-        };
+        let mut image = ImageRecord::new(id.clone(), vec![identity.clone()], config);
+        image.name([format!("a.test/app:{number}")], None);
         catalog.stamp(&mut image)?;
-        catalog.set_layer(catalog.next_slot(), LayerRecord { identity, survey, damaged: false });
+        catalog.set_layer(
+            catalog.next_slot(),
+            LayerRecord { identity, survey, damaged: false, plain: None },
+        );
         catalog.insert_image(image);
         assert_eq!(catalog.take_unused(), []);
         Ok(id)

@@ -1,9 +1,12 @@
 //! The store's files.
 //!
 //! ```text
-//! images/ID.json   an image: its names, its configuration and the identities of its layers
+//! images/ID.json   an image: its names, how it came, and the identities of its layers
 //! l/SLOT/          a layer's tree
 //! l/SLOT.json      its identity and survey; a tree without one is not a layer
+//! l/SLOT.recipe    how to write its tar again
+//! l/SLOT.spares/   the files that only its recipe needs, if there are any
+//! blobs/ALG/HEX    content that is kept byte for byte
 //! empty/           the only layer of an image that has none
 //! tmp/             whatever is being made
 //! ```
@@ -11,20 +14,22 @@
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, BufReader, BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use davit_linux::failure;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
 
+use super::record::{ImageRecord, LayerRecord, VERSION};
+use crate::Digest;
 use crate::error::{Error, Result};
-use crate::layer::survey::Survey;
-use crate::{Digest, RunConfig};
+use crate::layer::recipe::Parts;
 
-const VERSION: u32 = 1;
+const BLOBS: &str = "blobs";
 const IMAGES: &str = "images";
 const LAYERS: &str = "l";
 const EMPTY: &str = "empty";
@@ -53,39 +58,6 @@ impl Display for Slot {
         }
         char::from_digit((self.0 % 36) as u32, 36).ok_or(fmt::Error)?.fmt(f)
     }
-}
-
-/// What makes two layers the same tree.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Identity {
-    /// The archive alone.
-    DiffId(Digest),
-    /// The archive and all those beneath it, on which it leans.
-    ChainId(Digest),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct LayerRecord {
-    pub identity: Identity,
-    pub survey: Survey,
-    pub damaged: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct ImageRecord {
-    pub id: Digest,
-    /// Tags and repo digests.
-    pub names: BTreeSet<String>,
-    /// Higher in a record that was given names later.
-    pub serial: u64,
-    pub size: u64,
-    /// Bottom first.
-    pub layers: Vec<Identity>,
-    pub config: Arc<RunConfig>,
-    /// The whole configuration. It stays on disk, so the catalog's records have none.
-    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
-    pub document: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -157,6 +129,19 @@ impl Disk {
         self.0.join(format!("{LAYERS}/{slot}"))
     }
 
+    pub fn layer(&self, slot: Slot) -> Parts {
+        let tree = self.tree(slot);
+        Parts { recipe: tree.with_extension("recipe"), spares: tree.with_extension("spares"), tree }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn blob(&self, digest: &Digest) -> PathBuf {
+        self.0.join(digest.place())
+    }
+
     pub fn empty_layer(&self) -> PathBuf {
         self.0.join(EMPTY)
     }
@@ -173,6 +158,13 @@ impl Disk {
         let parent = self.0.join(SCRATCH);
         let made = self.make_directories().and_then(|()| tempfile::tempdir_in(&parent));
         Ok(made.map_err(|error| Error::storage("write to", &parent, error))?.keep())
+    }
+
+    pub fn make_scratch_file(&self) -> Result<(File, PathBuf)> {
+        let parent = self.0.join(SCRATCH);
+        let made =
+            self.make_directories().and_then(|()| Ok(NamedTempFile::new_in(&parent)?.keep()?));
+        made.map_err(|error| Error::storage("write to", &parent, error))
     }
 
     pub fn leftovers(&self) -> Result<Vec<PathBuf>> {
@@ -196,33 +188,43 @@ impl Disk {
         paths.iter().filter_map(|path| read_record(path).transpose()).collect()
     }
 
-    /// The whole configuration in an image's record, unless it has none or is damaged.
-    pub fn document<T: DeserializeOwned>(&self, id: &Digest) -> Result<Option<T>> {
-        #[derive(Deserialize)]
-        struct Part<T> {
-            document: Option<T>,
+    /// Every blob, with its size.
+    pub fn blobs(&self) -> Result<Vec<(Digest, u64)>> {
+        let mut blobs = Vec::new();
+        for dir in self.list(BLOBS)? {
+            let found = |path: PathBuf| {
+                let digest =
+                    format!("{}:{}", dir.file_name()?.display(), path.file_name()?.display());
+                Some((digest.parse().ok()?, path.metadata().ok()?.len()))
+            };
+            blobs.extend(self.list(&dir)?.into_iter().filter_map(found));
         }
-        let path = self.image_record(id);
-        let read = |file| Ok(serde_json::from_reader(BufReader::new(file))?);
-        match File::open(&path).and_then(read) {
-            Ok(Versioned { record: Part { document }, .. }) => Ok(document),
-            Err(error) if Error::shortage(&error).is_some() => {
-                Err(Error::storage("read", &path, error))
+        Ok(blobs)
+    }
+
+    pub fn open_blob(&self, digest: &Digest) -> io::Result<File> {
+        File::open(self.blob(digest))
+    }
+
+    /// `file` must be on stable storage already.
+    pub fn add_blob(&self, file: &Path, digest: &Digest) -> Result<()> {
+        let place = self.blob(digest);
+        let add = || {
+            if let Some(dir) = place.parent().filter(|dir| !dir.is_dir()) {
+                DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+                sync(&self.0.join(BLOBS)).and_then(|()| sync(&self.0))?;
             }
-            Err(_) => Ok(None),
-        }
+            fs::rename(file, &place)
+        };
+        step("move the blob into place", add)
+            .map_err(|error| Error::storage("create", &place, error))
     }
 
-    pub fn has_document(&self, id: &Digest) -> Result<bool> {
-        Ok(self.document::<IgnoredAny>(id)?.is_some())
+    pub fn remove_blob(&self, digest: &Digest) -> Result<()> {
+        remove_all(&self.blob(digest))
     }
 
-    /// The size of an image's record, or 0.
-    pub fn image_bytes(&self, id: &Digest) -> u64 {
-        self.image_record(id).metadata().map_or(0, |metadata| metadata.len())
-    }
-
-    fn list(&self, name: &str) -> Result<Vec<PathBuf>> {
+    fn list(&self, name: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let dir = self.0.join(name);
         let paths = fs::read_dir(&dir).and_then(|all| all.map(|one| Ok(one?.path())).collect());
         Ok(if_present(paths)
@@ -230,33 +232,38 @@ impl Disk {
             .unwrap_or_default())
     }
 
-    /// `tree` must be on stable storage already.
-    pub fn add_layer(&self, slot: Slot, tree: &Path, record: &LayerRecord) -> Result<()> {
-        let place = self.tree(slot);
-        step("move the layer into place", || fs::rename(tree, &place))
-            .map_err(|error| Error::storage("create", &place, error))?;
+    /// `parts` must be on stable storage already.
+    pub fn add_layer(&self, slot: Slot, parts: &Parts, record: &LayerRecord) -> Result<()> {
+        let place = self.layer(slot);
+        let add = || {
+            fs::rename(&parts.recipe, &place.recipe)?;
+            if_present(fs::rename(&parts.spares, &place.spares))?;
+            fs::rename(&parts.tree, &place.tree)
+        };
+        step("move the layer into place", add)
+            .map_err(|error| Error::storage("create", &place.tree, error))?;
         self.write_layer(slot, record)
     }
 
     pub fn write_layer(&self, slot: Slot, record: &LayerRecord) -> Result<()> {
-        self.write_record("record the layer", &self.layer_record(slot), record)
+        self.write_record("record the layer", &self.layer_record(slot), record.version(), record)
     }
 
     /// The record goes first and for good, so that no crash leaves it beside half a tree.
     pub fn remove_layer(&self, slot: Slot) -> Result<()> {
-        remove_record("forget the layer", &self.layer_record(slot))?;
-        remove_all(&torn(&self.layer_record(slot)))?;
-        remove_all(&self.tree(slot))
+        let (record, Parts { tree, recipe, spares }) = (self.layer_record(slot), self.layer(slot));
+        remove_record("forget the layer", &record)?;
+        [torn(&record), recipe, spares, tree].iter().try_for_each(|path| remove_all(path))
     }
 
-    /// Takes the document out of `record`. If it has none, the stored one stays.
-    pub fn write_image(&self, record: &mut ImageRecord) -> Result<()> {
-        if record.document.is_none() {
-            record.document = self.document(&record.id)?;
+    /// The names of its blobs reach stable storage first.
+    pub fn write_image(&self, record: &ImageRecord) -> Result<()> {
+        let dirs = record.blobs().filter_map(|blob| Some(self.blob(blob).parent()?.to_owned()));
+        for dir in dirs.collect::<BTreeSet<_>>() {
+            if_present(sync(&dir)).map_err(|error| Error::storage("write", &dir, error))?;
         }
-        let written = self.write_record("record the image", &self.image_record(&record.id), record);
-        record.document = None;
-        written
+        let path = self.image_record(&record.id);
+        self.write_record("record the image", &path, record.version(), record)
     }
 
     pub fn remove_image(&self, id: &Digest) -> Result<()> {
@@ -267,12 +274,18 @@ impl Disk {
         set_aside(&self.image_record(id), why);
     }
 
-    fn write_record(&self, name: &str, path: &Path, record: &impl Serialize) -> Result<()> {
+    fn write_record(
+        &self,
+        name: &str,
+        path: &Path,
+        version: u32,
+        record: &impl Serialize,
+    ) -> Result<()> {
         let write = || {
             self.make_directories()?;
-            let file = tempfile::NamedTempFile::new_in(self.0.join(SCRATCH))?;
+            let file = NamedTempFile::new_in(self.0.join(SCRATCH))?;
             let mut writer = BufWriter::new(file.as_file());
-            serde_json::to_writer(&mut writer, &Versioned { version: VERSION, record })?;
+            serde_json::to_writer(&mut writer, &Versioned { version, record })?;
             writer.flush()?;
             drop(writer);
             file.as_file().sync_all()?;
@@ -288,7 +301,7 @@ fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let bytes = if_present(fs::read(path)).map_err(|error| Error::storage("read", path, error))?;
     let Some(bytes) = bytes else { return Ok(None) };
     match serde_json::from_slice(&bytes) {
-        Ok(Versioned { version: VERSION, record }) => return Ok(Some(record)),
+        Ok(Versioned { version: 1..=VERSION, record }) => return Ok(Some(record)),
         Ok(Versioned { version, .. }) => set_aside(path, &format!("unknown version {version}")),
         Err(error) => set_aside(path, &error.to_string()),
     }

@@ -1,12 +1,16 @@
 //! A thread that does all deleting, so that dropping a lease or a draft never blocks.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Weak;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{oneshot, watch};
 
 use super::disk::{self, Disk, Slot};
+use super::{Shared, Store};
+use crate::Digest;
 use crate::error::Result;
 use crate::work::no_thread;
 
@@ -18,6 +22,7 @@ const STACK: usize = 512 << 10;
 enum Chore {
     Discard(PathBuf),
     DeleteLayer(Slot),
+    DeleteBlob(Digest, Weak<Shared>),
     /// Dropped when the chores before it are done.
     Marker(oneshot::Sender<()>),
 }
@@ -48,6 +53,12 @@ impl Janitor {
         Ok(Scratch { path: self.disk.make_scratch()?, janitor: self.clone(), _token })
     }
 
+    /// Makes a file to work in. Blocks.
+    pub fn scratch_file(&self) -> Result<(Scratch, File)> {
+        let (_token, (file, path)) = (self.busy.subscribe(), self.disk.make_scratch_file()?);
+        Ok((Scratch { path, janitor: self.clone(), _token }, file))
+    }
+
     /// Keeps [`Self::settle`] waiting for work that has yet to make its scratch directory.
     pub fn token(&self) -> impl Send + use<> {
         self.busy.subscribe()
@@ -59,6 +70,10 @@ impl Janitor {
 
     pub(super) fn delete_layer(&self, slot: Slot) {
         self.queue(Chore::DeleteLayer(slot));
+    }
+
+    pub(super) fn delete_blob(&self, digest: Digest, store: Weak<Shared>) {
+        self.queue(Chore::DeleteBlob(digest, store));
     }
 
     /// Waits for the chores queued so far.
@@ -84,6 +99,9 @@ impl Chore {
         match self {
             Self::Discard(path) => disk::remove_all(path),
             Self::DeleteLayer(slot) => disk.remove_layer(*slot),
+            Self::DeleteBlob(digest, store) => {
+                store.upgrade().map_or(Ok(()), |store| Store(store).delete_blob(digest))
+            }
             Self::Marker(_done) => Ok(()),
         }
     }
@@ -115,7 +133,7 @@ fn work(disk: &Disk, queue: &Receiver<(Chore, Token)>) {
     }
 }
 
-/// A directory on the store's file system that is deleted when dropped.
+/// A directory or a file on the store's file system that is deleted when dropped.
 pub(crate) struct Scratch {
     path: PathBuf,
     janitor: Janitor,

@@ -4,8 +4,10 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::catalog::Catalog;
-use super::disk::{Identity, Slot};
-use super::{Image, Store};
+use super::disk::Slot;
+use super::{Held, Identity, Image, Store};
+use crate::Digest;
+use crate::layer::Plain;
 
 /// Keeps an image's layers on disk. Dropping it deletes those that nothing else needs, so a process
 /// whose containers outlive it must exit without dropping their leases.
@@ -33,11 +35,19 @@ impl Store {
         Lease::new(self, &mut self.catalog(), slots)
     }
 
-    /// Holds one layer, if the store has it undamaged.
+    /// Holds one layer, if the store has it undamaged and with its recipe.
     pub(crate) fn lease_layer(&self, identity: &Identity) -> Option<Lease> {
         let mut catalog = self.catalog();
-        let slot = catalog.sound(identity)?;
+        let slot = catalog.whole(identity)?;
         Some(Lease::new(self, &mut catalog, vec![slot]))
+    }
+
+    /// Holds a layer by the digest of what its recipe writes.
+    pub(super) fn hold_plain(&self, digest: &Digest) -> Option<Held> {
+        let mut catalog = self.catalog();
+        let slot = catalog.with_plain(digest)?;
+        let Plain { digest, size } = catalog.record(slot)?.plain.clone()?;
+        Some(Held::Layer { lease: Lease::new(self, &mut catalog, vec![slot]), digest, size })
     }
 }
 
@@ -55,6 +65,11 @@ impl Lease {
 
     pub(super) fn slots(&self) -> &[Slot] {
         &self.slots
+    }
+
+    /// What the recipe of its top layer writes.
+    pub(crate) fn plain(&self) -> Option<Plain> {
+        self.store.catalog().record(*self.slots.first()?)?.plain.clone()
     }
 
     /// The lower directories of an overlay: top-most first, none twice, at least one. Relative to

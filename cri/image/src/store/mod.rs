@@ -1,25 +1,34 @@
 //! The images of a node and their layers: a catalog in memory, backed by a record for each.
 
+mod blobs;
 mod catalog;
+mod content;
 mod disk;
 mod downloads;
 mod janitor;
 mod lease;
+mod names;
+mod record;
 mod shares;
 mod verify;
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use tokio::sync::broadcast;
 use tokio::task::spawn_blocking;
 
+pub(crate) use self::blobs::Blob;
 use self::catalog::Catalog;
-use self::disk::{Disk, LayerRecord};
-pub(crate) use self::disk::{Identity, ImageRecord};
+pub use self::content::Content;
+pub(crate) use self::content::Held;
+use self::disk::Disk;
 use self::downloads::Downloads;
 pub(crate) use self::janitor::{Janitor, Scratch};
 pub use self::lease::Lease;
+pub use self::names::{Change, Name};
+use self::record::LayerRecord;
+pub(crate) use self::record::{Identity, ImageRecord, Origin};
 pub use self::shares::Shares;
 pub use self::verify::Damage;
 use crate::error::{Error, ErrorKind, Result, excerpt};
@@ -27,12 +36,15 @@ use crate::json::Size;
 use crate::layer::Draft;
 use crate::memory::Memory;
 use crate::turns::Turns;
-use crate::{Configuration, Digest, Options, Reference, RunConfig, limits};
+use crate::{Configuration, Digest, Options, RunConfig, limits};
+
+/// The source whose share of the memory is drawn on by work that only reads the store.
+pub(crate) const SOURCE: &str = "the store";
 
 /// An image, with the names it had when it was looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image {
-    /// The digest of its configuration.
+    /// The digest of its configuration, or of an artifact's manifest.
     pub id: Digest,
     /// Its names of the form `registry/repository:tag`, sorted.
     pub tags: Vec<String>,
@@ -41,8 +53,10 @@ pub struct Image {
     pub digests: Vec<String>,
     /// The disk space it takes, shared layers included. Never 0.
     pub size: u64,
-    /// Whether [`Options::pinned`] has one of its names.
+    /// Whether it was loaded with a pin, or the [`Options`] pin one of its names.
     pub pinned: bool,
+    /// Whether it holds only files, and cannot be run.
+    pub is_artifact: bool,
     /// How to run it.
     pub config: Arc<RunConfig>,
 }
@@ -72,6 +86,11 @@ struct Shared {
     catalog: Mutex<Catalog>,
     /// Held while image records change, so that disk and catalog see changes in one order.
     writing: Arc<tokio::sync::Mutex<()>>,
+    /// Held while a blob's file is put in place or deleted. It is taken before `catalog`.
+    blob_files: Mutex<()>,
+    parked: Mutex<content::Parked>,
+    /// Made for the first watcher.
+    changes: OnceLock<broadcast::Sender<Change>>,
     /// What unfinished work had left in the scratch directory when the store was opened.
     leftovers: Mutex<Vec<PathBuf>>,
 }
@@ -80,7 +99,7 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn no_such_image(name: &str) -> Error {
+pub(crate) fn no_such_image(name: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("no image named {:?}", excerpt(name)))
 }
 
@@ -97,6 +116,9 @@ impl Store {
             memory: Memory::default(),
             downloads: Downloads::default(),
             writing: Arc::default(),
+            blob_files: Mutex::default(),
+            parked: Mutex::default(),
+            changes: OnceLock::new(),
             disk,
             options: Mutex::new(options.into()),
         })))
@@ -107,10 +129,10 @@ impl Store {
         self.catalog().find(name).map(|record| self.describe(record))
     }
 
-    /// The whole configuration of an image, which is read from disk. A record from an earlier
-    /// release may have none. Blocks.
+    /// The whole configuration of an image, which is read from disk. An artifact has none, and nor
+    /// has an image that an earlier release stored. Blocks.
     pub fn configuration(&self, id: &Digest) -> Option<Configuration> {
-        Configuration::parse(self.0.disk.document::<String>(id).ok()??.as_bytes()).ok()
+        Configuration::parse(&self.configuration_blob(id)?.read(limits::CONFIG).ok()?).ok()
     }
 
     /// Hands [`Store::configuration`] to `show`, away from the async threads and once there is
@@ -122,16 +144,19 @@ impl Store {
     ) -> Result<T> {
         /// What a byte of JSON can come to.
         const GROWTH: u64 = 400;
-        let (disk, id) = (self.0.disk.clone(), id.clone());
-        let (bytes, disk, id) = spawn_blocking(move || (disk.image_bytes(&id), disk, id)).await?;
-        let loan = self.0.memory.lend_for_parsing(bytes.saturating_mul(GROWTH)).await;
+        let Some(blob) = self.configuration_blob(id) else { return Ok(show(None)) };
+        let loan = self.0.memory.lend_for_parsing(blob.size.saturating_mul(GROWTH)).await;
         spawn_blocking(move || {
-            let _loan = loan;
-            let Some(text) = disk.document::<String>(&id)? else { return Ok(show(None)) };
-            Size::of(text.as_bytes()).check(limits::SHOWN_VALUES)?;
-            Ok(show(Configuration::parse(text.as_bytes()).ok()))
+            let (_loan, text) = (loan, blob.read(limits::CONFIG)?);
+            Size::of(&text).check(limits::SHOWN_VALUES)?;
+            Ok(show(Configuration::parse(&text).ok()))
         })
         .await?
+    }
+
+    fn configuration_blob(&self, id: &Digest) -> Option<Blob> {
+        let is_image = !self.catalog().get(id)?.is_artifact;
+        self.hold_blob(id).filter(|_| is_image)
     }
 
     /// Every image, in the order of their ids.
@@ -147,37 +172,6 @@ impl Store {
     /// The damaged records that have been set aside. Blocks.
     pub fn torn_records(&self) -> Result<Vec<PathBuf>> {
         self.0.disk.torn_records()
-    }
-
-    /// Gives an image another tag, taking it from any image that has it.
-    pub async fn tag(&self, name: &str, tag: &Reference) -> Result<Image> {
-        if tag.digest().is_some() {
-            let message = format!("{tag} is not a tag: a digest cannot be assigned");
-            return Err(Error::new(ErrorKind::InvalidReference, message));
-        }
-        let (name, tag) = (name.to_owned(), tag.to_string());
-        self.write(move |store| {
-            let record = store.catalog().find(&name).cloned();
-            store.put(record.ok_or_else(|| no_such_image(&name))?, BTreeSet::from([tag]))
-        })
-        .await
-    }
-
-    /// Removes an image, if there is one, with all its names. On return, the layers that nothing
-    /// else needs have been deleted.
-    pub async fn remove(&self, name: &str) -> Result<()> {
-        let name = name.to_owned();
-        self.write(move |store| {
-            let Some(id) = store.catalog().find(&name).map(|record| record.id.clone()) else {
-                return Ok(());
-            };
-            store.0.disk.remove_image(&id)?;
-            store.change(|catalog| catalog.remove_image(&id));
-            Ok(())
-        })
-        .await?;
-        self.0.janitor.catch_up().await;
-        Ok(())
     }
 
     /// Deletes, in the background, the half-made layers found at opening and those that no image
@@ -225,45 +219,26 @@ impl Store {
         identity: Identity,
         lowers: &[PathBuf],
     ) -> Result<Lease> {
-        let record = LayerRecord { identity, survey: draft.finish(lowers)?, damaged: false };
+        let (survey, plain) = (draft.finish(lowers)?, Some(draft.plain.clone()));
+        let record = LayerRecord { identity, survey, damaged: false, plain };
         let (slot, lease) = Lease::of_new_slot(self);
-        self.0.disk.add_layer(slot, &draft.tree(), &record)?;
+        self.0.disk.add_layer(slot, &draft.parts(), &record)?;
         self.change(|catalog| catalog.set_layer(slot, record));
         Ok(lease)
     }
 
-    /// Records an image whose layers `layers` holds, or adds names to it if it is there.
+    /// Publishes `blobs`, and then records what `amend` makes of the image with this id. That must
+    /// hold the leases of any layers that it adds, which last until the record is written.
     pub(crate) async fn commit(
         &self,
-        mut record: ImageRecord,
-        layers: Vec<Lease>,
+        id: Digest,
+        mut blobs: Vec<Blob>,
+        amend: impl Fn(Option<ImageRecord>) -> Result<ImageRecord> + Send + 'static,
     ) -> Result<Image> {
         self.write(move |store| {
-            let _layers = layers;
-            let names = std::mem::take(&mut record.names);
-            let known = store.catalog().get(&record.id).cloned();
-            let document = record.document.take();
-            store.put(ImageRecord { document, ..known.unwrap_or(record) }, names)
-        })
-        .await
-    }
-
-    /// Adds `reference` to the names of the image called `known_as`, if it is there, undamaged, and
-    /// has its whole configuration.
-    pub(crate) async fn confirm(
-        &self,
-        known_as: &Reference,
-        reference: &Reference,
-    ) -> Result<Option<Image>> {
-        let (known_as, name) = (known_as.to_string(), reference.to_string());
-        self.write(move |store| {
-            let record = store.catalog().find_sound(&known_as).cloned();
-            match record {
-                Some(record) if store.0.disk.has_document(&record.id)? => {
-                    store.put(record, BTreeSet::from([name])).map(Some)
-                }
-                _ => Ok(None),
-            }
+            blobs.iter_mut().try_for_each(Blob::publish)?;
+            let known = store.catalog().get(&id).cloned();
+            store.put(amend(known)?)
         })
         .await
     }
@@ -282,49 +257,30 @@ impl Store {
         .await?
     }
 
-    /// Stores `record` with `names` added, and takes those from other images.
-    fn put(&self, mut record: ImageRecord, names: BTreeSet<String>) -> Result<Image> {
-        let is_known = self.catalog().get(&record.id).is_some();
-        let gains_document = record.document.is_some() && !self.0.disk.has_document(&record.id)?;
-        if is_known && record.names.is_superset(&names) && !gains_document {
-            return Ok(self.describe(&record));
-        }
-        record.names.extend(names);
-        self.catalog().stamp(&mut record)?;
-        self.0.disk.write_image(&mut record)?;
-        let image = self.describe(&record);
-        for loser in self.change(|catalog| catalog.insert_image(record)) {
-            let Some(mut loser) = self.catalog().get(&loser).cloned() else { continue };
-            // Not fatal: when two records claim a name, the later one gets it.
-            if let Err(error) = self.0.disk.write_image(&mut loser) {
-                tracing::warn!(%error, "an image's record still has a name that it lost");
-            }
-        }
-        Ok(image)
-    }
-
     fn catalog(&self) -> MutexGuard<'_, Catalog> {
         lock(&self.0.catalog)
     }
 
-    /// Changes the catalog, then has the layers deleted that this has left without a use.
+    /// Changes the catalog, then has the layers and blobs deleted that this has left without a use.
     fn change<T>(&self, change: impl FnOnce(&mut Catalog) -> T) -> T {
         let mut catalog = self.catalog();
         let outcome = change(&mut catalog);
         catalog.take_unused().into_iter().for_each(|slot| self.0.janitor.delete_layer(slot));
+        for blob in catalog.blobs.take_unused() {
+            self.0.janitor.delete_blob(blob, Arc::downgrade(&self.0));
+        }
         outcome
     }
 
     fn describe(&self, record: &ImageRecord) -> Image {
         let (digests, tags) = record.names.iter().cloned().partition(|name| name.contains('@'));
-        let options = self.options();
-        let mut pinned = options.pinned.iter();
         Image {
             id: record.id.clone(),
             tags,
             digests,
             size: record.size,
-            pinned: pinned.any(|name| record.names.contains(&name.to_string())),
+            pinned: self.is_pinned(record),
+            is_artifact: record.is_artifact,
             config: record.config.clone(),
         }
     }

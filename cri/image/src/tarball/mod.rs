@@ -99,9 +99,19 @@ impl<R: BufRead> Reader<R> {
         Self { source, position: 0, end: 0 }
     }
 
+    /// Reads a stream that has no headers as the content of an entry.
+    pub(crate) fn of_one_file(source: R, size: u64) -> Self {
+        Self { source, position: 0, end: size }
+    }
+
     /// How many bytes of the stream have been read.
     pub fn position(&self) -> u64 {
         self.position
+    }
+
+    /// The stream itself.
+    pub(crate) fn source(&mut self) -> &mut R {
+        &mut self.source
     }
 
     /// Skips what is left of the current entry and reads the headers of the next.
@@ -225,6 +235,11 @@ impl<R: BufRead> Read for Reader<R> {
         self.consume(length);
         Ok(length)
     }
+}
+
+/// Whether a stream that starts so is a tar with at least one entry.
+pub(crate) fn starts_tar(head: &[u8]) -> bool {
+    head.get(..512).is_some_and(|block| header::has_valid_checksum(Header::from_byte_slice(block)))
 }
 
 fn until_nul(bytes: &[u8]) -> Vec<u8> {

@@ -1,32 +1,21 @@
 //! The `Admin` service, behind the operator's commands.
 
+mod images;
 mod trace;
 mod usage;
 
-use std::io;
 use std::path::PathBuf;
 
-use anyhow::Result;
-use davit_image::{
-    Credentials, ErrorKind, Image, LayerEvent, Login, Phase, Progress, Reference, Trouble,
-};
 use davit_linux::error::describe;
 use davit_proto::admin::admin_server::Admin;
-use davit_proto::admin::import_event::Event;
-use davit_proto::admin::load_request::Source;
 use davit_proto::admin::*;
-use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
-use tokio::sync::mpsc;
-use tokio_util::io::{StreamReader, SyncIoBridge};
 use tonic::{Request, Response, Streaming};
 
+use super::allowance::counted;
 use super::{Items, Reply, reply, status_of};
-use crate::node::{self, Leftovers, Node};
+use crate::node::{Leftovers, Node};
 use crate::task::{blocking, detached};
 use crate::text::text;
-
-/// Reports that may wait for a slow client. It misses any more, and the import goes on.
-const BACKLOG: usize = 2048;
 
 pub struct Operator(pub &'static Node);
 
@@ -35,33 +24,43 @@ impl Admin for Operator {
     type PullStream = Items<ImportEvent>;
 
     async fn pull(&self, request: Request<PullRequest>) -> Reply<Self::PullStream> {
-        let (node, request) = (self.0, request.into_inner());
-        Ok(Response::new(import(|watcher| async move {
-            let tracer = node.traces.find(|trace| *trace.pod == request.pod);
-            let (reference, login) = parse(request)?;
-            Ok(vec![node::pull(&node.storage.images, &reference, &login, tracer, watcher).await?])
-        })))
+        Ok(Response::new(images::pull(self.0, request.into_inner())))
     }
 
     type LoadStream = Items<ImportEvent>;
 
     async fn load(&self, request: Request<Streaming<LoadRequest>>) -> Reply<Self::LoadStream> {
-        let (store, mut messages) = (&self.0.storage.images, request.into_inner());
-        Ok(Response::new(import(|watcher| async move {
-            let progress = Progress::new(watcher);
-            let first = messages.message().await?.unwrap_or_default();
-            if let Some(Source::Path(path)) = &first.source {
-                return Ok(store.load(path.as_ref(), &progress).await?);
-            }
-            let pieces = stream::iter([Ok(first)])
-                .chain(messages)
-                .map_err(io::Error::other)
-                .map_ok(|message| match message.source {
-                    Some(Source::Piece(bytes)) => io::Cursor::new(bytes),
-                    _ => io::Cursor::default(),
-                });
-            Ok(store.load_from(SyncIoBridge::new(StreamReader::new(pieces)), &progress).await?)
-        })))
+        Ok(Response::new(images::load(&self.0.storage.images, request.into_inner())))
+    }
+
+    type SaveStream = Items<Piece>;
+
+    async fn save(&self, request: Request<SaveRequest>) -> Reply<Self::SaveStream> {
+        Ok(Response::new(images::save(&self.0.storage.images, request.into_inner().images)))
+    }
+
+    type PushStream = Items<ImportEvent>;
+
+    async fn push(&self, request: Request<PushRequest>) -> Reply<Self::PushStream> {
+        Ok(Response::new(images::push(&self.0.storage.images, request.into_inner())))
+    }
+
+    async fn untag(&self, request: Request<ImageRequest>) -> Reply<TagResponse> {
+        let (store, name) = (&self.0.storage.images, request.into_inner().image);
+        reply(detached(async move { Ok(store.untag(&name).await.map(|_| TagResponse {})?) }).await)
+    }
+
+    async fn prune(&self, request: Request<PruneRequest>) -> Reply<PruneResponse> {
+        reply(detached(images::prune(self.0, request.into_inner())).await)
+    }
+
+    async fn inspect(&self, request: Request<ImageRequest>) -> Reply<InspectResponse> {
+        let found = images::inspect(&self.0.storage.images, &request.get_ref().image).await;
+        found.map(|(reply, share)| counted(reply, share)).map_err(status_of)
+    }
+
+    async fn judge(&self, request: Request<JudgeRequest>) -> Reply<JudgeResponse> {
+        reply(images::judge(&self.0.storage.images, request.into_inner()).await)
     }
 
     async fn tag(&self, request: Request<TagRequest>) -> Reply<TagResponse> {
@@ -80,10 +79,7 @@ impl Admin for Operator {
     }
 
     async fn survey(&self, request: Request<PullRequest>) -> Reply<SurveyResponse> {
-        let (reference, login) = parse(request.into_inner()).map_err(status_of)?;
-        let answers = self.0.storage.images.survey(&reference, &login).await;
-        let answers = answers.map_err(|error| status_of(error.into()))?;
-        reply(Ok(SurveyResponse { answers: answers.into_iter().map(answer).collect() }))
+        reply(images::survey(&self.0.storage.images, request.into_inner()).await)
     }
 
     async fn settings(&self, _: Request<SettingsRequest>) -> Reply<SettingsResponse> {
@@ -147,73 +143,4 @@ impl Admin for Operator {
         let joined = self.0.plugins.joined().iter().map(|plugin| plugin.name.clone()).collect();
         reply(Ok(PluginsResponse { joined, problems: self.0.plugins.problems() }))
     }
-}
-
-fn parse(PullRequest { image, username, password, .. }: PullRequest) -> Result<(Reference, Login)> {
-    let credentials = if username.is_empty() {
-        Credentials::Anonymous
-    } else {
-        Credentials::Password { username, password }
-    };
-    Ok((image.parse()?, Login { credentials, server: None }))
-}
-
-fn answer(answer: davit_image::Answer) -> Answer {
-    let source = answer.source.as_deref().map(text).unwrap_or_default();
-    let (endpoint, gets_login) = (answer.endpoint, answer.gets_login);
-    let asked = Answer { endpoint, source, gets_login, ..Answer::default() };
-    match answer.outcome {
-        None => asked,
-        Some(Ok(digest)) => Answer { digest: digest.to_string(), ..asked },
-        Some(Err(error)) => {
-            let reason = match (error.kind(), error.trouble()) {
-                (ErrorKind::Denied, _) => Reason::AccessDenied,
-                (ErrorKind::NotFound, _) => Reason::ImageNotFound,
-                (_, Some(Trouble::Certificate)) => Reason::CertificateNotTrusted,
-                (_, Some(Trouble::RateLimit)) => Reason::RateLimited,
-                (_, None) => Reason::Other,
-            };
-            Answer { error: error.to_string(), reason: reason.into(), ..asked }
-        }
-    }
-}
-
-/// The work's progress and then its images. It runs only while the client listens.
-fn import<F: Future<Output = Result<Vec<Image>>> + Send + 'static>(
-    work: impl FnOnce(Box<dyn Fn(LayerEvent) + Send + Sync>) -> F,
-) -> Items<ImportEvent> {
-    let (sender, mut receiver) = mpsc::channel(BACKLOG);
-    let reports = sender.clone();
-    let work = work(Box::new(move |event| drop(reports.try_send(Some(Ok(layer(&event)))))));
-    let run = async move {
-        let imported = |image: Image| {
-            Ok(Event::Imported(Imported { id: image.id.to_string(), tags: image.tags }))
-        };
-        let outcomes = match work.await {
-            Ok(images) => images.into_iter().map(imported).collect(),
-            Err(error) => vec![Err(status_of(error))],
-        };
-        // `None` marks the end, since threads that are winding down may still hold a sender.
-        for message in outcomes.into_iter().map(Some).chain([None]) {
-            let _ = sender.send(message).await;
-        }
-    };
-    let events = stream::poll_fn(move |cx| receiver.poll_recv(cx).map(Option::flatten));
-    let events = events.map_ok(|event| ImportEvent { event: Some(event) });
-    Box::pin(stream::select(events, run.into_stream().filter_map(async |()| None)))
-}
-
-fn layer(event: &LayerEvent) -> Event {
-    let (phase, bytes_read) = match event.phase {
-        Phase::Waiting => (layer::Phase::Waiting, 0),
-        Phase::Unpacking(bytes) => (layer::Phase::Unpacking, bytes),
-        Phase::Reused => (layer::Phase::Reused, event.size),
-        Phase::Done => (layer::Phase::Done, event.size),
-    };
-    Event::Layer(Layer {
-        digest: event.layer.to_string(),
-        phase: phase.into(),
-        bytes_read,
-        size: event.size,
-    })
 }

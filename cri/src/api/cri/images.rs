@@ -30,8 +30,9 @@ impl ImageService for Cri {
         let tracer = node.traces.find(|trace| {
             PodSandboxMetadata { attempt: pod.attempt, ..trace.metadata.clone() } == pod
         });
-        let image =
-            node::pull(&node.storage.images, &reference, &login, tracer, Box::new(drop)).await;
+        let (store, namespace) = (&node.storage.images, Some(&*pod.namespace));
+        let namespace = namespace.filter(|namespace| !namespace.is_empty());
+        let image = node::pull(store, namespace, &reference, &login, tracer, Box::new(drop)).await;
         reply(image.map(|image| PullImageResponse { image_ref: image.id.to_string() }))
     }
 

@@ -61,7 +61,7 @@ async fn load_empty_image(daemon: &Daemon) -> Result<String> {
         header.set_size(text.len() as u64);
         archive.append_data(&mut header, name, text.as_bytes())?;
     }
-    let request = LoadRequest { source: Some(Source::Piece(archive.into_inner()?)) };
+    let request = LoadRequest { source: Some(Source::Piece(archive.into_inner()?)), pin: false };
     let events = daemon.admin().load(futures_util::stream::iter([request])).await?.into_inner();
     Ok(progress::follow(events).await?.pop().context("the image was not loaded")?.id)
 }

@@ -1,0 +1,213 @@
+//! Gets the layers of one image that the store lacks, side by side.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use tokio::sync::{Semaphore, SetOnce};
+
+use crate::error::{Error, Result};
+use crate::import::Source;
+use crate::layer::{Draft, Job, Shape};
+use crate::limits::Budget;
+use crate::manifest::Descriptor;
+use crate::memory::Place;
+use crate::progress::{LayerProgress, Phase};
+use crate::store::{Blob, Identity, ImageRecord};
+use crate::work::{CancelOnDrop, on_own_thread};
+use crate::{Digest, Lease, Progress, Store};
+
+/// An image whose content is on disk.
+pub(crate) struct Fetched {
+    /// As it would be if the store did not have the image.
+    pub record: ImageRecord,
+    /// One for each layer, bottom first.
+    pub leases: Vec<Lease>,
+    /// Its configuration, and those of its layers' blobs that are kept.
+    pub kept: BTreeSet<Digest>,
+}
+
+/// `parts` has each layer's diff id, and what becomes of it. Returns the layers, bottom first, and
+/// the blobs that are kept.
+pub(crate) async fn layers(
+    store: &Store,
+    source: &impl Source,
+    blobs: Vec<Descriptor>,
+    parts: Vec<(Digest, Shape)>,
+    progress: &Progress,
+) -> Result<(Vec<(Identity, Lease)>, Vec<Blob>)> {
+    let options = store.options();
+    let fetch = Fetch {
+        store,
+        source,
+        layers: plan(blobs, parts, progress)?,
+        keeps_blobs: options.keep_layer_blobs,
+        slots: Semaphore::new(options.parallel_layers.clamp(1, 64)),
+        budget: Arc::new(Budget::new(options.limits)),
+        cancel: CancelOnDrop::default(),
+    };
+    let kept = try_join_all((0..fetch.layers.len()).map(|index| fetch.provide(index))).await?;
+    let stored = fetch.layers.into_iter().filter_map(|layer| layer.stored.into_inner());
+    Ok((stored.collect(), kept.into_iter().flatten().collect()))
+}
+
+struct Fetch<'a, S> {
+    store: &'a Store,
+    source: &'a S,
+    /// Bottom first.
+    layers: Vec<Layer>,
+    keeps_blobs: bool,
+    slots: Semaphore,
+    budget: Arc<Budget>,
+    cancel: CancelOnDrop,
+}
+
+struct Layer {
+    blob: Descriptor,
+    shape: Shape,
+    diff_id: Digest,
+    chain_id: Digest,
+    progress: LayerProgress,
+    stored: SetOnce<(Identity, Lease)>,
+}
+
+fn plan(
+    blobs: Vec<Descriptor>,
+    parts: Vec<(Digest, Shape)>,
+    progress: &Progress,
+) -> Result<Vec<Layer>> {
+    if blobs.len() != parts.len() {
+        let (blobs, diff_ids) = (blobs.len(), parts.len());
+        let message = format!("the manifest has {blobs} layers, the configuration {diff_ids}");
+        return Err(Error::corrupt(message));
+    }
+    let mut layers: Vec<Layer> = Vec::new();
+    for (blob, (diff_id, shape)) in blobs.into_iter().zip(parts) {
+        let chain_id = match layers.last() {
+            Some(below) => below.chain_id.chained(&diff_id),
+            None => diff_id.clone(),
+        };
+        let progress = progress.of_layer(&blob.digest, blob.size);
+        progress.report(Phase::Waiting);
+        layers.push(Layer { blob, shape, diff_id, chain_id, progress, stored: SetOnce::new() });
+    }
+    Ok(layers)
+}
+
+impl<S: Source> Fetch<'_, S> {
+    /// Returns the layer's blob, if that is kept.
+    async fn provide(&self, index: usize) -> Result<Option<Blob>> {
+        let layer = &self.layers[index];
+        let provide = async {
+            let keeps = self.keeps_blobs && self.source.has_blob(&layer.blob).await?;
+            let (stored, mut phase, mut blob) =
+                self.find_or_make(layer, &self.layers[..index], keeps).await?;
+            layer.stored.set(stored).ok();
+            if keeps && blob.is_none() {
+                (blob, phase) = self.find_or_copy(layer).await?;
+            }
+            layer.progress.report(phase);
+            Ok(blob)
+        };
+        provide.await.map_err(|error: Error| error.during(format!("layer {}", layer.blob.digest)))
+    }
+
+    /// Turns cannot deadlock. The holder of a diff id's turn waits for no other turn, and the
+    /// holder of a chain id's waits only for that and for shorter chains. The source is part of a
+    /// turn's key, or a slow registry could hold up pulls from all others.
+    async fn find_or_make(
+        &self,
+        layer: &Layer,
+        below: &[Layer],
+        keeps: bool,
+    ) -> Result<((Identity, Lease), Phase, Option<Blob>)> {
+        let alone = Identity::DiffId(layer.diff_id.clone());
+        let leaning = Identity::ChainId(layer.chain_id.clone());
+        let find =
+            |id: &Identity| Some(((id.clone(), self.store.lease_layer(id)?), Phase::Reused, None));
+
+        let _chain_turn = self.turn(&leaning).await;
+        if let Some(found) = find(&leaning) {
+            return Ok(found);
+        }
+        let diff_turn = self.turn(&alone).await;
+        if let Some(found) = find(&alone) {
+            return Ok(found);
+        }
+        let (draft, place, blob) = self.unpack(layer, layer.shape.clone(), keeps).await?;
+        if !draft.leans() {
+            return Ok((self.publish(draft, place, alone, Vec::new()).await?, Phase::Done, blob));
+        }
+        // The layers beneath may be waiting for either.
+        drop((diff_turn, place));
+        for lower in below {
+            lower.stored.wait().await;
+        }
+        let place = self.place().await;
+        let lowers = below.iter().rev().filter_map(|lower| Some(lower.stored.get()?.1.clone()));
+        let lowers = lowers.collect();
+        Ok((self.publish(draft, place, leaning, lowers).await?, Phase::Done, blob))
+    }
+
+    /// The blob of a layer whose tree the store has.
+    async fn find_or_copy(&self, layer: &Layer) -> Result<(Option<Blob>, Phase)> {
+        let _turn = self.turn(&Identity::DiffId(layer.diff_id.clone())).await;
+        match self.store.hold_blob(&layer.blob.digest) {
+            None => Ok((self.unpack(layer, Shape::Nothing, true).await?.2, Phase::Done)),
+            found => Ok((found, Phase::Reused)),
+        }
+    }
+
+    async fn turn(&self, id: &Identity) -> impl Send + use<S> {
+        self.store.turns().take((self.source.name().into(), id.clone())).await
+    }
+
+    async fn place(&self) -> Arc<Place> {
+        self.store.memory().admit_layer(self.source.name()).await.into()
+    }
+
+    async fn unpack(
+        &self,
+        layer: &Layer,
+        shape: Shape,
+        keeps_blob: bool,
+    ) -> Result<(Draft, Arc<Place>, Option<Blob>)> {
+        let _slot = self.slots.acquire().await;
+        let place = self.place().await;
+        let job = Job {
+            blob: layer.blob.bare(),
+            shape,
+            keeps_blob,
+            janitor: self.store.janitor().clone(),
+            budget: self.budget.clone(),
+            lender: self.store.memory().lender(&self.cancel.0),
+            progress: layer.progress.clone(),
+            _place: place.clone(),
+        };
+        // Boxed, so that the layers which still wait take little memory.
+        let mut draft = Box::pin(self.source.layer(&layer.blob, job)).await?;
+        let Some(copy) = draft.blob.take() else { return Ok((draft, place, None)) };
+        let mut blob = self.store.stage_file(layer.blob.digest.clone(), layer.blob.size, copy);
+        let blob = on_own_thread("image-publish", move || blob.publish().map(|()| blob)).await?;
+        Ok((draft, place, Some(blob)))
+    }
+
+    async fn publish(
+        &self,
+        draft: Draft,
+        place: Arc<Place>,
+        id: Identity,
+        lowers: Vec<Lease>,
+    ) -> Result<(Identity, Lease)> {
+        let store = self.store.clone();
+        let publish = move || {
+            let (_place, lowers) = (place, lowers);
+            let dirs: Vec<PathBuf> = lowers.iter().flat_map(Lease::dirs).collect();
+            let lease = store.publish(&draft, id.clone(), &dirs)?;
+            Ok(((id, lease), draft))
+        };
+        // The draft goes last, even if no one is waiting, so that `Store::settle` covers the lease.
+        on_own_thread("image-publish", publish).await.map(|(stored, _draft)| stored)
+    }
+}
