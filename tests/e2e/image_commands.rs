@@ -1,4 +1,4 @@
-use davit_tests::operator::operator;
+use davit_tests::operator::{assert_fails, assert_shows, operator};
 use davit_tests::registry::ADDRESS;
 
 use crate::prelude::*;
@@ -69,7 +69,12 @@ fn images_are_pulled_tagged_listed_pinned_and_removed() {
         assert!(node.image(BUSYBOX).await.unwrap().pinned);
 
         assert!(operator("davit image rm app:1 typo || true").contains("nothing was removed"));
-        assert_eq!(operator("davit image rm app:1 >/dev/null; davit image ls -q | wc -l"), "1\n");
+        let shown = operator("davit image rm app:1 2>&1 >/dev/null");
+        assert_shows(
+            &shown,
+            &["also removed example.test/app:2\n", "also removed docker.io/library/app@"],
+        );
+        assert_eq!((shown.lines().count(), &*operator("davit image ls -q | wc -l")), (2, "1\n"));
         assert!(
             operator("davit image pull absent || true")
                 .starts_with("davit: cannot pull docker.io/library/absent")
@@ -105,5 +110,95 @@ fn verify_finds_damage_and_a_pull_repairs_it() {
             node.output(&node.run_pod(host_pod("web")).await, container("a", "id -u app")).await,
             "1000\n"
         );
+    });
+}
+
+/// Pushes an image of its own under each of these names.
+async fn push_apps(node: &Node, names: &[&str]) {
+    for name in names {
+        let fixture = Image::busybox().with("Labels", json!({"name": name}));
+        node.registry.push(&format!("library/{name}"), &fixture).await;
+    }
+}
+
+#[test]
+fn several_images_are_pulled_or_loaded_although_one_fails() {
+    story(async |node| {
+        push_apps(node, &["a:1", "b:1"]).await;
+        assert_fails("davit image pull a:1 absent b:1", 1, "1 of 3 could not be pulled");
+        operator("for it in a b; do davit image save -o $it.tar $it:1; davit image rm $it:1; done");
+        assert_fails(
+            "davit image load --pin a.tar absent.tar - <b.tar",
+            1,
+            "1 of 3 could not be loaded",
+        );
+        node.restart().await;
+        for name in ["a:1", "b:1"] {
+            assert!(node.image(name).await.unwrap().pinned);
+        }
+    });
+}
+
+#[test]
+fn a_prune_spares_what_is_tagged_pinned_or_in_use() {
+    story(async |node| {
+        node.settings = "pinned_images = [\"keep*\"]".into();
+        node.restart().await;
+        push_apps(node, &["keeper:1", "used:1", "old:1", "new:1"]).await;
+        operator("davit image pull keeper:1 used:1 old:1 new:1");
+        let user = container("a", "true").with(|config| config.image = Some(image("used:1")));
+        node.launch(&node.run_pod(host_pod("web")).await, user).await;
+        let names = || operator("davit image ls | awk -F '[/:@]' 'NR > 1 { print $3 }' | xargs");
+
+        assert_fails("davit image untag old:1 typo", 1, "nothing was untagged");
+        assert_fails("davit image untag $(davit image ls -q | head -1)", 1, "a name is needed");
+        operator("davit image untag old:1 used:1 keeper:1");
+        assert_eq!(operator("davit image prune --dry-run | wc -l"), "1\n");
+        assert_eq!(names(), "busybox keeper new old used\n");
+        assert!(operator("davit image prune").ends_with(" freed\n"));
+        assert_eq!(names(), "busybox keeper new used\n");
+        operator("davit image prune --all");
+        assert_eq!(names(), "keeper used\n");
+    });
+}
+
+#[test]
+fn inspect_shows_an_images_documents_as_json() {
+    story(async |node| {
+        let fixture = Image::busybox().with("Labels", json!({"note": "\u{1b}[2J \u{9b} \u{202e}"}));
+        let index = node.registry.push_index("library/app:1", &fixture).await;
+        node.pull("app:1").await;
+        let text = operator("davit image inspect app:1 busybox");
+        assert!(!text.contains(['\u{1b}', '\u{9b}', '\u{202e}']));
+        let shown: serde_json::Value = serde_json::from_str(&text).unwrap();
+        assert_eq!((&shown[0]["digest"], &shown[0]["config"]), (&json!(index), &fixture.config));
+        assert_eq!(shown[0]["manifest"]["layers"][0], fixture.layers[0].descriptor());
+        assert_eq!(shown[1]["tags"], json!([BUSYBOX]));
+    });
+}
+
+#[test]
+fn a_file_of_logins_opens_a_private_registry_to_pulls_and_pushes() {
+    story(async |_| {
+        let config = "{version: 0.1, storage: {inmemory: {}}, http: {addr: '127.0.0.1:5001'}, \
+                      auth: {htpasswd: {realm: test, path: users}}}";
+        operator(&format!("htpasswd -Bbc users alice secret; echo \"{config}\" >private.yml"));
+        let _registry = davit_tests::operator::in_background(
+            "private.log",
+            "docker-registry serve private.yml",
+        );
+        davit_tests::operator::shown("private.log", "listening on").await;
+        let name = "127.0.0.1:5001/app:1";
+        operator("mkdir -p certs.d/127.0.0.1:5001");
+        let login =
+            json!({"auths": {"127.0.0.1:5001": {"username": "alice", "password": "secret"}}});
+        std::fs::write(scratch().join("auth.json"), format!("\u{feff}{login}\r\n")).unwrap();
+
+        assert_fails(&format!("davit image push busybox {name}"), 1, "401");
+        operator(&format!("davit image push --auth-file auth.json busybox {name}"));
+        assert_fails(&format!("davit image pull {name}"), 1, "401");
+        let shown = operator(&format!("davit image pull --auth-file auth.json {name} busybox"));
+        assert_shows(&shown, &[name, "auth.json has no login for docker.io/library/busybox"]);
+        operator(&format!("echo secret | davit image push -u alice {name}"));
     });
 }

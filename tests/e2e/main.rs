@@ -2,6 +2,7 @@
 //! Those under `vm` need what only the test VM is sure to have.
 
 mod agents;
+mod artifacts;
 mod cdi;
 mod chaos;
 mod containers;
@@ -11,6 +12,7 @@ mod filters;
 mod habits;
 mod handlers;
 mod image_commands;
+mod image_exports;
 mod images;
 mod kubelet;
 mod logs;

@@ -128,7 +128,7 @@ async fn inject(node: &mut Node, fault: Fault, point: &str) {
             "it went unreported"
         );
         // The image store leaves what it cannot delete to the next start.
-        if point.contains("the layer") || point.contains("the image") {
+        if ["the layer", "the image", "the blob"].iter().any(|what| point.contains(what)) {
             node.restart().await;
         }
     }
@@ -138,7 +138,8 @@ async fn inject(node: &mut Node, fault: Fault, point: &str) {
 
 /// What is stored about pods and images.
 pub fn files(node: &Node) -> BTreeSet<PathBuf> {
-    let images = ["images", "l", "tmp"].map(|name| entries(&node.root.join("images").join(name)));
+    let images =
+        ["images", "l", "blobs", "tmp"].map(|name| entries(&node.root.join("images").join(name)));
     let images = images.into_iter().flatten();
     images
         .filter(|path| path.extension().is_none_or(|kind| kind != "torn"))

@@ -47,6 +47,7 @@ impl Machine {
         in_guest(&format!(
             "mkdir -p /etc/cni/net.d /opt/cni/bin; echo '{network}' >/etc/cni/net.d/test.conflist
              echo '{SLOW_PLUGIN}' >/opt/cni/bin/slow; chmod +x /opt/cni/bin/slow
+             mkdir -p /etc/davit; echo 'keep_layer_blobs = true' >/etc/davit/config.toml
              ln -sf /usr/local/bin/davit /usr/bin; systemctl enable --quiet davit; sync"
         ));
         Self(Self::connect().await)
@@ -78,6 +79,8 @@ impl Machine {
             .await;
         assert_eq!(format!("sha256:{}", &self.0.sh(&id, script).await[..64]), sample.digest);
         self.0.delete_pod(&pod).await;
+        // A save checks each blob and each layer's tar against its digest.
+        in_guest(&format!("davit image save {} >/dev/null", sample.name));
         // A removal is not synced, so the next cut could bring this pod back.
         in_guest("sync");
     }

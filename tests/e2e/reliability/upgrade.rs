@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use davit_tests::counter::Counter;
 use davit_tests::isolation::Host;
 use davit_tests::nri;
-use davit_tests::operator::{assert_shows, attempt};
+use davit_tests::operator::{assert_fails, assert_shows, attempt, operator};
 
 use super::{install, install_as, live};
 use crate::prelude::*;
@@ -42,14 +42,55 @@ fn replacing_all_three_programs_disturbs_no_pod() {
     });
 }
 
+#[test]
+#[ignore = "needs the programs of the last release: make test-upgrade"]
+fn replacing_the_release_leaves_its_images_to_be_mended_by_a_pull_which_bars_the_way_back() {
+    let released =
+        PathBuf::from(std::env::var_os("DAVIT_RELEASED_BIN").expect("run `make test-upgrade`"));
+    story(async |node| {
+        let switch_to = async |node: &mut Node, build: &Path| {
+            node.build = build.into();
+            node.restart().await;
+        };
+        node.root = scratch().join("upgraded");
+        switch_to(node, &released).await;
+        node.pull(BUSYBOX).await;
+        switch_to(node, &davit_tests::build()).await;
+        let running = node.launch(&node.run_pod(host_pod("web")).await, sleeper("a")).await;
+        assert_fails(
+            "davit image save -o a.tar busybox",
+            1,
+            "pulling or loading it again will mend",
+        );
+        operator("davit image tag busybox other; davit image verify; davit image inspect other");
+        switch_to(node, &released).await;
+        assert!(node.image("other").await.is_some());
+
+        switch_to(node, &davit_tests::build()).await;
+        node.pull(BUSYBOX).await;
+        operator("davit image save -o a.tar busybox other; davit image verify");
+        assert_eq!(node.sh(&running, "id -u app").await, "1000\n");
+        node.delete_all_pods().await;
+        until("the old tree to go", async || !node.root.join("images/l/0").exists()).await;
+
+        node.crash();
+        let ours = node::daemon_command(&node.root, "");
+        let mut theirs = std::process::Command::new(released.join("davit"));
+        let output = theirs.args(ours.get_args()).current_dir(scratch()).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("version 2, from a newer davit"));
+        node.restart().await;
+    });
+}
+
 /// The release's shim cannot hold a start half-way.
 #[test]
 #[ignore = "needs the programs of the last release: make test-upgrade"]
 fn replacing_a_davit_without_nri_lets_plugins_into_its_pods_but_with_no_pid_at_a_start() {
     let released = std::env::var_os("DAVIT_RELEASED_BIN").expect("run `make test-upgrade`");
     story(async |node| {
-        node.build = released.into();
+        (node.root, node.build) = (scratch().join("upgraded"), released.into());
         node.restart().await;
+        node.pull(BUSYBOX).await;
         let pod = node.run_pod(host_pod("old")).await;
         (node.build, node.settings) = (davit_tests::build(), nri::settings(nri::SOCKET));
         node.restart().await;
@@ -106,9 +147,10 @@ fn a_new_runtime_reaches_running_pods_and_the_doctor_names_what_stays_old() {
 fn under_systemd_old_pods_keep_their_layout_and_new_ones_bar_the_way_back() {
     let released = std::env::var_os("DAVIT_RELEASED_BIN").expect("run `make test-upgrade`");
     node::story_on(Host::Systemd, async |node| {
-        node.build = scratch().join("bin");
+        (node.root, node.build) = (scratch().join("upgraded"), scratch().join("bin"));
         install(released.as_ref(), &node.build);
         node.restart().await;
+        node.pull(BUSYBOX).await;
         let old = OldPod::run(node, "old").await;
         replace_programs(node, &davit_tests::build()).await;
 
@@ -260,6 +302,7 @@ fn what_version_1_stored_opens_whole() {
         assert_eq!(seen, [("created", 255, false), ("exited", 3, true), ("running", 255, true)]);
 
         shell(&format!("{} image verify", node.build.join("davit").display()));
+        assert_fails("davit image save -o a.tar registry.test/notes:v1", 1, "an earlier release");
         node.pull(BUSYBOX).await;
         let mount =
             cri::Mount { image: Some(image(&notes.id)), readonly: true, ..volume("", "/notes") };
@@ -282,7 +325,7 @@ fn anything_from_a_newer_release_is_refused_untouched() {
         let newer_record =
             |glob| format!("set -- {glob}; printf 'davit\\002 and what may come' >$1");
         let newer_json =
-            |glob| format!("set -- {glob}; echo '{{\"version\": 2, \"other\": 1}}' >$1");
+            |glob| format!("set -- {glob}; echo '{{\"version\": 3, \"other\": 1}}' >$1");
         for change in [
             newer_record("pods/*"),
             newer_record("networks/*"),
@@ -302,7 +345,7 @@ fn anything_from_a_newer_release_is_refused_untouched() {
             let before = snapshot();
             let output = node::daemon_command(&node.root, "").output().unwrap();
             let message = String::from_utf8_lossy(&output.stderr);
-            let version = if change.is_empty() { 3 } else { 2 };
+            let version = if change.contains("printf") { 2 } else { 3 };
             let words = format!("version {version}, from a newer davit");
             assert!(!output.status.success() && message.contains(&words), "{change}: {message}");
             assert_eq!(snapshot(), before);

@@ -16,7 +16,7 @@ use crate::harness::{assert_passes, rerun, rerun_argument, run};
 const TLS: &str = "  tls: {certificate: server.crt, key: server.key}";
 const MUTUAL_TLS: &str = "  tls: {certificate: server.crt, key: server.key, clientcas: [ca.crt]}";
 const SELF_SIGNED: &str = "  tls: {certificate: ca.crt, key: ca.key}";
-const HTPASSWD: &str = "auth: {htpasswd: {realm: test, path: htpasswd}}";
+pub const HTPASSWD: &str = "auth: {htpasswd: {realm: test, path: htpasswd}}";
 
 const SECRETS: &str = "
     new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
@@ -29,14 +29,14 @@ const SECRETS: &str = "
     mkdir pusher; cp ca.crt pusher; cp client.crt pusher/client.cert; cp client.key pusher
     htpasswd -Bbc htpasswd alice wonderland";
 
-struct Registry {
+pub struct Registry {
     process: Child,
-    host: String,
+    pub host: String,
     dir: TempDir,
 }
 
 impl Registry {
-    fn start(settings: &[&str]) -> Self {
+    pub fn start(settings: &[&str]) -> Self {
         Self::start_after("", settings)
     }
 
@@ -64,7 +64,7 @@ impl Registry {
         Self { process, host, dir }
     }
 
-    fn push(&self, fixture: &Fixture, repository: &str, flags: &str) -> String {
+    pub fn push(&self, fixture: &Fixture, repository: &str, flags: &str) -> String {
         fixture.write_layout(&self.dir.path().join("layout"));
         let name = format!("{}/{repository}:v1", self.host);
         let access = "--dest-tls-verify=false --dest-cert-dir pusher --dest-creds alice:wonderland";

@@ -121,3 +121,21 @@ async fn a_bad_archive_is_refused_saying_why() {
         node.refused(load(&node, name).await, kind, words).await;
     }
 }
+
+#[tokio::test]
+async fn the_id_under_which_containerd_lists_an_image_is_no_tag() {
+    let fixture = stack();
+    let node = node_with(&fixture);
+    let named = |name: &str| {
+        let mut entry = fixture.top.clone();
+        entry["annotations"] = json!({"io.containerd.image.name": name});
+        entry
+    };
+    let entries = [named(&fixture.id.to_string()), named("a.test/app:1")];
+    fs::write(node.path("layout/index.json"), json!({"manifests": entries}).to_string()).unwrap();
+
+    let images = load(&node, "layout").await.unwrap();
+
+    assert_eq!((images.len(), &images[0].tags[..]), (1, &["a.test/app:1".to_owned()][..]));
+    assert_eq!(images[0].digests, [format!("a.test/app@{}", fixture.digest())]);
+}

@@ -6,9 +6,11 @@
 
 mod harness;
 
+mod artifacts;
 mod auth;
 mod differential;
 mod distribution;
+mod kept;
 mod layers;
 mod limits;
 mod load;
@@ -18,5 +20,8 @@ mod mirrors;
 mod network;
 mod properties;
 mod proxies;
+mod pushes;
+mod recipes;
+mod saves;
 mod starved;
 mod store;

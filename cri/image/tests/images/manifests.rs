@@ -156,16 +156,12 @@ async fn every_digest_is_checked() {
 #[tokio::test]
 async fn a_document_that_is_no_image_is_refused_saying_what_it_is() {
     type Change = fn(&mut Value);
-    let cases: [(Change, _); 10] = [
+    let cases: [(Change, _); 9] = [
         (|it| it["Manifests"] = json!([]), "both an index and a manifest"),
         (|it| it["layers"][0]["size"] = "1".into(), "layers[0].size: expected u64, found a string"),
         (|it| it["manifests"] = json!([]), "both an index and a manifest"),
         (|it| it["mediaType"] = INDEX.into(), "both an index and a manifest"),
         (|it| *it = json!({"schemaVersion": 1, "fsLayers": []}), "schema 1"),
-        (
-            |it| it["config"]["mediaType"] = "application/vnd.cncf.helm.config.v1+json".into(),
-            "helm",
-        ),
         (|it| it["layers"] = Value::Null, "the manifest has 0 layers, the configuration 1"),
         (|it| it["layers"][0]["digest"] = "sha256:../../x".into(), "invalid digest"),
         (|it| it["layers"][0]["size"] = 1.into(), "wrong size"),

@@ -12,7 +12,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::harness::{Tar, assert_fails};
 
-fn seeded() -> ProptestConfig {
+pub fn seeded() -> ProptestConfig {
     ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
 }
 

@@ -144,8 +144,12 @@ async fn shared_layers_are_kept_and_counted_once() {
         [Phase::Waiting, Phase::Waiting, Phase::Reused, Phase::Unpacking(0), Phase::Done];
     assert_eq!(*events.lock().unwrap(), expected);
     assert_eq!(node.dirs_on_disk().await, 3);
-    let du =
-        |unit| run(&format!("du -cs {unit} l/* images/* | tail -1 | cut -f1"), &node.path("store"));
+    let du = |unit| {
+        run(
+            &format!("du -cs {unit} l/* images/* blobs/*/* | tail -1 | cut -f1"),
+            &node.path("store"),
+        )
+    };
     let Usage { bytes, inodes } = node.store.usage();
     assert_eq!([format!("{bytes}\n"), format!("{inodes}\n")], [du("-B1"), du("--inodes")]);
 
@@ -309,7 +313,7 @@ async fn a_full_disk_fails_a_pull_but_not_opening_or_removal() {
 #[tokio::test]
 async fn a_torn_record_costs_only_its_own_image_until_the_next_pull() {
     for harm in
-        ["truncate -s 9 images/*", ": >l/0.json", "rm -r l/0", "sed -i s/:1,/:xx,/ images/*"]
+        ["truncate -s 9 images/*", ": >l/0.json", "rm -r l/0", "sed -i s/:2,/:xx,/ images/*"]
     {
         let mut node = Node::new();
         let harmed = node.pull_fixture(&Fixture::hello("harmed")).await.unwrap();
@@ -324,16 +328,6 @@ async fn a_torn_record_costs_only_its_own_image_until_the_next_pull() {
         let again = node.pull_fixture(&Fixture::hello("harmed")).await.unwrap();
         assert_eq!(node.mount(&again).read("hello"), "harmed");
     }
-}
-
-#[tokio::test]
-async fn a_pull_gives_a_record_of_an_earlier_release_its_configuration() {
-    let (node, registry) = (Node::new(), Scripted::serving(&Fixture::hello("x")));
-    let image = node.pull(&registry.name()).await.unwrap();
-    run("sed -i s/document/unknown/ images/*", &node.path("store"));
-    assert!(node.store.configuration(&image.id).is_none());
-    assert_eq!(node.pull(&registry.name()).await.unwrap(), image);
-    assert!(node.store.configuration(&image.id).is_some());
 }
 
 #[tokio::test]

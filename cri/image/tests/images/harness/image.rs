@@ -64,7 +64,7 @@ impl Fixture {
         )
     }
 
-    fn add(&mut self, media_type: &str, blob: Vec<u8>) -> Value {
+    pub fn add(&mut self, media_type: &str, blob: Vec<u8>) -> Value {
         let digest = Digest::of(&blob).to_string();
         let descriptor = json!({"mediaType": media_type, "digest": digest, "size": blob.len()});
         self.blobs.insert(digest, blob);

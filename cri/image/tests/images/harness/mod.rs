@@ -70,8 +70,11 @@ impl Node {
         self.pull_fixture(&Fixture::of(layers)).await
     }
 
+    /// Also checks that each layer's tar can be written again.
     pub async fn pull_fixture(&self, fixture: &Fixture) -> Result<Image, Error> {
-        self.pull(&Scripted::serving(fixture).name()).await
+        let image = self.pull(&Scripted::serving(fixture).name()).await?;
+        assert_eq!(self.store.verify(image.id.hex()).await.unwrap(), []);
+        Ok(image)
     }
 
     /// The image's root, as a container would see it.
@@ -87,7 +90,8 @@ impl Node {
         entries
             .into_iter()
             .flatten()
-            .filter(|entry| entry.as_ref().unwrap().path().is_dir())
+            .map(|entry| entry.unwrap().path())
+            .filter(|path| path.is_dir() && path.extension().is_none_or(|kind| kind != "spares"))
             .count()
     }
 
