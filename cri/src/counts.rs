@@ -16,7 +16,7 @@ pub const BUCKETS: [f64; 12] =
     [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 300.0];
 
 /// A client can make up the names of calls. Beyond this many, they count as `unknown`.
-const MAX_CALL_NAMES: usize = 100;
+const MAX_CALL_NAMES: usize = 150;
 
 /// So can a plugin its own name. Beyond this many, they count as `unknown`.
 const MAX_PLUGIN_NAMES: usize = 64;
@@ -104,7 +104,8 @@ pub fn begin_call() {
 pub fn end_call(name: &str, code: Code, time: Duration) {
     let mut counts = lock(&COUNTS);
     counts.calls_in_flight -= 1;
-    let is_plain = name.len() <= 64 && name.bytes().all(|byte| byte.is_ascii_alphabetic());
+    let is_plain =
+        name.len() <= 64 && name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'.');
     let has_room = counts.calls.len() < MAX_CALL_NAMES || counts.calls.contains_key(name);
     let name = if is_plain && has_room { name } else { "unknown" };
     let none = Calls { codes: [0; 17], times: Histogram::EMPTY };

@@ -1,6 +1,7 @@
-//! The three calls of containerd's API that cAdvisor makes, generated from `containerd.proto`.
+//! The part of containerd's API that node agents use, generated from `containerd.proto`.
 
 pub use generated::*;
+use prost::Message;
 pub use tonic_prost::ProstCodec as Codec;
 
 #[allow(missing_docs, clippy::all)]
@@ -8,9 +9,38 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/davit.containerd.rs"));
 }
 
-/// The path of the call that takes a [`VersionRequest`].
-pub const VERSION: &str = "/containerd.services.version.v1.Version/Version";
-/// The path of the call that takes a [`GetContainerRequest`].
-pub const GET_CONTAINER: &str = "/containerd.services.containers.v1.Containers/Get";
-/// The path of the call that takes a [`GetTaskRequest`].
-pub const GET_TASK: &str = "/containerd.services.tasks.v1.Tasks/Get";
+/// The header in which a call names its namespace.
+pub const NAMESPACE_HEADER: &str = "containerd-namespace";
+
+/// The names under which messages travel in an [`Any`], for those that go both ways or come in.
+#[allow(missing_docs)]
+pub mod kind {
+    /// It holds a [`Key`](super::Key).
+    pub const STREAM_INIT: &str = "containerd.services.streaming.v1.StreamInit";
+    pub const DATA: &str = "containerd.types.transfer.Data";
+    pub const WINDOW_UPDATE: &str = "containerd.types.transfer.WindowUpdate";
+    pub const IMAGE_STORE: &str = "containerd.types.transfer.ImageStore";
+    pub const IMPORT_STREAM: &str = "containerd.types.transfer.ImageImportStream";
+    pub const EXPORT_STREAM: &str = "containerd.types.transfer.ImageExportStream";
+}
+
+impl Any {
+    /// `kind` is containerd's full name for the message.
+    pub fn pack(kind: &str, message: &impl Message) -> Self {
+        Self { type_url: kind.into(), value: message.encode_to_vec() }
+    }
+
+    /// The full name of its message. Some clients put a host before that.
+    pub fn kind(&self) -> &str {
+        self.type_url.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+impl Timestamp {
+    /// From Unix nanoseconds.
+    pub fn at(time: i64) -> Self {
+        const NANOS: i64 = 1_000_000_000;
+        let nanos = time.rem_euclid(NANOS).try_into().unwrap_or_default();
+        Self { seconds: time.div_euclid(NANOS), nanos }
+    }
+}

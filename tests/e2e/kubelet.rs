@@ -4,39 +4,24 @@
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 
-use davit_proto::containerd::{self as api, Codec};
+use davit_proto::containerd as api;
 use davit_tests::PATIENCE;
 use davit_tests::client::Client;
 use davit_tests::operator::operator;
 use davit_tests::process::Service;
-use tonic::transport::Endpoint;
-use tonic::{Request, Status};
+use tonic::Status;
 
+use crate::agents::{Agent, key};
 use crate::prelude::*;
 
 const SOCKET: &str = "/run/davit/containerd.sock";
 
-async fn call<Asked, Told>(socket: &str, path: &'static str, asked: Asked) -> Result<Told, Status>
-where
-    Asked: prost::Message + 'static,
-    Told: prost::Message + Default + 'static,
-{
-    let channel = Endpoint::from_shared(format!("unix://{socket}")).unwrap().connect().await;
-    let mut client = tonic::client::Grpc::new(channel.unwrap());
-    client.ready().await.unwrap();
-    let reply = client.unary(Request::new(asked), path.parse().unwrap(), Codec::default()).await;
-    reply.map(tonic::Response::into_inner)
-}
-
 async fn describe(id: &str) -> Result<api::Container, Status> {
-    let reply = call(SOCKET, api::GET_CONTAINER, api::GetContainerRequest { id: id.into() }).await;
-    reply.map(|reply: api::GetContainerResponse| reply.container.unwrap())
+    Agent::at(SOCKET).await.get("Containers/Get", key(id)).await
 }
 
 async fn pid_of(id: &str) -> u32 {
-    let asked = api::GetTaskRequest { container_id: id.into() };
-    let reply: api::GetTaskResponse = call(SOCKET, api::GET_TASK, asked).await.unwrap();
-    reply.process.unwrap().pid
+    Agent::at(SOCKET).await.get::<api::Process>("Tasks/Get", key(id)).await.unwrap().pid
 }
 
 fn network_of(pid: u32) -> std::path::PathBuf {
@@ -49,7 +34,8 @@ fn cadvisor_learns_labels_and_a_lasting_pid_in_the_pods_network() {
         let pod = node.run_pod(pod("web")).await;
         let config = sleeper("app").with(|config| _ = config.labels.insert("a".into(), "b".into()));
         let id = node.launch(&pod, config).await;
-        let version: api::VersionResponse = call(SOCKET, api::VERSION, ()).await.unwrap();
+        let version: api::Version =
+            Agent::at(SOCKET).await.call("Version/Version", ()).await.unwrap();
         assert!(version.version.starts_with("davit "));
 
         let container = describe(&id).await.unwrap();
@@ -93,14 +79,12 @@ fn cadvisor_is_answered_about_a_pod_that_is_still_starting() {
 }
 
 #[test]
-fn containerds_socket_is_roots_alone_and_its_calls_change_nothing() {
+fn containerds_socket_is_roots_alone_and_its_calls_change_no_pod() {
     story(async |node| {
         assert_eq!(std::fs::metadata(SOCKET).unwrap().permissions().mode() & 0o777, 0o600);
         let id = node.run_pod(host_pod("web")).await;
-        let delete = "/containerd.services.containers.v1.Containers/Delete";
-        let refusal =
-            call::<_, ()>(SOCKET, delete, api::GetContainerRequest { id }).await.unwrap_err();
-        assert_eq!(refusal.code(), Code::Unimplemented);
+        let deleted = Agent::at(SOCKET).await.call::<()>("Containers/Delete", key(&id)).await;
+        assert_eq!(deleted.unwrap_err().code(), Code::Unimplemented);
         for unknown in ["", "../pods", &"0".repeat(64)] {
             assert_eq!(describe(unknown).await.unwrap_err().code(), Code::NotFound);
         }
@@ -127,8 +111,8 @@ fn every_socket_serves_the_cri_the_operator_and_cadvisor() {
         for socket in [node::SOCKET, SOCKET] {
             assert!(Client::connect(socket.as_ref()).await.unwrap().runtime_ready().await.status);
             assert!(operator(&format!("davit --socket {socket} image ls")).contains("busybox"));
-            let asked = api::VersionRequest::default();
-            let told: api::VersionResponse = call(socket, api::VERSION, asked).await.unwrap();
+            let told: api::Version =
+                Agent::at(socket).await.call("Version/Version", ()).await.unwrap();
             assert!(told.version.starts_with("davit"));
         }
     });

@@ -11,7 +11,7 @@ use hyper::{Request, Response};
 use tonic::body::Body;
 use tonic::{Code, Status};
 
-use super::{Answer, status_of};
+use super::{Answer, call, status_of};
 use crate::memory::{CLIENTS, Exhausted, MODEST, Need, Share};
 use crate::task::lock;
 
@@ -19,7 +19,7 @@ use crate::task::lock;
 const CALL: usize = 16 << 10;
 
 /// Calls that add to the node's load. The others show or lessen it, and are the last to be refused.
-const WORK: [&str; 11] = [
+const WORK: [&str; 15] = [
     "RunPodSandbox",
     "CreateContainer",
     "StartContainer",
@@ -31,7 +31,14 @@ const WORK: [&str; 11] = [
     "PullImage",
     "Pull",
     "Load",
+    "Content.Read",
+    "Events.Subscribe",
+    "Streaming.Stream",
+    "Transfer.Transfer",
 ];
+
+/// The largest message that containerd's API takes. A piece of an archive has 32 KiB.
+pub const MAX_AGENT_MESSAGE: usize = 128 << 10;
 
 /// Answers a call, or refuses it when its request or its reply finds no room.
 pub async fn serve(
@@ -45,11 +52,15 @@ async fn answer(
     request: Request<Incoming>,
     route: impl FnOnce(Request<Body>) -> Answer,
 ) -> Result<Response<Body>, Status> {
-    let name = request.uri().path().rsplit('/').next().unwrap_or_default();
+    let name = &*call::name(request.uri());
     let (small, large) =
         if WORK.contains(&name) { (Need::Work, Need::Bulk) } else { (Need::Essential, Need::List) };
     // An archive comes in pieces, of which one is held at a time.
-    let most = if name == "Load" { 4 << 20 } else { MAX_MESSAGE };
+    let most = match name {
+        "Load" => 4 << 20,
+        "Streaming.Stream" => MAX_AGENT_MESSAGE,
+        _ => MAX_MESSAGE,
+    };
     let share = Arc::new(Mutex::new(CLIENTS.take(small, CALL).map_err(refusal)?));
 
     let (own, mut received) = (share.clone(), 0);

@@ -26,6 +26,15 @@ pub fn is_about(subject: fn(String) -> Subject, id: &str) -> &str {
     id
 }
 
+/// A call's name. Many of containerd's are just `Get` or `List`, so those have their service's too.
+pub fn name(uri: &Uri) -> String {
+    let (service, call) = uri.path().rsplit_once('/').unwrap_or_default();
+    match service.strip_prefix("/containerd.").and_then(|service| service.rsplit('.').next()) {
+        Some(service) => format!("{service}.{call}"),
+        None => call.into(),
+    }
+}
+
 /// It is reported when it is dropped, so a call whose client gave up counts too.
 pub struct Call {
     uri: Uri,
@@ -55,7 +64,7 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         let (code, time) = (self.status.code(), self.began.elapsed());
-        let call = self.uri.path().rsplit('/').next().unwrap_or_default();
+        let call = &*name(&self.uri);
         counts::end_call(call, code, time);
         memory::note_use();
 

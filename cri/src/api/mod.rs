@@ -93,6 +93,7 @@ fn router(node: &'static Node) -> impl Fn(hyper::Request<Body>) -> Answer + Clon
     move |request| match request.uri().path().split('/').nth(1).unwrap_or_default() {
         "runtime.v1.ImageService" => images.clone().call(request),
         "davit.admin.v1.Admin" => admin.clone().call(request),
+        "grpc.health.v1.Health" => containerd::route(node, request),
         service if service.starts_with("containerd.") => containerd::route(node, request),
         _ => runtime.clone().call(request),
     }

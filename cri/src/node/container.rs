@@ -1,7 +1,7 @@
 //! A container: a root, a task in its pod's sandbox, a state and a record.
 
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
@@ -161,6 +161,11 @@ impl Container {
 
     pub fn state(&self) -> State {
         self.state.borrow().clone()
+    }
+
+    /// Whether a start has been asked for, of this daemon or perhaps of an earlier one.
+    pub fn may_be_starting(&self) -> bool {
+        self.start_asked.load(Ordering::SeqCst) || self.state() == State::Unknown
     }
 
     /// Resolves once its state is one that is wanted.

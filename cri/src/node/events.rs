@@ -8,6 +8,8 @@ use super::{Container, Pod};
 pub enum Change {
     Created,
     Started,
+    /// A container has new limits.
+    Updated,
     Stopped,
     Deleted,
 }

@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture, maybe_done};
 use tokio::sync::Semaphore;
 
-use super::{Container, State, plugins};
+use super::{Change, Container, State, plugins};
 use crate::fault::{fault, require};
 use crate::memory::{CLIENTS, Need};
 use crate::request::resources;
@@ -100,6 +100,8 @@ impl Container {
             own.record().config.linux.get_or_insert_default().resources = Some(merged);
             own.save("record the limits")
         });
-        stored.await
+        stored.await?;
+        self.pod.emit(Change::Updated, Some(self));
+        Ok(())
     }
 }

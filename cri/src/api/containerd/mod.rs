@@ -1,82 +1,78 @@
-//! The three questions that cAdvisor asks of containerd.
+//! containerd's API, as far as node agents and ctr use it. `docs/agents.md` is its manual.
 //!
-//! The kubelet's cAdvisor labels a cgroup, and reads a pod's network figures, only if a runtime
-//! that it knows claims the cgroup. Without this, `/metrics/cadvisor` names no container.
+//! The kubelet's cAdvisor is one such agent. It labels a cgroup, and reads a pod's network figures,
+//! only if a runtime that it knows claims the cgroup.
 
-mod lookup;
+mod about;
+mod containers;
+mod content;
+mod events;
+mod figures;
+mod filter;
+mod images;
+mod streams;
+mod tasks;
+mod transfer;
+mod wire;
 
-use std::convert::Infallible;
-use std::task::{Context, Poll};
-
-use anyhow::Result;
-use davit_proto::bounded::Codec;
-use davit_proto::containerd::{self as api};
 use futures_util::FutureExt;
-use prost::Message;
 use tonic::body::Body;
-use tonic::codegen::{BoxFuture, Service};
-use tonic::{Request, Response, Status};
 
-use super::{Answer, reply};
+use self::wire::{Caller, Work};
+use super::Answer;
+use crate::fault::fault;
 use crate::node::Node;
-use crate::task;
+
+/// The one namespace that holds anything, which is where containerd keeps what its CRI makes.
+const NAMESPACE: &str = "k8s.io";
+
+/// The bytes that containerd allows a label.
+const MAX_LABEL: usize = 4096;
 
 pub fn route(node: &'static Node, request: hyper::Request<Body>) -> Answer {
-    match request.uri().path() {
-        api::VERSION => unary(request, async |_: api::VersionRequest| {
-            Ok(api::VersionResponse {
-                version: concat!("davit ", env!("CARGO_PKG_VERSION")).into(),
-            })
-        }),
-        api::GET_CONTAINER => unary(request, async move |asked: api::GetContainerRequest| {
-            let container = task::blocking(move || lookup::container(node, &asked.id)).await?;
-            Ok(api::GetContainerResponse { container: Some(container) })
-        }),
-        api::GET_TASK => unary(request, async move |asked: api::GetTaskRequest| {
-            let process = lookup::task(node, &asked.container_id).await?;
-            Ok(api::GetTaskResponse { process: Some(process) })
-        }),
-        _ => {
-            let refusal = Status::unimplemented(
-                "this is davit, which answers only cAdvisor's calls to containerd",
+    let uri = request.uri().clone();
+    wire::serve(node, request, Box::new(move |caller| answer(uri.path(), caller)))
+}
+
+fn answer(path: &str, caller: Caller) -> Work {
+    match path.strip_prefix("/containerd.services.").unwrap_or(path) {
+        "/grpc.health.v1.Health/Check" => about::health(caller).boxed(),
+        "version.v1.Version/Version" => about::version().boxed(),
+        "introspection.v1.Introspection/Server" => about::server(caller).boxed(),
+        "introspection.v1.Introspection/Plugins" => about::plugins(caller).boxed(),
+        "introspection.v1.Introspection/PluginInfo" => about::plugin(caller).boxed(),
+        "namespaces.v1.Namespaces/Get" => about::namespace(caller).boxed(),
+        "namespaces.v1.Namespaces/List" => about::namespaces(caller).boxed(),
+        "containers.v1.Containers/Get" => containers::get(caller).boxed(),
+        "containers.v1.Containers/List" => containers::list(caller).boxed(),
+        "containers.v1.Containers/ListStream" => containers::stream(caller).boxed(),
+        "tasks.v1.Tasks/Get" => tasks::get(caller).boxed(),
+        "tasks.v1.Tasks/List" => tasks::list(caller).boxed(),
+        "tasks.v1.Tasks/ListPids" => tasks::pids(caller).boxed(),
+        "tasks.v1.Tasks/Metrics" => tasks::metrics(caller).boxed(),
+        "images.v1.Images/Get" => images::get(caller).boxed(),
+        "images.v1.Images/List" => images::list(caller).boxed(),
+        "images.v1.Images/Delete" => images::delete(caller).boxed(),
+        "content.v1.Content/Info" => content::info(caller).boxed(),
+        "content.v1.Content/List" => content::list(caller).boxed(),
+        "content.v1.Content/Read" => content::read(caller).boxed(),
+        "events.v1.Events/Subscribe" => events::subscribe(caller).boxed(),
+        "streaming.v1.Streaming/Stream" => streams::open(caller).boxed(),
+        "transfer.v1.Transfer/Transfer" => transfer::transfer(caller).boxed(),
+        "leases.v1.Leases/Create" => about::lease(caller).boxed(),
+        "leases.v1.Leases/Delete"
+        | "leases.v1.Leases/List"
+        | "leases.v1.Leases/AddResource"
+        | "leases.v1.Leases/DeleteResource"
+        | "leases.v1.Leases/ListResources" => async { Ok(wire::nothing()) }.boxed(),
+        call => {
+            let refusal = fault!(
+                Unimplemented,
+                "this is davit, which has no {call:.100}: containerd's API serves here only to read, \
+                 and to import, export, tag and remove images as ctr 2 does without --local; \
+                 containers are run through the CRI"
             );
-            Box::pin(std::future::ready(Ok::<_, Infallible>(refusal.into_http())))
+            async { Err(refusal) }.boxed()
         }
-    }
-}
-
-/// Decodes one message, and encodes what `handle` makes of it.
-fn unary<Asked, Told, Work>(
-    request: hyper::Request<Body>,
-    handle: impl FnOnce(Asked) -> Work + Clone + Send + 'static,
-) -> Answer
-where
-    Asked: Message + Default + 'static,
-    Told: Message + 'static,
-    Work: Future<Output = Result<Told>> + Send + 'static,
-{
-    let mut server = tonic::server::Grpc::new(Codec::<Told, Asked>::default());
-    Box::pin(async move { Ok(server.unary(Handler(handle), request).await) })
-}
-
-/// A function, in the shape that tonic calls.
-struct Handler<F>(F);
-
-impl<Asked, Told, Work, F> Service<Request<Asked>> for Handler<F>
-where
-    F: FnOnce(Asked) -> Work + Clone,
-    Told: 'static,
-    Work: Future<Output = Result<Told>> + Send + 'static,
-{
-    type Response = Response<Told>;
-    type Error = Status;
-    type Future = BoxFuture<Response<Told>, Status>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: Request<Asked>) -> Self::Future {
-        Box::pin(self.0.clone()(request.into_inner()).map(reply))
     }
 }

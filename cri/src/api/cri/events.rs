@@ -54,8 +54,9 @@ impl Stream {
         let sender = broadcast::Sender::new(BACKLOG);
         let (stream, backlog) = (Self(sender.clone()), Mutex::<Backlog>::default());
         node.events.subscribe(move |event| {
-            if sender.receiver_count() > 0 {
-                let event = describe(event);
+            if sender.receiver_count() > 0
+                && let Some(event) = describe(event)
+            {
                 let _ = sender.send(lock(&backlog).add(&event));
             }
         });
@@ -77,18 +78,19 @@ impl Stream {
     }
 }
 
-fn describe(&Event { change, pod, container }: &Event<'_>) -> ContainerEventResponse {
+fn describe(&Event { change, pod, container }: &Event<'_>) -> Option<ContainerEventResponse> {
     let kind = match change {
         Change::Created => ContainerEventType::ContainerCreatedEvent,
         Change::Started => ContainerEventType::ContainerStartedEvent,
         Change::Stopped => ContainerEventType::ContainerStoppedEvent,
         Change::Deleted => ContainerEventType::ContainerDeletedEvent,
+        Change::Updated => return None,
     };
-    ContainerEventResponse {
+    Some(ContainerEventResponse {
         container_id: container.map_or(&*pod.id, |container| &container.id).into(),
         container_event_type: kind.into(),
         created_at: davit_linux::clock::now(),
         pod_sandbox_status: Some(pod_status(pod)),
         containers_statuses: container_statuses(pod),
-    }
+    })
 }

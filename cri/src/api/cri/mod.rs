@@ -9,7 +9,7 @@ mod runtime;
 mod stats;
 mod status;
 mod streaming;
-mod verbose;
+pub(super) mod verbose;
 
 use std::sync::Arc;
 

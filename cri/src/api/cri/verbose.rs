@@ -15,8 +15,8 @@ use crate::fault::is_shortage;
 use crate::node::{Container, Node, Pod};
 use crate::task;
 
-const SNAPSHOTTER: &str = "overlayfs";
-const RUNTIME_TYPE: &str = "davit";
+pub const SNAPSHOTTER: &str = "overlayfs";
+pub const RUNTIME_TYPE: &str = "davit";
 
 /// Each value is JSON.
 pub type Info = BTreeMap<String, String>;
@@ -64,21 +64,9 @@ pub fn node(config: &Config, network_problem: Option<&str>) -> Info {
 }
 
 pub fn pod(node: &Node, pod: &Pod) -> Value {
-    let (details, request, config) = (pod.sandbox.details(), &pod.request, &pod.request.config);
-    let attachment = serde_json::from_slice::<Value>(&pod.link.added()).ok();
-    let result = attachment.as_ref().map(|attachment| cni_result(&attachment["result"]["fields"]));
-    let (network, ips, names) = (pod.link.namespace(), pod.link.ips(), &request.metadata);
-    let metadata = json!({
-        "ID": &*pod.id,
-        "Name": format!("{}_{}_{}_{}", names.name, names.namespace, names.uid, names.attempt),
-        "Config": config,
-        "NetNSPath": pod.link.namespace_as_plugins_know_it().unwrap_or_default(),
-        "IP": ips.first().map_or("", |ip| ip),
-        "AdditionalIPs": ips.get(1..).filter(|others| !others.is_empty()),
-        "RuntimeHandler": request.asked_handler(),
-        "CNIResult": result,
-        "ProcessLabel": "",
-    });
+    let (details, config, network) =
+        (pod.sandbox.details(), &pod.request.config, pod.link.namespace());
+    let (attachment, metadata) = (attachment(pod), sandbox_metadata(pod));
     let mut info = json!({
         "pid": details.pid.filter(|_| pod.is_ready()).unwrap_or(0),
         "processStatus": if pod.is_ready() { "running" } else { "deleted" },
@@ -87,8 +75,8 @@ pub fn pod(node: &Node, pod: &Pod) -> Value {
         "runtimeOptions": runtime_options(node, pod),
         "config": config,
         "runtimeSpec": sandbox_spec(pod),
-        "cniResult": result,
-        "sandboxMetadata": {"Version": "v1", "Metadata": metadata},
+        "cniResult": metadata["Metadata"]["CNIResult"],
+        "sandboxMetadata": metadata,
         "netNamespace": network,
         "cgroup": details.cgroup,
         "directory": details.directory,
@@ -101,8 +89,31 @@ pub fn pod(node: &Node, pod: &Pod) -> Value {
     info
 }
 
+fn attachment(pod: &Pod) -> Option<Value> {
+    serde_json::from_slice(&pod.link.added()).ok()
+}
+
+/// What containerd's CRI records of a pod.
+pub fn sandbox_metadata(pod: &Pod) -> Value {
+    let (request, config) = (&pod.request, &pod.request.config);
+    let result = attachment(pod).map(|attachment| cni_result(&attachment["result"]["fields"]));
+    let (ips, names) = (pod.link.ips(), &request.metadata);
+    let metadata = json!({
+        "ID": &*pod.id,
+        "Name": format!("{}_{}_{}_{}", names.name, names.namespace, names.uid, names.attempt),
+        "Config": config,
+        "NetNSPath": pod.link.namespace_as_plugins_know_it().unwrap_or_default(),
+        "IP": ips.first().map_or("", |ip| ip),
+        "AdditionalIPs": ips.get(1..).filter(|others| !others.is_empty()),
+        "RuntimeHandler": request.asked_handler(),
+        "CNIResult": result,
+        "ProcessLabel": "",
+    });
+    json!({"Version": "v1", "Metadata": metadata})
+}
+
 /// What a pause container's configuration would say of the pod.
-fn sandbox_spec(pod: &Pod) -> Value {
+pub fn sandbox_spec(pod: &Pod) -> Value {
     let config = &pod.request.config;
     let linux = config.linux.clone().unwrap_or_default();
     let (namespaces, cgroup) = pod.sandbox.as_spec();

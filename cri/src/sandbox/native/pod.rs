@@ -259,6 +259,11 @@ impl Sandbox {
         Sample::take(path.transpose()?.as_deref())
     }
 
+    /// Of its shim and its reaper alone, without its containers.
+    pub fn own_sample(&self) -> Result<Option<Sample>> {
+        Sample::take(self.cgroup_of(&self.id).as_deref())
+    }
+
     /// A pod on the host's network has none of its own.
     pub fn interfaces(&self) -> Result<Vec<Interface>> {
         let pid = self.shim.get().and_then(Shim::pid).filter(|_| self.network.is_some());

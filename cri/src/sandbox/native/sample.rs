@@ -84,7 +84,22 @@ impl Sample {
         self.figures.check().context("read the cgroup's figures")
     }
 
-    fn pids(&self) -> Option<Vec<i32>> {
+    /// A figure by the kernel's name for it, for those who pass such names on. `max` gives `None`.
+    pub fn number(&self, file: &str) -> Option<u64> {
+        self.figures.number(file)
+    }
+
+    /// As [`Self::number`], for one of many in a file.
+    pub fn keyed(&self, file: &str, key: &str) -> Option<u64> {
+        self.figures.field(file, key)
+    }
+
+    /// As [`Self::number`], for a counter that each device has under its `MAJOR:MINOR`.
+    pub fn io(&self, key: &str) -> Vec<(String, u64)> {
+        self.figures.io(key)
+    }
+
+    pub fn pids(&self) -> Option<Vec<i32>> {
         self.figures.noting(self.figures.cgroup().pids())
     }
 
