@@ -58,7 +58,7 @@ impl From<&anyhow::Error> for Fault {
 }
 
 /// The kubelet makes this a pod's reason if it starts a message whose code is UNKNOWN.
-const UNTRUSTED: &str = "SignatureValidationFailed: ";
+pub const UNTRUSTED: &str = "SignatureValidationFailed: ";
 
 fn is_distrust(cause: &(dyn std::error::Error + 'static)) -> bool {
     let kind = cause.downcast_ref().map(davit_image::Error::kind);

@@ -4,17 +4,26 @@
 //! A load or a use goes by the signatures at hand, and asks the registry only if they do not do.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout_at};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::import::{Import, Source};
+use crate::import::Import;
 use crate::limits;
 use crate::memory::Room;
 use crate::registry::Registry;
-use crate::store::{Blob, ImageRecord, Origin, SOURCE, no_such_image};
-use crate::trust::{Rules, Signature, Subject};
+use crate::store::{Blob, ImageRecord, Origin, no_such_image};
+use crate::trust::{Found, Rules, Signature, Subject};
 use crate::{Digest, Login, Reference, Store, Verdict};
+
+/// Each may cost a round of requests to a registry.
+const NAMES_JUDGED: usize = 8;
+/// How long the use of a stored image may wait for registries. Its pod cannot be stopped meanwhile.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// A refusal travels in a header of the reply, where each byte may take three.
+const REFUSAL_BYTES: usize = 4000;
 
 /// The rules of one namespace, as they were at one moment.
 pub(crate) struct Admission<'a> {
@@ -38,9 +47,8 @@ impl<'a> Admission<'a> {
         registry: &Registry,
         subject: Subject,
     ) -> Result<Vec<Signature>> {
-        let Some(rules) = &self.rules else { return Ok(Vec::new()) };
-        let found = find_signatures(rules, registry, &subject).await?;
-        accepted(conclude(rules, &subject, apply_policy(rules, &subject, found).await?).await)
+        let (verdict, signatures) = self.judge_from(registry, &subject).await?;
+        accepted(verdict).map(|()| signatures)
     }
 
     /// Judges by `at_hand` if that does. Returns the signatures to store.
@@ -50,56 +58,133 @@ impl<'a> Admission<'a> {
         subject: Subject,
         room: &Arc<Room>,
     ) -> Result<Vec<Signature>> {
-        accepted(self.judge_with(at_hand, &subject, room).await?)
+        let (mut verdict, mut signatures) = self.apply_policy(&subject, at_hand).await?;
+        if let Some(name) = self.worth_asking(&subject, &verdict) {
+            (verdict, signatures) = self.judge_again(name, &subject, signatures, room).await?;
+        }
+        accepted(self.conclude(&subject, verdict).await).map(|()| signatures)
     }
 
-    async fn judge_with(
+    async fn judge_from(&self, registry: &Registry, subject: &Subject) -> Result<Judgement> {
+        let mut found = Found::default();
+        if self.wants_signatures(subject) {
+            found = registry.signatures(&subject.path).await;
+        }
+        // The registry has failed, and not the image.
+        if let Some(trouble) = found.trouble.take_if(|_| found.signatures.is_empty()) {
+            return Err(trouble);
+        }
+        let (verdict, signatures) = self.apply_found(subject, found).await?;
+        Ok((self.conclude(subject, verdict).await, signatures))
+    }
+
+    /// The policy's verdict once the registry's signatures have joined those at hand.
+    async fn judge_again(
         &self,
-        at_hand: Vec<Signature>,
+        name: &Reference,
         subject: &Subject,
+        at_hand: Vec<Signature>,
         room: &Arc<Room>,
     ) -> Result<Judgement> {
-        let Some(rules) = &self.rules else { return Ok((without_rules(), at_hand)) };
-        let mut judgement = apply_policy(rules, subject, at_hand).await?;
-        if let Some(name) = &subject.name
-            && !judgement.0.is_accepted
-            && rules.wants_signatures(Some(name))
-        {
-            let ask = async {
-                let login = Login::default();
-                let registry = Registry::within(room.clone(), self.store, name, &login).await?;
-                find_signatures(rules, &registry, subject).await
-            };
-            match ask.await {
-                Ok(found) if found.is_empty() => {}
-                Ok(found) => judgement = apply_policy(rules, subject, found).await?,
-                Err(error) => judgement.0.reasons.push(error.to_string()),
-            }
+        let mut found = Found::default();
+        let registry = Registry::within(room.clone(), self.store, name, &Login::default()).await;
+        if let Some(registry) = found.note(registry) {
+            found = registry.signatures(&subject.path).await;
         }
-        Ok(conclude(rules, subject, judgement).await)
+        self.apply_found(subject, found.and(at_hand)).await
     }
 
-    /// Judges a stored image under each name in turn, until one is accepted. Also returns the way
-    /// by which that came, and the signatures if they are new.
-    async fn judge_stored(
-        &self,
-        record: &ImageRecord,
-        asked_as: &str,
-        room: &Arc<Room>,
-    ) -> Result<(Verdict, Option<(Origin, Vec<Signature>)>)> {
-        let mut reasons = Vec::new();
-        for name in names_to_judge(record, asked_as) {
-            let text = name.as_ref().map(Reference::to_string).unwrap_or_default();
-            let origin = record.origin_of(&text);
-            let stored = self.store.signatures(&origin, room).await?;
+    /// Judges a stored image under each name in turn, until one is accepted.
+    async fn judge_stored(&self, image: &ImageRecord, asked: &str, keeps: bool) -> Result<Verdict> {
+        let (mut reasons, deadline) = (Vec::new(), Instant::now() + PATIENCE);
+        for (name, origin) in ways_to_judge(image, asked) {
             let subject = Subject { name, path: origin.path.clone() };
-            let (verdict, used) = self.judge_with(stored.clone(), &subject, room).await?;
-            if verdict.is_accepted {
-                return Ok((verdict, (used != stored).then_some((origin, used))));
+            let mut verdict = self.judge_offline(&subject, &origin).await?;
+            if let Some(name) = self.worth_asking(&subject, &verdict) {
+                let owner = keeps.then_some(&image.id);
+                match timeout_at(deadline, self.judge_online(name, &subject, origin, owner)).await {
+                    Ok(second) => verdict = second?,
+                    Err(_) => verdict.reasons.push(format!(
+                        "{} has yielded no further signatures in {PATIENCE:?}",
+                        name.registry()
+                    )),
+                }
             }
-            reasons.extend(verdict.reasons);
+            let verdict = self.conclude(&subject, verdict).await;
+            if verdict.is_accepted {
+                return Ok(verdict);
+            }
+            if !reasons.ends_with(&verdict.reasons) {
+                reasons.extend(verdict.reasons);
+            }
         }
-        Ok((Verdict { is_accepted: false, reasons }, None))
+        Ok(Verdict { is_accepted: false, reasons })
+    }
+
+    /// All containers share the few places for this, so none is held while a registry or a
+    /// verifier takes its time.
+    async fn judge_offline(&self, subject: &Subject, origin: &Origin) -> Result<Verdict> {
+        if !self.wants_signatures(subject) {
+            return Ok(self.apply_policy(subject, Vec::new()).await?.0);
+        }
+        let room = self.store.memory().admit_use().await;
+        let stored = self.store.signatures(origin, &room).await?;
+        Ok(self.apply_policy(subject, stored).await?.0)
+    }
+
+    /// Takes a pull's place. If the policy accepts, the signatures are stored with `owner`.
+    async fn judge_online(
+        &self,
+        name: &Reference,
+        subject: &Subject,
+        origin: Origin,
+        owner: Option<&Digest>,
+    ) -> Result<Verdict> {
+        let room = Arc::new(self.store.memory().admit_import(name.registry()).await);
+        let stored = self.store.signatures(&origin, &room).await?;
+        let (verdict, signatures) = self.judge_again(name, subject, stored, &room).await?;
+        if let Some(id) = owner.filter(|_| verdict.is_accepted)
+            && let Err(error) = self.store.add_signatures(id, origin, signatures, &room).await
+        {
+            tracing::warn!(%error, "an image's signatures will have to be fetched again");
+        }
+        Ok(verdict)
+    }
+
+    fn wants_signatures(&self, subject: &Subject) -> bool {
+        self.rules.as_ref().is_some_and(|rules| rules.wants_signatures(subject.name.as_ref()))
+    }
+
+    /// The name whose registry could yet turn this verdict.
+    fn worth_asking<'s>(&self, subject: &'s Subject, verdict: &Verdict) -> Option<&'s Reference> {
+        subject.name.as_ref().filter(|_| !verdict.is_accepted && self.wants_signatures(subject))
+    }
+
+    async fn apply_policy(&self, subject: &Subject, all: Vec<Signature>) -> Result<Judgement> {
+        let Some(rules) = self.rules.clone() else { return Ok((without_rules(), all)) };
+        let subject = subject.clone();
+        Ok(spawn_blocking(move || (rules.judge(&subject, &all), all)).await?)
+    }
+
+    /// A refusal also says why the search may have missed something.
+    async fn apply_found(&self, subject: &Subject, found: Found) -> Result<Judgement> {
+        let Found { signatures, trouble, .. } = found;
+        let (mut verdict, signatures) = self.apply_policy(subject, signatures).await?;
+        match trouble.filter(|_| !verdict.is_accepted) {
+            Some(error) if error.kind() == ErrorKind::Storage => return Err(error),
+            trouble => verdict.reasons.extend(trouble.map(|error| error.to_string())),
+        }
+        Ok((verdict, signatures))
+    }
+
+    /// What the policy accepts goes on to the verifiers.
+    async fn conclude(&self, subject: &Subject, mut verdict: Verdict) -> Verdict {
+        if let Some(rules) = self.rules.as_ref().filter(|_| verdict.is_accepted) {
+            let Verdict { is_accepted, reasons } = rules.ask_verifiers(subject).await;
+            verdict.is_accepted = is_accepted;
+            verdict.reasons.extend(reasons);
+        }
+        verdict
     }
 }
 
@@ -116,20 +201,11 @@ impl Store {
         if admission.rules.is_none() {
             return Ok(None);
         }
-        Box::pin(async {
-            let (record, name) = self.record(name)?;
-            let asked_as = if asked_as.is_empty() { &name } else { asked_as };
-            let room = Arc::new(self.memory().admit_use().await);
-            let (verdict, news) = admission.judge_stored(&record, asked_as, &room).await?;
-            accepted((verdict, Vec::new()))?;
-            if let Some((origin, signatures)) = news
-                && let Err(error) = self.add_signatures(&record.id, origin, signatures, &room).await
-            {
-                tracing::warn!(%error, "an image's signatures will have to be fetched again");
-            }
-            Ok(Some(record.id))
-        })
-        .await
+        let (record, name) = self.record(name)?;
+        let asked = if asked_as.is_empty() { &name } else { asked_as };
+        let verdict = Box::pin(admission.judge_stored(&record, asked, true)).await;
+        let outcome = verdict.and_then(accepted).map(|()| Some(record.id));
+        outcome.map_err(|error| error.during(format!("cannot use {asked:.300}")))
     }
 
     /// What a pull would make of an image. Nothing is stored.
@@ -139,29 +215,31 @@ impl Store {
         login: &Login,
         namespace: Option<&str>,
     ) -> Result<Verdict> {
-        let Some(rules) = Admission::new(self, namespace).await?.rules else {
+        let admission = Admission::new(self, namespace).await?;
+        if admission.rules.is_none() {
             return Ok(without_rules());
-        };
+        }
         let registry = Registry::new(self, reference, login).await?;
         let mut import = Import::new(self, &registry, false);
         import.resolve(registry.resolve().await?).await?;
         let subject = Subject { name: Some(reference.clone()), path: import.path };
-        let found = find_signatures(&rules, &registry, &subject).await?;
-        Ok(conclude(&rules, &subject, apply_policy(&rules, &subject, found).await?).await.0)
+        Ok(admission.judge_from(&registry, &subject).await?.0)
     }
 
     /// What [`Store::admit`] would make of an image. Nothing is stored.
     pub async fn judge_stored(&self, name: &str, namespace: Option<&str>) -> Result<Verdict> {
-        let (admission, (record, name)) =
-            (Admission::new(self, namespace).await?, self.record(name)?);
-        let room = Arc::new(self.memory().admit_import(SOURCE).await);
-        Ok(admission.judge_stored(&record, &name, &room).await?.0)
+        let (record, name) = self.record(name)?;
+        Admission::new(self, namespace).await?.judge_stored(&record, &name, false).await
     }
 
+    /// A list that is damaged counts as empty, so that the registry's can replace it.
     async fn signatures(&self, origin: &Origin, room: &Room) -> Result<Vec<Signature>> {
         let Some(digest) = &origin.signatures else { return Ok(Vec::new()) };
         let Some(stored) = self.document(digest, room).await? else { return Ok(Vec::new()) };
-        room.parse(stored, parse_signatures).await
+        match room.parse(stored, parse_signatures).await {
+            Err(error) if error.kind() != ErrorKind::Storage => Ok(Vec::new()),
+            parsed => parsed,
+        }
     }
 
     /// A blob of `new`, and of as many of the signatures that the image has already as fit. Those
@@ -170,24 +248,23 @@ impl Store {
         &self,
         id: &Digest,
         origin: &Origin,
-        new: Vec<Signature>,
+        mut new: Vec<Signature>,
         room: &Room,
     ) -> Result<Option<Blob>> {
+        // An archive gives each of its images the signatures of all.
+        new.retain(|signature| signature.is_of(&origin.path));
         if new.is_empty() {
             return Ok(None);
         }
         let origins = self.record(&id.to_string()).into_iter().flat_map(|(it, _)| it.origins);
-        let mut all = match origins.into_iter().find(|known| known.target() == origin.target()) {
+        let earlier = match origins.into_iter().find(|known| known.target() == origin.target()) {
             Some(known) => self.signatures(&known, room).await?,
             None => Vec::new(),
         };
-        let unknown: Vec<_> = new.iter().filter(|one| !all.contains(one)).cloned().collect();
-        all.extend(unknown);
-        let encode = |list: &[Signature]| serde_json::to_vec(list).map_err(Error::corrupt);
-        let mut text = encode(&all)?;
-        if limits::SIGNATURES.check(all.len()).and(limits::MANIFEST.check(text.len())).is_err() {
-            text = encode(&new)?;
-        }
+        let mut all = Found::default().and(new).and(earlier).signatures;
+        // So that the same signatures make the same blob, and nothing has to be written.
+        all.sort();
+        let text = serde_json::to_vec(&all).map_err(Error::corrupt)?;
         self.stage(&Digest::of(&text), text.into()).await.map(Some)
     }
 
@@ -220,72 +297,42 @@ pub(crate) fn parse_signatures(text: &[u8]) -> Result<Vec<Signature>> {
     limits::SIGNATURES.check(signatures.len()).map(|()| signatures)
 }
 
-/// The name that a pod asks for, if the image has it. Otherwise the pod could as well have asked
-/// for any of the image's names.
-fn names_to_judge(record: &ImageRecord, asked_as: &str) -> Vec<Option<Reference>> {
-    let asked = asked_as.parse::<Reference>().ok();
-    if asked.as_ref().is_some_and(|name| record.names.contains(&name.to_string())) {
-        return vec![asked];
-    }
-    let mut names: Vec<Reference> = record.names.iter().filter_map(|it| it.parse().ok()).collect();
-    // Its tag has moved on to another image since the kubelet looked it up.
-    let is_beside = |name: &Reference| {
-        let place = |name: &Reference| (name.registry().to_owned(), name.repository().to_owned());
-        asked.as_ref().is_some_and(|asked| place(asked) == place(name))
+/// The names under which to judge an image, each with the way by which it came. That is the name
+/// which a pod asks for, if the image has it. Otherwise the pod could as well have asked for any.
+fn ways_to_judge(record: &ImageRecord, asked: &str) -> Vec<(Option<Reference>, Origin)> {
+    let way = |name: &Reference, own: &Reference| {
+        (Some(name.clone()), record.origin_of(&own.to_string()))
     };
-    if names.iter().any(is_beside) {
-        names.retain(is_beside);
+    let names: Vec<Reference> = record.names.iter().filter_map(|it| it.parse().ok()).collect();
+    if let Ok(asked) = asked.parse::<Reference>() {
+        if names.contains(&asked) {
+            return vec![way(&asked, &asked)];
+        }
+        // The tag has moved on since the kubelet looked it up, and has left a repo digest behind.
+        let is_left = |own: &&Reference| {
+            asked.digest().is_none() && own.digest().is_some_and(|it| asked.at(it.clone()) == **own)
+        };
+        let left = names.iter().filter(is_left).take(NAMES_JUDGED);
+        let ways: Vec<_> = left.map(|own| way(&asked, own)).collect();
+        if !ways.is_empty() {
+            return ways;
+        }
     }
-    names.truncate(NAMES_JUDGED);
-    if names.is_empty() { vec![None] } else { names.into_iter().map(Some).collect() }
-}
-
-/// Each may cost a round of requests to a registry.
-const NAMES_JUDGED: usize = 8;
-
-async fn find_signatures(
-    rules: &Rules,
-    registry: &Registry,
-    subject: &Subject,
-) -> Result<Vec<Signature>> {
-    let mut found = Vec::new();
-    for document in subject.path.iter().filter(|_| rules.wants_signatures(subject.name.as_ref())) {
-        let of_one = registry.signatures(&document.digest).await;
-        let what =
-            || format!("cannot get the signatures of {} from {}", document.digest, registry.name());
-        found.extend(of_one.map_err(|error| error.during(what()))?);
+    if names.is_empty() {
+        return vec![(None, record.origin_of(""))];
     }
-    Ok(found)
+    names.iter().take(NAMES_JUDGED).map(|own| way(own, own)).collect()
 }
 
-async fn apply_policy(
-    rules: &Arc<Rules>,
-    subject: &Subject,
-    signatures: Vec<Signature>,
-) -> Result<Judgement> {
-    let (rules, subject) = (rules.clone(), subject.clone());
-    Ok(spawn_blocking(move || (rules.judge(&subject, &signatures), signatures)).await?)
-}
-
-/// What the policy accepts goes on to the verifiers.
-async fn conclude(
-    rules: &Rules,
-    subject: &Subject,
-    (mut verdict, signatures): Judgement,
-) -> Judgement {
+fn accepted(verdict: Verdict) -> Result<()> {
     if verdict.is_accepted {
-        let Verdict { is_accepted, reasons } = rules.ask_verifiers(subject).await;
-        verdict.is_accepted = is_accepted;
-        verdict.reasons.extend(reasons);
+        return Ok(());
     }
-    (verdict, signatures)
-}
-
-fn accepted((verdict, signatures): Judgement) -> Result<Vec<Signature>> {
-    match verdict.is_accepted {
-        true => Ok(signatures),
-        false => Err(Error::new(ErrorKind::Untrusted, verdict.reasons.join("; "))),
+    let mut reasons = verdict.reasons.join("; ");
+    if reasons.len() > REFUSAL_BYTES {
+        reasons.replace_range(reasons.floor_char_boundary(REFUSAL_BYTES).., "...");
     }
+    Err(Error::new(ErrorKind::Untrusted, reasons))
 }
 
 fn without_rules() -> Verdict {

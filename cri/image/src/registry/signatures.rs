@@ -12,33 +12,17 @@ use serde::Deserialize;
 
 use super::session::Session;
 use super::{Need, Registry, Wanted};
-use crate::Digest;
 use crate::error::{Error, ErrorKind, Result};
 use crate::json::from_json;
 use crate::limits::{self, Limit};
 use crate::manifest::Descriptor;
-use crate::trust::{Listed, PREDICATE, SIGNATURE, SIGNED, Signature};
+use crate::trust::{Found, Listed, PREDICATE, SIGNATURE, SIGNED, Signature};
+use crate::{Digest, Pointer};
 
-const SIGNATURES: Limit = Limit::new(100, "signatures of one digest in one format");
-const WEIGHT: Limit = Limit::new(2 << 20, "bytes in the signatures of an image");
+/// A quarter of what an image may have, so that there is room for two formats of two digests.
+const SIGNATURES: Limit = Limit::new(64, "signatures of one digest in one format");
 const PAGES: Limit = Limit::new(100, "pages of referrers");
 const CANDIDATES: Limit = Limit::new(1000, "referrers that may be signatures");
-
-/// What a search has come to. One that met trouble may still have found enough.
-#[derive(Default)]
-pub(crate) struct Found {
-    /// None has been checked.
-    pub signatures: Vec<Signature>,
-    /// The first reason why there may be more.
-    pub trouble: Option<Error>,
-    weight: usize,
-}
-
-impl Found {
-    fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| self.trouble.get_or_insert(error)).ok()
-    }
-}
 
 /// An entry in a list of referrers.
 #[derive(Deserialize)]
@@ -51,23 +35,17 @@ struct Referrer {
 }
 
 impl Registry {
-    /// Every signature that claims to be of `subject`, in either format. None has been checked.
-    pub async fn signatures(&self, subject: &Digest) -> Result<Vec<Signature>> {
-        match self.search([subject]).await {
-            Found { signatures, trouble: Some(error), .. } if signatures.is_empty() => Err(error),
-            found => Ok(found.signatures),
-        }
-    }
-
-    /// The signatures of any of these digests.
-    pub async fn search<'a>(&self, subjects: impl IntoIterator<Item = &'a Digest>) -> Found {
+    /// Every signature, in either format, that claims to be of one of these indexes or manifests.
+    pub async fn signatures(&self, path: &[Pointer]) -> Found {
         let mut found = Found::default();
-        for subject in subjects {
+        for Pointer { digest: subject, .. } in path {
             let outcome = self.add_referrers(subject, &mut found).await;
             found.note(outcome);
             let outcome = self.add_tagged(subject, &mut found).await;
             found.note(outcome);
         }
+        let what = format!("cannot get all signatures from {}", self.reference.registry());
+        found.trouble = found.trouble.map(|error| error.during(what));
         found
     }
 
@@ -113,14 +91,11 @@ impl Registry {
                 None => self.document(&blob, true, SIGNATURE).await?,
             };
             last = Some((blob.digest, content.clone()));
-            let signature = one.with(content);
-            if !signature.is_attestation() {
-                let weight = found.weight + signature.weight();
-                WEIGHT.check(weight)?;
-                // Together they count as a document, for which there may have to be more room.
-                self.room.read(weight as u64, WEIGHT, |_| async { Ok(Vec::new()) }).await?;
-                found.weight = weight;
-                found.signatures.push(signature);
+            let (is_labelled, signature) = (one.is_labelled, one.with(content));
+            // One that only poses as a signature is kept, so that the verdict tells of it.
+            if is_labelled || !signature.is_attestation() {
+                found.add(signature)?;
+                self.room.make_for(found.weight()).await;
             }
         }
         Ok(())

@@ -5,6 +5,7 @@
 //! this name. Nothing here uses the network, and whatever goes wrong is a refusal.
 
 mod authority;
+mod found;
 mod identity;
 mod policy;
 mod signature;
@@ -16,6 +17,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub(crate) use self::found::Found;
 use self::policy::Policy;
 pub(crate) use self::signature::{Listed, PREDICATE, SIGNATURE, SIGNED, Signature};
 use self::verifiers::Verifiers;

@@ -17,7 +17,7 @@ use sigstore_verify::types::{
     VerificationMaterialContent,
 };
 
-use super::{Subject, refusal};
+use super::refusal;
 use crate::error::{Error, Result, excerpt};
 use crate::json::from_json;
 use crate::limits::Limit;
@@ -35,7 +35,7 @@ const BUNDLE_TYPES: &str = "application/vnd.dev.sigstore.bundle";
 const ATTESTATION_TYPE: &str = "application/vnd.dsse.envelope.v1+json";
 
 /// All that it takes to check one signature without a network. It is stored in this form.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Signature {
     /// The format before cosign 3, which skopeo writes too.
@@ -45,7 +45,7 @@ pub(crate) enum Signature {
 }
 
 /// A layer and its annotations, as they came.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Simple {
     payload: String,
@@ -62,6 +62,8 @@ pub(crate) struct Simple {
 /// A signature whose blob has yet to be read. The reader checks it against `blob`.
 pub(crate) struct Listed {
     pub blob: Pointer,
+    /// Whether its manifest says that it is a signature, and not an attestation.
+    pub is_labelled: bool,
     /// `None` for a bundle.
     annotations: Option<Simple>,
 }
@@ -83,13 +85,21 @@ impl Signature {
         if !layers.iter().any(is_ours) {
             return Ok(None);
         }
-        let attests = annotations.get(PREDICATE).is_some_and(|kind| kind != SIGNED);
-        Ok(Some(layers.into_iter().filter(|_| !attests).filter_map(Listed::of).collect()))
+        let label = annotations.get(PREDICATE);
+        let layers = layers.into_iter().filter(|_| label.is_none_or(|kind| kind == SIGNED));
+        Ok(Some(layers.filter_map(|layer| Listed::of(layer, label.is_some())).collect()))
     }
 
-    /// The bytes that it takes in the store.
-    pub fn weight(&self) -> usize {
-        serde_json::to_vec(self).map_or(usize::MAX, |text| text.len())
+    fn size(&self) -> usize {
+        match self {
+            Self::Simple(simple) => simple.size(),
+            Self::Bundle(text) => text.len(),
+        }
+    }
+
+    /// Whether it claims to be a signature of one of these indexes or manifests.
+    pub fn is_of(&self, path: &[Pointer]) -> bool {
+        self.open().and_then(|opened| opened.claim_about(path)).is_ok()
     }
 
     /// Whether it is a bundle that states something else about an image, such as its SBOM.
@@ -103,11 +113,7 @@ impl Signature {
     }
 
     pub(super) fn open(&self) -> Result<Opened<'_>> {
-        let size = match self {
-            Self::Simple(simple) => simple.size(),
-            Self::Bundle(text) => text.len(),
-        };
-        SIGNATURE.check(size).map_err(|error| refusal(format!("is {error}")))?;
+        SIGNATURE.check(self.size()).map_err(|error| refusal(format!("is {error}")))?;
         match self {
             Self::Simple(simple) => Ok(Opened::Simple(simple)),
             Self::Bundle(text) => {
@@ -124,7 +130,7 @@ impl Signature {
 }
 
 impl Listed {
-    fn of(mut layer: Descriptor) -> Option<Self> {
+    fn of(mut layer: Descriptor, is_labelled: bool) -> Option<Self> {
         let mut take = |key: &str| layer.annotations.remove(key).unwrap_or_default();
         let annotations = match layer.media_type.as_str() {
             SIMPLE_TYPE => Some(Simple {
@@ -140,7 +146,7 @@ impl Listed {
         let beside = annotations.as_ref().map_or(0, Simple::size) as u64;
         SIGNATURE.check(layer.size.saturating_add(beside)).ok()?;
         let blob = Pointer { media_type: layer.media_type, digest: layer.digest, size: layer.size };
-        Some(Self { blob, annotations })
+        Some(Self { blob, is_labelled, annotations })
     }
 
     /// What is not UTF-8 is changed here, and so fails to verify.
@@ -167,7 +173,7 @@ pub(super) struct Claim<'a> {
 
 impl Opened<'_> {
     /// Fails unless it claims to be a signature of this image, or of an index that leads to it.
-    pub fn claim_about<'a>(&self, subject: &'a Subject) -> Result<Claim<'a>> {
+    pub fn claim_about<'a>(&self, path: &'a [Pointer]) -> Result<Claim<'a>> {
         let (digests, name) = match self {
             Self::Simple(simple) => {
                 let Payload { critical, .. } = parse(simple.payload.as_bytes())?;
@@ -187,7 +193,7 @@ impl Opened<'_> {
                 (digests.map(|(algorithm, hex)| format!("{algorithm}:{hex}")).collect(), None)
             }
         };
-        let mut path = subject.path.iter().map(|step| &step.digest);
+        let mut path = path.iter().map(|step| &step.digest);
         let digest = path.find(|digest| digests.contains(&digest.to_string()));
         let other = || refusal(format!("is of another image, {}", excerpt(digests.join(" "))));
         Ok(Claim { digest: digest.ok_or_else(other)?, name })

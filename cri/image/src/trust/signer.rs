@@ -10,9 +10,7 @@ use super::authority::Authority;
 use super::identity::Identity;
 use super::{Signature, Subject, read_file, refusal};
 use crate::error::{Error, Result};
-use crate::limits::Limit;
 
-const JUDGED: Limit = Limit::new(1000, "signatures of an image");
 /// A refusal travels in a header of the reply, and ends up in a pod's events.
 const EXPLAINED: usize = 4;
 
@@ -107,7 +105,6 @@ impl Signer {
     /// One good signature is enough.
     pub fn judge(&self, subject: &Subject, signatures: &[Signature]) -> Result<String> {
         let authority = self.load()?;
-        JUDGED.check(signatures.len())?;
         let mut faults = Vec::new();
         for signature in signatures {
             match self.check(&authority, subject, signature) {
@@ -122,13 +119,13 @@ impl Signer {
             faults.push(format!("{more} more fail too"));
         }
         let faults =
-            if faults.is_empty() { "the image has none".into() } else { faults.join(", and ") };
+            if faults.is_empty() { "none was found".into() } else { faults.join(", and ") };
         Err(refusal(format!("it asks for a signature by {authority}, but {faults}")))
     }
 
     fn check(&self, by: &Authority, subject: &Subject, signature: &Signature) -> Result<String> {
         let opened = signature.open()?;
-        let claim = opened.claim_about(subject)?;
+        let claim = opened.claim_about(&subject.path)?;
         let signer = by.verify(&opened, claim.digest)?;
         Identity::check(self.identity.as_ref(), subject.name.as_ref(), claim.name.as_deref())?;
         let name = claim

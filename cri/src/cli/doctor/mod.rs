@@ -103,7 +103,8 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
         for finding in plugins::find(daemon, &config).await {
             report.add("nri", finding)?;
         }
-        registry::check(daemon, logins, &mut report).await?;
+        let login = registry::check(daemon, logins, &mut report).await?;
+        signatures::verdicts(daemon, &options, login, &mut report).await?;
     } else {
         report.add("programs", host::programs())?;
         for check in ["leftovers", "container"].into_iter().chain(options.image.map(|_| "image")) {

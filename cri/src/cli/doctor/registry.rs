@@ -52,29 +52,35 @@ fn covers(key: &str, reference: &Reference) -> bool {
         && reference.repository().starts_with(path)
 }
 
-/// One login that works is enough, as a kubelet tries each in turn.
-pub async fn check(daemon: &Daemon, logins: Vec<PullRequest>, report: &mut Report) -> Result<()> {
-    let Some(image) = logins.first().map(|login| login.image.clone()) else { return Ok(()) };
+/// One login that works is enough, as a kubelet tries each in turn. Returns the first such.
+pub async fn check(
+    daemon: &Daemon,
+    logins: Vec<PullRequest>,
+    report: &mut Report,
+) -> Result<Option<PullRequest>> {
+    let Some(image) = logins.first().map(|login| login.image.clone()) else { return Ok(None) };
     let mut source = None;
     for login in logins {
         let user = login.username.clone();
-        let answers = match daemon.admin().survey(login).await {
+        let answers = match daemon.admin().survey(login.clone()).await {
             Ok(reply) => reply.into_inner().answers,
             Err(status) => {
-                return report.add("image", failure(explain(status.into()), "mend that file"));
+                report.add("image", failure(explain(status.into()), "mend that file"))?;
+                return Ok(None);
             }
         };
         let chosen = answers.iter().find(|answer| !answer.digest.is_empty());
         for answer in &answers {
             report.add("endpoint", judge(answer, &user, chosen))?;
         }
-        source = source.or(chosen.map(|answer| answer.endpoint.clone()));
+        source = source.or(chosen.map(|answer| (answer.endpoint.clone(), login)));
     }
-    let finding = match source {
-        Some(endpoint) => Finding::Fine(format!("{image} would come from {endpoint}")),
+    let finding = match &source {
+        Some((endpoint, _)) => Finding::Fine(format!("{image} would come from {endpoint}")),
         None => failure(format!("no endpoint gives {image}"), "mend one of those above"),
     };
-    report.add("image", finding)
+    report.add("image", finding)?;
+    Ok(source.map(|(_, login)| login))
 }
 
 fn judge(answer: &Answer, user: &str, chosen: Option<&Answer>) -> Finding {

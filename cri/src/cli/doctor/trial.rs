@@ -15,6 +15,7 @@ use crate::cli::daemon::Daemon;
 use crate::cli::output::explain;
 use crate::cli::run::request::Request;
 use crate::cli::{image, pod, progress, run};
+use crate::fault::UNTRUSTED;
 use crate::host::trial;
 use crate::id;
 
@@ -22,13 +23,17 @@ pub async fn run(daemon: &Daemon, has_network: bool) -> Finding {
     let (network, place) =
         if has_network { (Network::Cni, "the pod") } else { (Network::Host, "the host's") };
     let began = Instant::now();
-    match attempt(daemon, network).await {
+    match attempt(daemon, network).await.map_err(explain) {
         Ok(()) => Finding::Fine(format!(
             "one ran on {place} network and was removed, in {:.0?}",
             began.elapsed()
         )),
+        Err(error) if error.contains(UNTRUSTED) => Finding::Skipped(
+            "the signature policy or a verifier refuses the trial's image, which is unsigned"
+                .into(),
+        ),
         Err(error) => failure(
-            explain(error),
+            error,
             "mend any failure above; `davit trace davit/doctor` shows the step that failed",
         ),
     }
