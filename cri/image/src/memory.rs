@@ -1,10 +1,10 @@
-//! The 208 MiB that a store's pulls, loads, saves and pushes share. Work that would take more waits its turn.
+//! The 205 MiB that a store's pulls, loads, saves and pushes share. Work that would take more waits its turn.
 //!
 //! | Share | MiB | Held |
 //! |---|---|---|
 //! | 1. A place for each of 12 imports, and 4 judgements of stored images | 16 | From its first request to its end |
 //! | 2. Large documents and archives' indexes | 24 | From the first that it meets to its end |
-//! | 3. A place for each of 7 layers, and 3 that are pushed | 38 | While it is unpacked, finished or sent |
+//! | 3. A place for each of 7 layers | 35 | While it is unpacked, and while it is finished |
 //! | 4. Loans: zstd windows, parsing, lists of hard links | 130 | While they are in use |
 //!
 //! They are taken in this order, and no more than one of each. The holder of a layer's place or of
@@ -37,7 +37,6 @@ pub(crate) struct Memory {
     uses: Places,
     documents: Pool,
     layers: Places,
-    uploads: Pool,
     loans: Pool,
     parsers: Pool,
 }
@@ -49,7 +48,6 @@ impl Default for Memory {
             uses: Places::new(4, 4),
             documents: Pool::new(DOCUMENTS),
             layers: Places::new(7, 5),
-            uploads: Pool::new(3),
             loans: Pool::new(LOANS),
             parsers: Pool::new(1),
         }
@@ -65,10 +63,6 @@ impl Memory {
     /// For judging a stored image. A container's creation must not wait for pulls to end.
     pub async fn admit_use(&self) -> Room {
         Room { memory: self.clone(), _place: self.uses.take("").await, documents: OnceCell::new() }
-    }
-
-    pub async fn admit_upload(&self) -> Loan {
-        self.uploads.take(1).await
     }
 
     pub async fn admit_layer(&self, source: &str) -> Place {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::header::{HeaderMap, LOCATION};
 use reqwest::{Method, StatusCode, Url};
 
@@ -22,9 +21,6 @@ use crate::manifest::Descriptor;
 use crate::progress::Phase;
 use crate::work::{CancelOnDrop, on_own_thread};
 use crate::{Digest, Login, Pointer, Progress, Reference, Store};
-
-/// How many layers of one push are compressed and sent at a time.
-const SIDE_BY_SIDE: usize = 2;
 
 impl Store {
     /// Sends an image to a registry, and returns the digest of its manifest there. That is the one
@@ -69,8 +65,11 @@ struct Push<'a> {
 
 impl Push<'_> {
     async fn image(&self, export: &Export, to: &Reference) -> Result<Digest> {
-        let layers: Vec<_> = export.layers.iter().map(|layer| self.layer(layer)).collect();
-        let layers: Vec<_> = stream::iter(layers).buffered(SIDE_BY_SIDE).try_collect().await?;
+        // One layer at a time is what fits into a push's share of the memory.
+        let mut layers = Vec::new();
+        for layer in &export.layers {
+            layers.push(self.layer(layer).await?);
+        }
         let config = &export.config;
         if !self.has(&config.pointer.digest).await? {
             self.send(&config.pointer, self.opener(config), &Progress::default()).await?;
@@ -91,7 +90,6 @@ impl Push<'_> {
     async fn layer(&self, layer: &Layer) -> Result<Pointer> {
         let original = &layer.original;
         let provide = async {
-            let _place = self.store.memory().admit_upload().await;
             if self.has(&original.digest).await? || self.mount(&original.digest).await {
                 self.progress.of_layer(&original.digest, original.size).report(Phase::Reused);
                 return Ok(original.clone());
