@@ -147,6 +147,9 @@ impl Manifest {
                 | CONFIG_TYPE
                 | "application/vnd.docker.container.image.v1+json"
         );
+        // For registries that know no other type, an empty configuration is given an image's.
+        let is_empty = [&b"{}"[..], b""].into_iter().any(|text| config.digest.verify(text).is_ok());
+        let is_image = is_image && (!is_empty || layers.is_empty());
         layers.retain(|layer| !is_image || layer.is_layer());
         if layers.iter().any(|layer| layer.media_type.ends_with("+encrypted")) {
             return Err(Error::corrupt("encrypted layers are not supported"));

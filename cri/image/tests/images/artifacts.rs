@@ -66,6 +66,14 @@ async fn tars_become_trees_and_other_blobs_files() {
 }
 
 #[tokio::test]
+async fn an_empty_configuration_makes_an_artifact_whatever_its_type() {
+    let node = Node::new();
+    let fixture = artifact(&[(BYTES, "f", b"x")])
+        .edit(|it| it["config"]["mediaType"] = "application/vnd.oci.image.config.v1+json".into());
+    assert_eq!(node.mount(&node.pull_fixture(&fixture).await.unwrap()).read("f"), "x");
+}
+
+#[tokio::test]
 async fn artifacts_with_one_configuration_stay_apart_and_share_their_files() {
     let (mut node, weights) = (Node::new(), noise(10_000));
     let mut images = Vec::new();
