@@ -2,7 +2,14 @@
 
 use serde_json::{Value, json};
 
+use crate::cluster::{on_node, until};
 use crate::namespace::{IDLE, Namespace, first, one_container};
+
+/// It has signed nothing.
+const KEY: &str = "-----BEGIN PUBLIC KEY-----
+MFkwEwYHKoZIzj0CAQYIKoZIzj0DAQcDQgAEeFyOhsgfLpTnbg2cuzZ3lUNDeiGe
+KhSrfykEgzH5PM+m3HmPwwbAWWg3eOVwevW33c2jh8ozTnvCJZ/r7gCrdQ==
+-----END PUBLIC KEY-----";
 
 fn waiting(status: &Value) -> &Value {
     &first(status)["state"]["waiting"]
@@ -30,6 +37,36 @@ fn a_private_image_needs_its_pull_secret() {
     });
     let message = waiting(&status)["message"].as_str().unwrap();
     assert!(message.contains("private/app") && message.contains("credentials"), "{message}");
+}
+
+#[test]
+#[ignore = "needs a cluster: make e2e"]
+fn an_unsigned_image_is_refused_in_a_namespace_that_wants_signatures() {
+    let lenient = Namespace::shared("lenient");
+    let strict = Namespace::beside("strict");
+    let signed = json!({"default": [{"type": "sigstoreSigned", "keyPath": "/etc/policies/key"}]});
+    on_node(&format!(
+        "mkdir -p /etc/policies /etc/davit/config.d; cd /etc/policies; echo '{signed}' >{}.json
+         echo '{KEY}' >key; echo 'image_policy_dir = \"/etc/policies\"' >/etc/davit/config.d/policy.toml
+         systemctl reload davit",
+        strict.name
+    ));
+    until("the reload", || on_node("davit config show"), |it| it.contains("/etc/policies"));
+    lenient.run_pod("app", one_container(IDLE, json!({})));
+
+    for (pull, reason) in
+        [("Always", "SignatureValidationFailed"), ("Never", "CreateContainerError")]
+    {
+        let name = pull.to_lowercase();
+        strict.create_pod(&name, one_container(IDLE, json!({"imagePullPolicy": pull})));
+        let status =
+            strict.await_status(&name, reason, |status| waiting(status)["reason"] == reason);
+        let message = waiting(&status)["message"].as_str().unwrap();
+        assert!(
+            message.contains("SignatureValidationFailed: ") && message.contains("none was found"),
+            "{message}"
+        );
+    }
 }
 
 #[test]

@@ -33,6 +33,11 @@ impl Namespace {
         Self::create(name, Box::new(turn))
     }
 
+    /// A second one for a story that has its turn already.
+    pub fn beside(name: &str) -> Self {
+        Self::create(name, Box::new(()))
+    }
+
     fn create(name: &str, turn: Box<dyn Any>) -> Self {
         let namespace = Self { name: format!("story-{name}-{}", std::process::id()), _turn: turn };
         kubectl(&format!("create namespace {}", namespace.name));

@@ -1,8 +1,8 @@
-//! The 205 MiB that a store's pulls, loads, saves and pushes share. Work that would take more waits its turn.
+//! The 203 MiB that all work on a store's images shares. Work that would take more waits its turn.
 //!
 //! | Share | MiB | Held |
 //! |---|---|---|
-//! | 1. A place for each of 12 imports, and 4 judgements of stored images | 16 | From its first request to its end |
+//! | 1. A place for each of 12 imports, and 2 judgements of stored images | 14 | From its first request to its end |
 //! | 2. Large documents and archives' indexes | 24 | From the first that it meets to its end |
 //! | 3. A place for each of 7 layers | 35 | While it is unpacked, and while it is finished |
 //! | 4. Loans: zstd windows, parsing, lists of hard links | 130 | While they are in use |
@@ -45,7 +45,7 @@ impl Default for Memory {
     fn default() -> Self {
         Self {
             imports: Places::new(12, 9),
-            uses: Places::new(4, 4),
+            uses: Places::new(2, 2),
             documents: Pool::new(DOCUMENTS),
             layers: Places::new(7, 5),
             loans: Pool::new(LOANS),
