@@ -148,6 +148,7 @@ fn other_namespaces_are_empty_and_take_nothing() {
             format!("images rm {BUSYBOX}"),
             format!("images tag {BUSYBOX} {APP}"),
             "images import /dev/null".into(),
+            "leases delete mine".into(),
         ] {
             assert_fails(&format!("{other} {command}"), 1, "in the namespace k8s.io");
         }

@@ -22,7 +22,9 @@ fn images_are_listed_tagged_and_removed_one_name_at_a_time() {
         // As kind does it, and as on containerd, where a tag moves without --force too.
         ctr(&format!("images tag --force {id} example.test/other:1"));
         assert_runs(node, "example.test/other:1").await;
+        let mut events = Agent::new().await.subscribe(&["event.name~=other"]).await.unwrap();
         ctr(&format!("images tag {BUSYBOX} example.test/other:1"));
+        topics(&mut events, ["/images/update"]).await;
         assert_eq!(node.image("example.test/other:1").await.unwrap().id, Image::busybox().id());
         assert_ctr_fails("images tag example.test/absent:1 example.test/other:1", "not found");
 

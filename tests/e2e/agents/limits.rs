@@ -56,39 +56,61 @@ fn streams_and_subscribers_are_counted_until_their_clients_leave() {
     });
 }
 
+async fn assert_ends_for_missed_events(mut events: tonic::Streaming<api::Envelope>) {
+    let end = loop {
+        if let Err(status) = events.message().await.map(Option::unwrap) {
+            break status;
+        }
+    };
+    assert_refused::<()>(Err(end), Code::ResourceExhausted, "missed events");
+}
+
 #[test]
-fn clients_that_do_not_read_hold_up_nothing_and_hear_that_they_missed_events() {
+fn clients_that_do_not_read_hold_up_no_change_of_an_image() {
     story_with_blobs(async |node| {
         let (deaf, agent) = (Agent::without_buffers().await, Agent::new().await);
-        let mut unread = deaf.subscribe(&[]).await.unwrap();
+        let unread = deaf.subscribe(&[]).await.unwrap();
         let layer = api::ReadRequest { digest: digest(&app().layers[0].bytes), offset: 0, size: 0 };
         let _blob = deaf.stream::<api::ReadResponse>("Content/Read", layer).await.unwrap();
-        let mut events =
-            agent.subscribe(&["topic==/images/create,event.name~=:400$"]).await.unwrap();
+        let mut events = agent.subscribe(&["event.name~=:550$"]).await.unwrap();
 
-        let tags = (1..=400).map(|tag| format!("example.test/app:{tag}"));
+        let tag = |tag| api::ImageReference {
+            name: format!("example.test/app:{tag}"),
+            ..Default::default()
+        };
         let to = api::ImageStore {
-            extra_references: tags
-                .map(|name| api::ImageReference { name, ..Default::default() })
-                .collect(),
+            extra_references: (1..=550).map(tag).collect(),
             ..Default::default()
         };
         let from = api::ImageStore { name: BUSYBOX.into(), ..Default::default() };
-        for _ in 0..2 {
-            let [from, to] = [&from, &to].map(|end| api::Any::pack(api::kind::IMAGE_STORE, end));
-            agent.transfer(from, to, "").await.unwrap();
-            topics(&mut events, ["/images/create"]).await;
-            node.remove_image(BUSYBOX).await;
-            node.pull(BUSYBOX).await;
-        }
-        let pod = node.run_pod(host_pod("web")).await;
-        assert_eq!(node.output(&pod, container("a", "echo up")).await, "up\n");
-        let end = loop {
-            if let Err(status) = unread.message().await.map(Option::unwrap) {
-                break status;
-            }
+        let [from, to] = [from, to].map(|end| api::Any::pack(api::kind::IMAGE_STORE, &end));
+        agent.transfer(from, to, "").await.unwrap();
+        node.remove_image(BUSYBOX).await;
+        topics(&mut events, ["/images/create", "/images/delete"]).await;
+        assert_ends_for_missed_events(unread).await;
+    });
+}
+
+#[test]
+fn a_subscriber_that_does_not_read_holds_up_no_change_of_a_container() {
+    story(async |node| {
+        let unread = Agent::without_buffers().await.subscribe(&[]).await.unwrap();
+        let mut events = Agent::new().await.subscribe(&["topic==/tasks/exit"]).await.unwrap();
+        let id = node
+            .try_create(&node.run_pod(host_pod("web")).await, container("a", "true"))
+            .await
+            .unwrap();
+        let update = cri::UpdateContainerResourcesRequest {
+            container_id: id.clone(),
+            linux: Some(Default::default()),
+            ..Default::default()
         };
-        assert_refused::<()>(Err(end), Code::ResourceExhausted, "missed events");
+        for _ in 0..1100 {
+            node.runtime().update_container_resources(update.clone()).await.unwrap();
+        }
+        node.try_start(&id).await.unwrap();
+        topics(&mut events, ["/tasks/exit"]).await;
+        assert_ends_for_missed_events(unread).await;
     });
 }
 

@@ -4,6 +4,7 @@ use std::io::Write;
 
 use davit_proto::containerd::kind;
 use davit_tests::operator::in_background;
+use futures_util::FutureExt;
 
 use super::client::Pipe;
 use super::*;
@@ -126,6 +127,44 @@ fn stalled_transfers_hold_up_nothing_else_and_can_go_on() {
         }
         export.await.unwrap().unwrap();
         assert!(size % 512 == 0 && size > Layer::busybox().into_tar().len(), "{size}");
+    });
+}
+
+#[test]
+fn a_fifth_archive_waits_so_that_stalled_ones_leave_room_for_pulls() {
+    story(async |node| {
+        let agent = Agent::new().await;
+        let mut stalled = vec![half_import(&agent, "a").await, half_import(&agent, "b").await];
+        stalled.extend([half_export(&agent, "c").await, half_export(&agent, "d").await]);
+        let (mut fifth, own) = (agent.open("e").await.unwrap(), agent.clone());
+        let _export = tokio::spawn(async move { own.export(BUSYBOX, "e").await });
+        fifth.grant(100);
+
+        assert_runs(node, &node.provide("other", &app()).await).await;
+        assert_eq!(fifth.next::<api::Data>().now_or_never(), None);
+        stalled.pop();
+        assert_eq!(fifth.next::<api::Data>().await.unwrap().data.len(), 100);
+    });
+}
+
+#[test]
+fn progress_that_is_not_read_is_dropped_and_the_import_goes_on() {
+    story(async |node| {
+        let layer = |image: Image, number: u8| image.layer(Layer::default().file("own", [number]));
+        let deep = (0..20).fold(Image::default(), layer);
+        let names = Vec::from_iter((1..=40).map(|tag| format!("example.test/app:{tag}")));
+        let (agent, deaf) = (Agent::new().await, Agent::without_buffers().await);
+        let (mut pipe, mut progress) =
+            (agent.open("in").await.unwrap(), deaf.open("news").await.unwrap());
+        pipe.pour(&layout(&deep, &deep.manifest(), &names));
+        pipe.close();
+        agent.import("in", "news").await.unwrap();
+        assert_eq!(node.image(APP).await.unwrap().repo_tags.len(), 40);
+        let mut told = Vec::new();
+        while let Some(api::Progress { event, .. }) = progress.next().await {
+            told.push(event);
+        }
+        assert!(told.len() >= 512 && !told.contains(&"Completed import".into()), "{}", told.len());
     });
 }
 

@@ -92,3 +92,7 @@ pub async fn lease(mut caller: Caller) -> Result<Replies> {
     lease.created_at = Some(Timestamp::at(davit_linux::clock::now()));
     Ok(wire::item(&lease))
 }
+
+pub async fn change_lease(caller: Caller) -> Result<Replies> {
+    caller.require_namespace(Code::FailedPrecondition).map(|()| wire::nothing())
+}

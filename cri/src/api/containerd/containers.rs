@@ -19,7 +19,7 @@ use super::wire::{self, Caller, Replies};
 use crate::api::cri::verbose::{self, RUNTIME_TYPE, SNAPSHOTTER};
 use crate::fault::{Code, fault, is_shortage};
 use crate::id::{ContainerId, PodId};
-use crate::memory::{CLIENTS, Need};
+use crate::memory::{CLIENTS, Need, Share};
 use crate::node::{Container, Node, Pod};
 
 /// cAdvisor reads network figures only for an entry of the kind `sandbox`, and Datadog skips those.
@@ -126,7 +126,11 @@ impl Entry {
                 spec["process"] = shim_process();
                 (spec.to_string(), "sandbox", verbose::sandbox_metadata(pod).to_string())
             }
-            Self::Container(own) => (spec_of(own)?, "container", metadata_of(own)?),
+            Self::Container(own) => {
+                // The spec has the environment too, so there is room to read that.
+                let (spec, _room) = spec_of(own)?;
+                (spec, "container", metadata_of(own)?)
+            }
         };
         let type_url = format!("github.com/containerd/cri/pkg/store/{kind}/Metadata");
         let extension = Any { type_url, value: metadata.into() };
@@ -183,12 +187,12 @@ fn shim_process() -> Value {
 }
 
 /// Blocks.
-fn spec_of(container: &Container) -> Result<String> {
-    match container.task.spec::<Box<RawValue>>() {
-        Ok(spec) => Ok(spec.get().into()),
+fn spec_of(container: &Container) -> Result<(String, Option<Share>)> {
+    match container.task.counted_spec::<Box<RawValue>>() {
+        Ok((spec, room)) => Ok((spec.get().into(), Some(room))),
         Err(error) if is_shortage(&error) => Err(error),
         // A reboot erases the bundle, and so does a removal. Clients take `process` for granted.
-        Err(_) => Ok(r#"{"process":{"cwd":"/"},"linux":{}}"#.into()),
+        Err(_) => Ok((r#"{"process":{"cwd":"/"},"linux":{}}"#.into(), None)),
     }
 }
 

@@ -9,6 +9,7 @@ use prost::Message;
 
 use super::MAX_LABEL;
 use super::filter::label;
+use super::images::COPYING;
 use super::wire::{self, Caller, Replies};
 use crate::fault::{Code, fault};
 use crate::memory::{CLIENTS, Need};
@@ -27,7 +28,9 @@ pub async fn info(mut caller: Caller) -> Result<Replies> {
 
 pub async fn list(mut caller: Caller) -> Result<Replies> {
     let (filter, store, sees_all) = (caller.filter().await?, caller.images(), caller.sees_all());
+    let turn = COPYING.acquire().await?;
     wire::gather(move |add| {
+        let _turn = turn;
         for content in store.contents().into_iter().filter(|_| sees_all).map(describe) {
             let is_wanted = filter.passes(&|field| match field {
                 "digest" => Some(&content.digest),

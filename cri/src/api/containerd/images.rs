@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use davit_image::{Name, Pointer, Store};
 use davit_proto::containerd::{self as api, Timestamp};
+use tokio::sync::{Mutex, Semaphore};
 
 use super::content::signed;
 use super::filter::label;
@@ -15,6 +16,9 @@ use crate::task::detached;
 /// The labels by which containerd's CRI knows its images, and those that the kubelet must keep.
 pub const MANAGED: (&str, &str) = ("io.cri-containerd.image", "managed");
 pub const PINNED: (&str, &str) = ("io.cri-containerd.pinned", "pinned");
+
+/// Held while a list is made from a copy of the store's catalog, which no budget counts.
+pub static COPYING: Semaphore = Semaphore::const_new(1);
 
 pub async fn get(mut caller: Caller) -> Result<Replies> {
     let name = caller.key().await?;
@@ -27,7 +31,9 @@ pub async fn list(mut caller: Caller) -> Result<Replies> {
     if !caller.sees_all() {
         return Ok(wire::nothing());
     }
+    let turn = COPYING.acquire().await?;
     let images = wire::gather(move |add| {
+        let _turn = turn;
         let names =
             BTreeMap::from_iter(store.names().into_iter().map(|one| (one.name.clone(), one)));
         for image in names.into_values().map(describe) {
@@ -49,7 +55,7 @@ pub async fn list(mut caller: Caller) -> Result<Replies> {
 /// Takes one name away. The image goes with its last, or with the entry of its id.
 pub async fn delete(mut caller: Caller) -> Result<Replies> {
     /// Two who take an image's last two names must not each leave it to the other.
-    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    static TURN: Mutex<()> = Mutex::const_new(());
     let (api::DeleteImageRequest { name, target }, store) =
         (caller.request().await?, caller.images());
     caller.require_namespace(Code::FailedPrecondition)?;

@@ -7,9 +7,9 @@ mod about;
 mod containers;
 mod content;
 mod events;
-mod figures;
 mod filter;
 mod images;
+mod metrics;
 mod streams;
 mod tasks;
 mod transfer;
@@ -61,10 +61,11 @@ fn answer(path: &str, caller: Caller) -> Work {
         "transfer.v1.Transfer/Transfer" => transfer::transfer(caller).boxed(),
         "leases.v1.Leases/Create" => about::lease(caller).boxed(),
         "leases.v1.Leases/Delete"
-        | "leases.v1.Leases/List"
         | "leases.v1.Leases/AddResource"
-        | "leases.v1.Leases/DeleteResource"
-        | "leases.v1.Leases/ListResources" => async { Ok(wire::nothing()) }.boxed(),
+        | "leases.v1.Leases/DeleteResource" => about::change_lease(caller).boxed(),
+        "leases.v1.Leases/List" | "leases.v1.Leases/ListResources" => {
+            async { Ok(wire::nothing()) }.boxed()
+        }
         call => {
             let refusal = fault!(
                 Unimplemented,

@@ -9,7 +9,7 @@ use davit_proto::containerd::{self as api, Any, Process, ProcessStatus, Timestam
 use super::containers::{Entry, unknown};
 use super::filter::Filter;
 use super::wire::{self, Caller, Replies};
-use super::{NAMESPACE, figures};
+use super::{NAMESPACE, metrics};
 use crate::fault::{Code, fault, require};
 use crate::id::PodId;
 use crate::node::{Container, State};
@@ -88,7 +88,7 @@ pub async fn metrics(mut caller: Caller) -> Result<Replies> {
     let metrics = wire::gather(move |add| {
         for (entry, _) in select(&all, &filter) {
             let Some(sample) = sample_of(entry)? else { continue };
-            let data = Any::pack("io.containerd.cgroups.v2.Metrics", &figures::metrics(&sample));
+            let data = Any::pack("io.containerd.cgroups.v2.Metrics", &metrics::of(&sample));
             sample.check()?;
             let timestamp = Some(Timestamp::at(sample.timestamp));
             add(wire::as_item(&api::Metric {

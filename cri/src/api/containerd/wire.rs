@@ -131,13 +131,20 @@ pub async fn whole(mut items: Replies) -> Result<Replies> {
     Ok(only(share.tie_to(list)))
 }
 
-/// Encodes the items that `make` finds, away from the threads that serve: it may read files, and a
+/// Takes an item as [`as_item`] has made it.
+type Add<'a> = &'a mut dyn FnMut(Bytes) -> Result<()>;
+
+/// Collects the items that `make` finds, away from the threads that serve: it may read files, and a
 /// filter over thousands of names takes its time. They are counted until they have been sent.
-pub async fn gather(
-    make: impl FnOnce(&mut dyn FnMut(Bytes) -> Result<()>) -> Result<()> + Send + 'static,
-) -> Result<Replies> {
-    type Make = dyn FnOnce(&mut dyn FnMut(Bytes) -> Result<()>) -> Result<()> + Send;
-    fn collect(make: Box<Make>) -> Result<Replies> {
+pub fn gather(make: impl FnOnce(Add<'_>) -> Result<()> + Send + 'static) -> Work {
+    gather_boxed(Box::new(make))
+}
+
+type Make = Box<dyn FnOnce(Add<'_>) -> Result<()> + Send>;
+
+/// Not generic, so that the daemon holds it once.
+fn gather_boxed(make: Make) -> Work {
+    let collect = || {
         let (mut items, mut share, mut size) = (Vec::new(), CLIENTS.seize(0), 0);
         make(&mut |item| {
             size += 2 * (item.len() + size_of::<Bytes>());
@@ -146,11 +153,8 @@ pub async fn gather(
             Ok(())
         })?;
         Ok(stream::iter(items).inspect(move |_| _ = &share).boxed())
-    }
-    fn dispatch(make: Box<Make>) -> Work {
-        crate::task::blocking(|| collect(make)).boxed()
-    }
-    dispatch(Box::new(make)).await
+    };
+    crate::task::blocking(collect).boxed()
 }
 
 type Handle = Box<dyn FnOnce(Caller) -> Work + Send>;
@@ -207,6 +211,10 @@ impl Encoder for Raw {
     type Error = Status;
 
     fn encode(&mut self, message: Bytes, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        if message.len() > MAX_MESSAGE {
+            let why = format!("a reply is over the limit of {MAX_MESSAGE} bytes");
+            return Err(Status::resource_exhausted(why));
+        }
         buffer.put_slice(&message);
         Ok(())
     }

@@ -37,7 +37,12 @@ pub(super) fn read_spec<T: DeserializeOwned>(bundle: &Path, need: Need) -> Resul
 impl Task {
     /// Its OCI configuration as we wrote it, which is kept in the bundle and not in memory. Blocks.
     pub fn spec<T: DeserializeOwned>(&self) -> Result<T> {
-        read_spec(&self.bundle, Need::List).map(|(spec, _)| spec)
+        self.counted_spec().map(|(spec, _)| spec)
+    }
+
+    /// As [`Self::spec`], with a share of the clients' memory that has room for it four times over.
+    pub fn counted_spec<T: DeserializeOwned>(&self) -> Result<(T, Share)> {
+        read_spec(&self.bundle, Need::List)
     }
 
     /// Blocks.

@@ -79,6 +79,12 @@ impl Sample {
         Ok(figures.map(|figures| Self { figures, timestamp: davit_linux::clock::now() }))
     }
 
+    /// Of plain files that stand in for a cgroup's.
+    #[cfg(test)]
+    pub fn of_directory(dir: &Path) -> Self {
+        Self::take(Some(dir)).unwrap().unwrap()
+    }
+
     /// Fails if a shortage has left a gap in what was asked of it.
     pub fn check(&self) -> Result<()> {
         self.figures.check().context("read the cgroup's figures")

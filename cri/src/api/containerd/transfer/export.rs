@@ -8,7 +8,7 @@ use davit_proto::containerd::{ImageExportStream, ImageStore};
 use serde::Deserialize;
 use tokio::sync::mpsc;
 
-use super::{Audience, check_platforms, refuse_if, whole_names};
+use super::{Audience, TURNS, check_platforms, refuse_if, whole_names};
 use crate::api::containerd::images;
 use crate::api::containerd::streams::{Channel, Outflow, PIECE};
 use crate::memory::{CLIENTS, Need};
@@ -37,6 +37,7 @@ pub async fn export(
         )?;
     }
 
+    let _turn = TURNS.acquire().await?;
     audience.announce("Exporting");
     let (sender, mut pieces) = mpsc::channel::<Vec<u8>>(2);
     let send = async {

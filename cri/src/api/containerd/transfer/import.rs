@@ -7,10 +7,9 @@ use std::sync::{Arc, OnceLock};
 use anyhow::Result;
 use davit_image::{Digest, Image, LayerEvent, Loading, Phase, Progress, Store};
 use davit_proto::containerd::{self as api, ImageImportStream, ImageReference, ImageStore};
-use futures_util::TryFutureExt;
 use tokio::sync::mpsc;
 
-use super::{Audience, check_labels, check_platforms, refuse_if};
+use super::{Audience, TURNS, check_labels, check_platforms, refuse_if};
 use crate::api::containerd::content::signed;
 use crate::api::containerd::images::{self, MANAGED, PINNED};
 use crate::api::containerd::streams::Channel;
@@ -42,9 +41,10 @@ pub async fn import(
         std::future::pending().await
     };
     let load = async {
-        // A client that has nothing to send yet holds nothing of the store's.
+        // A client that has nothing to send yet takes no turn.
         let first = Cursor::new(pieces.recv().await.unwrap_or_default());
-        store.load_stream(Pipe { pieces, piece: first }, loading, &progress).err_into().await
+        let _turn = TURNS.acquire().await?;
+        Ok(store.load_stream(Pipe { pieces, piece: first }, loading, &progress).await?)
     };
     let loaded: Result<Vec<Image>> = tokio::select! {
         biased;
@@ -84,7 +84,8 @@ type Naming = Box<dyn Fn(&BTreeMap<String, String>, &Digest) -> Vec<String> + Se
 /// The names that containerd's rules give to an entry of the archive's index.
 ///
 /// The store also keeps any whole name that the entry has. Where the rules would leave that out, it
-/// goes into `stray`, and an empty name makes the store refuse the archive.
+/// goes into `stray`, and an empty name makes the store refuse the entry. Docker's older archives
+/// have no such index, and keep their tags whatever the rules say.
 fn naming(rules: Vec<ImageReference>, stray: Arc<OnceLock<String>>) -> Naming {
     Box::new(move |annotations, digest| {
         let keys = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];

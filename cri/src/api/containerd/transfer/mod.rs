@@ -6,12 +6,17 @@ mod import;
 use anyhow::Result;
 use davit_image::Store;
 use davit_proto::containerd::{self as api, Any, ImageStore, Platform, kind};
+use tokio::sync::Semaphore;
 
 use super::images::{self, MANAGED};
 use super::streams::{Channel, unpack};
 use super::wire::{self, Caller, Replies};
 use crate::fault::{Code, fault, require};
 use crate::task::detached;
+
+/// Archives that are read or written at once. Each takes one of the store's places for pulls, at
+/// its client's pace, so clients that stall must not have them all.
+static TURNS: Semaphore = Semaphore::const_new(4);
 
 /// An import or an export ends when its caller gives up, as a pull does.
 pub async fn transfer(mut caller: Caller) -> Result<Replies> {

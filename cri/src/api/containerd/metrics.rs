@@ -15,7 +15,7 @@ macro_rules! keyed {
 }
 
 /// What the host has no controller for is 0. Blocks.
-pub fn metrics(sample: &Sample) -> Metrics {
+pub fn of(sample: &Sample) -> Metrics {
     let cpu = keyed!(sample, "cpu.stat", CpuStat [
         usage_usec user_usec system_usec nr_periods nr_throttled throttled_usec nr_bursts burst_usec
     ] psi: pressures(sample, Resource::Cpu));
@@ -92,4 +92,45 @@ fn pressures(sample: &Sample, resource: Resource) -> Option<Pressures> {
         Some(Pressure { avg10, avg60, avg300, total })
     });
     some.map(|_| Pressures { some, full })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The host of the end-to-end tests may have none of these controllers.
+    #[test]
+    fn each_controllers_files_fill_its_message() {
+        let dir = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("cpu.stat", "usage_usec 1\nnr_throttled 2\n"),
+            ("memory.current", "3\n"),
+            ("memory.max", "4\n"),
+            ("memory.swap.max", "max\n"),
+            ("memory.stat", "anon 5\nfile_mapped 6\nfile 7\ninactive_file 1\n"),
+            ("memory.events", "oom 8\noom_kill 9\n"),
+            ("pids.current", "10\n"),
+            ("pids.max", "11\n"),
+            (
+                "io.stat",
+                "8:0 rbytes=0 wbytes=0 rios=0 wios=0\n8:16 rbytes=1 wbytes=2 rios=3 wios=4\n",
+            ),
+            ("hugetlb.2MB.current", "12\n"),
+            ("hugetlb.2MB.max", "13\n"),
+            ("hugetlb.2MB.events", "max 14\n"),
+        ] {
+            std::fs::write(dir.path().join(file), text).unwrap();
+        }
+        let all = of(&Sample::of_directory(dir.path()));
+        assert_eq!(all.cpu, Some(CpuStat { usage_usec: 1, nr_throttled: 2, ..Default::default() }));
+        let memory = all.memory.unwrap();
+        assert_eq!([memory.usage, memory.usage_limit, memory.swap_limit], [3, 4, u64::MAX]);
+        assert_eq!([memory.anon, memory.file_mapped, memory.file], [5, 6, 7]);
+        assert_eq!(all.memory_events.map(|events| [events.oom, events.oom_kill]), Some([8, 9]));
+        assert_eq!(all.pids, Some(PidsStat { current: 10, limit: 11 }));
+        let second = IoEntry { major: 8, minor: 16, rbytes: 1, wbytes: 2, rios: 3, wios: 4 };
+        assert_eq!(all.io.unwrap().usage[1], second);
+        let pages = HugeTlbStat { current: 12, max: 13, pagesize: "2MB".into(), failcnt: 14 };
+        assert_eq!(all.hugetlb, [pages]);
+    }
 }
