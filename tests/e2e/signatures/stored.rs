@@ -239,3 +239,48 @@ fn a_flood_of_false_signatures_neither_hides_a_new_one_nor_spoils_the_stored_one
         try_use(node, &pod, rooted_in(&image)).await.unwrap();
     });
 }
+
+#[test]
+fn a_tag_that_has_moved_since_the_kubelet_looked_is_still_the_name_that_is_judged() {
+    guarded_story(async |node| {
+        let (first, second) = (push(node, "1").await, push(node, "2").await);
+        node.pull(&first.name).await;
+        node.registry.push("app:1", &second.image).await;
+        node.pull(&first.name).await;
+        let pod = node.run_pod(pod_in("default")).await;
+        for (default, scoped) in
+            [("insecureAcceptAnything", "reject"), ("reject", "insecureAcceptAnything")]
+        {
+            let transports = json!({"docker": {&first.name: [{"type": scoped}]}});
+            write(
+                "policy.json",
+                json!({"default": [{"type": default}], "transports": transports}).to_string(),
+            );
+            match try_use(node, &pod, rooted_in(&first)).await {
+                outcome if scoped == "reject" => {
+                    assert_untrusted(outcome, "it rejects every image")
+                }
+                outcome => drop(outcome.unwrap()),
+            }
+        }
+    });
+}
+
+#[test]
+fn a_stored_signature_and_one_from_the_registry_meet_two_requirements_together() {
+    guarded_story(async |node| {
+        let image = push(node, "1").await;
+        sign(Format::Old, &key("builder", P256), &image);
+        require(signed_by("builder"));
+        node.pull(&image.name).await;
+        let approver = key("approver", P256);
+        let both = json!({"default": [signed_by("builder"), signed_by("approver")]});
+        write("policy.json", both.to_string());
+        let pod = node.run_pod(pod_in("default")).await;
+        assert_untrusted(try_use(node, &pod, rooted_in(&image)).await, "approver.pub, but");
+
+        sign(Format::Bundle, &approver, &image);
+        front().fails = Some((".sig", 404));
+        try_use(node, &pod, rooted_in(&image)).await.unwrap();
+    });
+}
