@@ -1,6 +1,5 @@
 //! Signatures made with a key: where they are found, and what they must say.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use davit_tests::image::digest;
 
 use super::front::{MANIFEST, document, put};
@@ -26,7 +25,7 @@ fn only_the_right_keys_signature_lets_an_image_in_and_no_layer_is_fetched_before
             accepts(node, &image.by_digest()).await;
 
             public_key("unused", P256);
-            let data = |name| BASE64_STANDARD.encode(operator(&format!("cat {name}.pub")));
+            let data = |name| operator(&format!("base64 {name}.pub"));
             require(signed(json!({"keyDatas": [data("unused"), data("theirs")]})));
             expect(node, format, &image.name, None).await;
         }

@@ -17,6 +17,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+
 pub(crate) use self::found::Found;
 use self::policy::Policy;
 pub(crate) use self::signature::{Listed, PREDICATE, SIGNATURE, SIGNED, Signature};
@@ -137,6 +139,11 @@ impl Verdict {
 
 fn refusal(why: impl Display) -> Error {
     Error::new(ErrorKind::Untrusted, why)
+}
+
+/// Go passes over line ends, so what the `base64` command has written is found in real signatures.
+fn from_base64(text: &str) -> Option<Vec<u8>> {
+    BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")).ok()
 }
 
 fn unreadable(path: &Path, error: io::Error) -> Error {

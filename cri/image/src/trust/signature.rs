@@ -17,7 +17,7 @@ use sigstore_verify::types::{
     VerificationMaterialContent,
 };
 
-use super::refusal;
+use super::{from_base64, refusal};
 use crate::error::{Error, Result, excerpt};
 use crate::json::from_json;
 use crate::limits::Limit;
@@ -201,10 +201,7 @@ impl Opened<'_> {
 
     pub fn message_and_signature(&self) -> Result<(Vec<u8>, SignatureBytes)> {
         Ok(match self {
-            Self::Simple(simple) => {
-                let signature = BASE64_STANDARD.decode(&simple.signature).map_err(malformed)?;
-                (simple.payload.clone().into(), SignatureBytes::new(signature))
-            }
+            Self::Simple(simple) => (simple.payload.clone().into(), simple.signature()?),
             Self::Bundle(_, envelope) => (envelope.pae(), envelope.signature.sig.clone()),
         })
     }
@@ -249,6 +246,11 @@ impl Simple {
         [payload, signature, certificate, chain, receipt].map(String::len).iter().sum()
     }
 
+    fn signature(&self) -> Result<SignatureBytes> {
+        let bytes = from_base64(&self.signature).ok_or_else(|| malformed("it is not base64"))?;
+        Ok(SignatureBytes::new(bytes))
+    }
+
     fn certificates(&self) -> Result<Vec<CertificateDer<'static>>> {
         let text = format!("{}\n{}", self.certificate, self.chain);
         CertificateDer::pem_slice_iter(text.as_bytes()).map(|one| one.map_err(malformed)).collect()
@@ -280,7 +282,7 @@ impl Simple {
             },
             "messageSignature": {
                 "messageDigest": {"algorithm": "SHA2_256", "digest": hash},
-                "signature": self.signature,
+                "signature": self.signature()?,
             },
         });
         parse(bundle.to_string().as_bytes())

@@ -3,12 +3,11 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 
 use super::authority::Authority;
 use super::identity::Identity;
-use super::{Signature, Subject, read_file, refusal};
+use super::{Signature, Subject, from_base64, read_file, refusal};
 use crate::error::{Error, Result};
 
 /// A refusal travels in a header of the reply, and ends up in a pod's events.
@@ -228,9 +227,9 @@ impl Source {
         }
         let source = |value: String| match form {
             "Path" | "Paths" => Ok(Self::Path(value.into())),
-            _ => match BASE64_STANDARD.decode(value.replace(['\r', '\n'], "")) {
-                Ok(content) => Ok(Self::Data { key: key.clone(), content }),
-                Err(_) => Err(refusal(format!("{key} is not base64"))),
+            _ => match from_base64(&value) {
+                Some(content) => Ok(Self::Data { key: key.clone(), content }),
+                None => Err(refusal(format!("{key} is not base64"))),
             },
         };
         values.into_iter().map(source).collect::<Result<_>>().map(Some)
