@@ -13,9 +13,17 @@ pub(super) enum Identity {
     MatchRepoDigestOrExact {},
     MatchExact {},
     MatchRepository {},
-    ExactReference { docker_reference: Name },
-    ExactRepository { docker_repository: Name },
-    RemapIdentity { prefix: String, signed_prefix: String },
+    ExactReference {
+        docker_reference: Name,
+    },
+    ExactRepository {
+        docker_repository: Name,
+    },
+    #[serde(rename = "remapIdentity")]
+    Remap {
+        prefix: String,
+        signed_prefix: String,
+    },
 }
 
 /// A name in which, unlike in a [`Reference`], no tag means none.
@@ -44,7 +52,7 @@ impl Identity {
             Self::ExactReference { docker_reference: Name { versioned: None, .. } } => {
                 Err(refusal("dockerReference needs a tag or digest"))
             }
-            Self::RemapIdentity { prefix, signed_prefix }
+            Self::Remap { prefix, signed_prefix }
                 if !is_prefix(prefix) || !is_prefix(signed_prefix) =>
             {
                 Err(refusal("prefix and signedPrefix must each be a host, or a host and a path"))
@@ -96,7 +104,7 @@ impl Identity {
             (Self::MatchRepoDigestOrExact {} | Self::MatchExact {}, _) => {
                 signed.versioned.as_ref() == asked
             }
-            (Self::RemapIdentity { prefix, signed_prefix }, Some(asked)) => {
+            (Self::Remap { prefix, signed_prefix }, Some(asked)) => {
                 let applies = (repository_of(asked) + "/").starts_with(&format!("{prefix}/"));
                 let remapped = asked.to_string().replacen(prefix, signed_prefix, applies.into());
                 let remapped = remapped.parse().ok();
