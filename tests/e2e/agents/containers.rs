@@ -1,5 +1,7 @@
 //! What an agent such as Datadog's learns of containers.
 
+use std::slice::from_ref;
+
 use serde_json::Value;
 
 use super::*;
@@ -41,8 +43,8 @@ fn containers_have_their_labels_spec_and_request_and_are_filtered() {
             let list =
                 async |wanted| agent.list::<api::Container>(call, filters(wanted)).await.unwrap();
             assert_eq!(list(&[]).await.len(), 2);
-            assert_eq!(list(&[r#"labels."a.b/c"==own,labels.from"#]).await, [own.clone()]);
-            assert_eq!(list(&["id==a", "image!=davit-shim,image~=app"]).await, [own.clone()]);
+            assert_eq!(list(&[r#"labels."a.b/c"==own,labels.from"#]).await, from_ref(&own));
+            assert_eq!(list(&["id==a", "image!=davit-shim,image~=app"]).await, from_ref(&own));
             assert_eq!(
                 list(&["labels.io.\"cri-containerd\".kind==sandbox"]).await,
                 [sandbox.clone()]

@@ -33,7 +33,7 @@ fn images_are_listed_tagged_and_removed_one_name_at_a_time() {
         let deleted = Agent::new().await.call::<()>("Images/Delete", asked).await;
         assert_refused(deleted, Code::NotFound, "another target");
         ctr(&format!("images rm {APP}"));
-        assert_eq!(node.image(&id).await.unwrap().repo_digests, [by_digest.clone()]);
+        assert_eq!(node.image(&id).await.unwrap().repo_digests, [&*by_digest]);
         ctr(&format!("images rm --sync {by_digest}"));
         assert!(node.image(&id).await.is_none());
         assert!(ctr(&format!("images rm {APP}")).contains("image not found"));
