@@ -19,7 +19,7 @@ use crate::task::lock;
 const CALL: usize = 16 << 10;
 
 /// Calls that add to the node's load. The others show or lessen it, and are the last to be refused.
-const WORK: [&str; 15] = [
+const WORK: [&str; 17] = [
     "RunPodSandbox",
     "CreateContainer",
     "StartContainer",
@@ -31,6 +31,8 @@ const WORK: [&str; 15] = [
     "PullImage",
     "Pull",
     "Load",
+    "Save",
+    "Push",
     "Content.Read",
     "Events.Subscribe",
     "Streaming.Stream",

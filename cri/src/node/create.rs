@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use davit_image::{Image, Reference};
+use davit_image::{ErrorKind, Image, Reference};
 use davit_linux::signal::Signal;
 use davit_proto::bounded::weight;
 use davit_proto::cri;
@@ -18,7 +18,7 @@ use crate::fault::require;
 use crate::id::ContainerId;
 use crate::memory::{CLIENTS, Need, RECORDS};
 use crate::nri::{Adjusted, Draft, Surroundings, Turn};
-use crate::request::{ContainerRequest, PidChoice, container_name, host_signal};
+use crate::request::{ContainerRequest, ImageVolume, PidChoice, container_name, host_signal};
 use crate::spec::{Edits, Facts, Spec};
 use crate::storage::{Owner, Prepared};
 use crate::{cdi, host};
@@ -110,11 +110,15 @@ async fn admit_images(
 ) -> Result<()> {
     let (store, namespace) = (&node.storage.images, &container.pod.request.metadata.namespace);
     let written = request.config.image.as_ref().map_or("", |image| &image.user_specified_image);
-    let volumes = request.volumes.iter_mut().filter_map(|volume| volume.image.as_mut());
-    let volumes = volumes.map(|volume| (&mut volume.name, volume.written.as_str()));
-    for (name, written) in [(&mut request.image, written)].into_iter().chain(volumes) {
-        if let Some(id) = store.admit(name, written, namespace).await? {
-            *name = id.to_string();
+    if let Some(id) = store.admit(&request.image, written, namespace).await? {
+        request.image = id.to_string();
+    }
+    for volume in request.volumes.iter_mut().filter_map(|volume| volume.image.as_mut()) {
+        match store.admit(&volume.name, &volume.written, namespace).await {
+            Ok(Some(id)) => volume.name = id.to_string(),
+            Ok(None) => {}
+            Err(error) if error.kind() == ErrorKind::Untrusted => return Err(error.into()),
+            Err(error) => return Err(error).context(ImageVolume::FAILED),
         }
     }
     Ok(())

@@ -100,6 +100,12 @@ fn no_way_of_asking_for_an_image_escapes_a_namespaces_policy() {
             }
         }
 
+        let absent =
+            cri::Mount { image: looked_up("absent:1", ""), readonly: true, ..volume("", "/d") };
+        let mounting = rooted_in(&good).with(|config| config.mounts = vec![absent]);
+        let refusal = try_use(node, &strict, mounting).await.unwrap_err();
+        assert!(refusal.message().starts_with("ImageVolumeMountFailed: "), "{refusal:?}");
+
         // A namespace's policy replaces the node's, but only from inside the directory.
         std::fs::copy(scratch().join("policy.json"), scratch().join("open.json")).unwrap();
         std::fs::copy(scratch().join("policy.json"), scratch().join("policies/lax.json")).unwrap();
