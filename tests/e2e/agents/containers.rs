@@ -47,7 +47,7 @@ fn containers_have_their_labels_spec_and_request_and_are_filtered() {
             assert_eq!(list(&["id==a", "image!=davit-shim,image~=app"]).await, from_ref(&own));
             assert_eq!(
                 list(&["labels.io.\"cri-containerd\".kind==sandbox"]).await,
-                [sandbox.clone()]
+                std::slice::from_ref(&sandbox)
             );
         }
         assert_shows(&ctr(&format!("containers info {id}")), &["\"Spec\"", "COLOUR=red"]);
