@@ -72,6 +72,15 @@ struct Layer {
     stored: SetOnce<(Identity, Lease)>,
 }
 
+impl Layer {
+    /// A configuration could give a chain id or an artifact's key as a diff id, and so have its
+    /// next layer finished over other files than those that its chain id promises.
+    fn is_held_by(&self, lease: &Lease) -> bool {
+        let Shape::Layer(diff_id) = &self.shape else { return true };
+        lease.plain().is_some_and(|plain| plain.digest == *diff_id)
+    }
+}
+
 fn plan(
     blobs: Vec<Descriptor>,
     parts: Vec<(Digest, Shape)>,
@@ -124,8 +133,10 @@ impl<S: Source> Fetch<'_, S> {
     ) -> Result<((Identity, Lease), Phase, Option<Blob>)> {
         let alone = Identity::DiffId(layer.diff_id.clone());
         let leaning = Identity::ChainId(layer.chain_id.clone());
-        let find =
-            |id: &Identity| Some(((id.clone(), self.store.lease_layer(id)?), Phase::Reused, None));
+        let find = |id: &Identity| {
+            let lease = self.store.lease_layer(id).filter(|lease| layer.is_held_by(lease))?;
+            Some(((id.clone(), lease), Phase::Reused, None))
+        };
 
         let _chain_turn = self.turn(&leaning).await;
         if let Some(found) = find(&leaning) {

@@ -133,11 +133,13 @@ impl<'a, S: Source> Import<'a, S> {
             Origin { signatures: signatures.as_ref().map(|it| it.digest.clone()), ..origin };
         self.blobs.extend(signatures);
 
+        let store = self.store.clone();
         let amend = move |known: Option<ImageRecord>| {
             let _until_recorded = &leases;
             let (mut record, mut origin) = (known.unwrap_or_else(|| new.clone()), origin.clone());
             if let Some(earlier) = record.origins.iter().find(|it| it.target() == origin.target()) {
-                origin.blobs.extend(earlier.blobs.clone());
+                let is_there = |blob: &&Digest| store.hold_blob(blob).is_some();
+                origin.blobs.extend(earlier.blobs.iter().filter(is_there).cloned());
                 origin.signatures = origin.signatures.or(earlier.signatures.clone());
             }
             record.name(names.clone(), origin.target());

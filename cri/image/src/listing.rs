@@ -93,5 +93,6 @@ pub(crate) fn layout_images(table: &[u8]) -> Result<Vec<Listed>> {
 
 /// containerd lists an image under its id too, which would pass for a tag of `library/sha256`.
 fn is_id(label: &str) -> bool {
-    label.strip_prefix("docker.io/library/").unwrap_or(label).parse::<Digest>().is_ok()
+    let full = label.parse::<Reference>().map_or(label.into(), |name| name.to_string());
+    full.strip_prefix("docker.io/library/").unwrap_or(&full).parse::<Digest>().is_ok()
 }

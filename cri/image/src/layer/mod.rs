@@ -124,6 +124,7 @@ impl Job {
         scratch: &Scratch,
         budget: &Budget,
     ) -> Result<(Unpacked, Plain)> {
+        budget.bytes.spend(if self.keeps_blob { self.blob.size } else { 0 })?;
         let (sender, receiver) = sync_channel(2);
         std::thread::scope(|scope| {
             let inflate = || {

@@ -85,9 +85,13 @@ impl Catalog {
     }
 
     pub fn find(&self, name: &str) -> Option<&ImageRecord> {
+        // An id also reads as a tag of `library/sha256`, which another image must not answer to.
+        if let Ok(id) = name.parse() {
+            return self.get(&id);
+        }
         let reference = name.parse::<Reference>().ok();
         let by_name = reference.and_then(|it| self.get(self.names.get(&it.to_string())?));
-        by_name.or_else(|| self.get(&name.parse().ok()?)).or_else(|| {
+        by_name.or_else(|| {
             let prefix = name.strip_prefix("sha256:").unwrap_or(name);
             let mut matches = Digest::ranges(prefix).flat_map(|range| self.images.range(range));
             matches.next().filter(|_| matches.next().is_none()).map(|(_, image)| image)

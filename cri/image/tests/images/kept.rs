@@ -170,3 +170,54 @@ async fn a_watcher_hears_of_content_before_the_names_that_need_it() {
     node.store.remove(&names[2]).await.unwrap();
     assert_eq!(heard(), names.map(Change::Unnamed)[1..]);
 }
+
+#[tokio::test]
+async fn a_tag_that_is_spelt_as_an_id_does_not_stand_in_for_that_image() {
+    let node = Node::new();
+    let real = node.pull_fixture(&app("real")).await.unwrap().id.to_string();
+    let other = node.pull_fixture(&app("other")).await.unwrap().id;
+    let tag = format!("docker.io/{real}");
+    node.store.tag(other.hex(), &tag.parse().unwrap()).await.unwrap();
+
+    assert_eq!(node.store.find(&real).unwrap().id.to_string(), real);
+    node.store.remove(&real).await.unwrap();
+    assert_eq!(node.store.find(&real), None);
+    assert_eq!(node.store.find(&tag).unwrap().id, other);
+}
+
+#[tokio::test]
+async fn a_lost_blob_that_is_no_longer_wanted_is_forgotten_by_the_next_pull() {
+    let (node, fixture) = (Node::with(|options| options.keep_layer_blobs = true), app("one"));
+    let registry = Scripted::serving(&fixture);
+    node.pull(&registry.name()).await.unwrap();
+    run(&format!("rm blobs/sha256/{}", &fixture.layers[0][7..]), &node.path("store"));
+
+    node.store.set_options(Options::default());
+    node.pull(&registry.name()).await.unwrap();
+
+    assert_eq!(node.store.verify(&registry.name()).await.unwrap(), []);
+    assert!(blobs(&node).await.contains(&fixture.layers[1]));
+}
+
+#[tokio::test]
+async fn a_chain_id_in_the_place_of_a_diff_id_finds_no_stored_layer() {
+    let node = Node::new();
+    let tars = [Tar::new().dir("d"), Tar::new().file("d/leans", "")];
+    node.pull_layers(&tars).await.unwrap();
+    let [below, above] = tars.map(|tar| Digest::of(&tar.finish()));
+
+    let chain = format!("{below} {above}").into_bytes();
+    let pretender = Fixture::from_blobs(&[(Tar::new().finish(), chain)], serde_json::json!({}));
+
+    assert_fails(node.pull_fixture(&pretender).await, ErrorKind::Corrupt, "uncompressed content");
+}
+
+#[tokio::test]
+async fn kept_blobs_count_towards_an_images_limit_even_if_its_layers_are_there() {
+    let (node, registry) = (Node::new(), Scripted::serving(&app("one")));
+    node.pull(&registry.name()).await.unwrap();
+    let mut options = Options { keep_layer_blobs: true, ..Options::default() };
+    options.limits.unpacked_bytes = 40_000;
+    node.store.set_options(options);
+    assert_fails(node.pull(&registry.name()).await, ErrorKind::LimitExceeded, "40000");
+}
