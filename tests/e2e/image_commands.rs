@@ -197,6 +197,8 @@ fn a_file_of_logins_opens_a_private_registry_to_pulls_and_pushes() {
         assert_fails(&format!("davit image push busybox {name}"), 1, "401");
         operator(&format!("davit image push --auth-file auth.json busybox {name}"));
         assert_fails(&format!("davit image pull {name}"), 1, "401");
+        let mixed = format!("echo secret | davit image pull -u ci {name} busybox");
+        assert_fails(&mixed, 1, "one password would go to each of");
         let shown = operator(&format!("davit image pull --auth-file auth.json {name} busybox"));
         assert_shows(&shown, &[name, "auth.json has no login for docker.io/library/busybox"]);
         operator(&format!("echo secret | davit image push -u alice {name}"));

@@ -124,18 +124,14 @@ fn parse(text: &str, dir: &Path, registry: &str) -> Result<Vec<Endpoint>, String
     let mut endpoints = Vec::new();
     for (number, (address, settings)) in (1..).zip(file.host) {
         let settings = settings.try_into().map_err(|error: toml::de::Error| error.to_string());
-        let mirror = settings.and_then(|settings: Settings| {
-            // A cache must not be sent a private image unless it is asked for.
-            let is_explicit = !settings.capabilities.is_empty();
-            let mirror = endpoint(&address, settings, dir)?;
-            Ok(Endpoint { is_mirror: true, pushes: mirror.pushes && is_explicit, ..mirror })
-        });
-        endpoints.push(mirror.map_err(|why| format!("host {number}: {why}"))?);
+        let found = settings.and_then(|settings| mirror(&address, settings, dir));
+        endpoints.push(found.map_err(|why| format!("host {number}: {why}"))?);
     }
     let is_mirror = dir.ends_with("_default");
     own.forward_credentials |= !is_mirror;
     endpoints.push(match file.server.filter(|server| !server.is_empty()) {
-        Some(server) => Endpoint { is_mirror, ..endpoint(&server, own, dir)? },
+        Some(server) if is_mirror => mirror(&server, own, dir)?,
+        Some(server) => endpoint(&server, own, dir)?,
         None => upstream(registry, own, dir)?,
     });
     endpoints.iter_mut().for_each(|endpoint| endpoint.source = Some(dir.join("hosts.toml")));
@@ -157,6 +153,13 @@ fn respell(table: &mut DeTable<'_>, also_known: &[&str], dir: &Path) {
         }
         table.insert(Spanned::new(key.span(), name.into()), value);
     }
+}
+
+/// A cache must not be sent a private image unless its capabilities ask for that.
+fn mirror(address: &str, settings: Settings, dir: &Path) -> Result<Endpoint, String> {
+    let is_explicit = !settings.capabilities.is_empty();
+    let mirror = endpoint(address, settings, dir)?;
+    Ok(Endpoint { is_mirror: true, pushes: mirror.pushes && is_explicit, ..mirror })
 }
 
 /// The registry at the address that its name gives.

@@ -145,4 +145,7 @@ async fn a_mirror_is_pushed_to_only_if_it_asks_for_that() {
     node.configure("a.test", "server = \"http://127.0.0.1:1\"\ncapabilities = [\"pull\"]");
     let pushed = push(&node, &image.tags[0], "a.test/app:1", &Login::default()).await;
     assert_fails(pushed, ErrorKind::Unavailable, "the capability \"push\"");
+    node.configure("_default", "server = \"http://127.0.0.1:1\"");
+    let pushed = push(&node, &image.tags[0], "b.test/app:1", &Login::default()).await;
+    assert_fails(pushed, ErrorKind::Unavailable, "the capability \"push\"");
 }

@@ -1,5 +1,6 @@
 //! The logins that a pull or a push is given on the command line.
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::path::PathBuf;
 
@@ -11,13 +12,23 @@ use crate::cli::args::RegistryLogin;
 use crate::cli::output::tell;
 
 pub enum Logins {
-    /// The same for every registry.
+    /// For images of one registry.
     Given(Box<PullRequest>),
     File(PathBuf, LoginFile),
 }
 
 impl Logins {
-    pub fn new(RegistryLogin { username, auth_file }: RegistryLogin) -> Result<Self> {
+    pub fn new(
+        RegistryLogin { username, auth_file }: RegistryLogin,
+        images: &[String],
+    ) -> Result<Self> {
+        let names = images.iter().filter_map(|image| image.parse::<Reference>().ok());
+        let registries = BTreeSet::from_iter(names.map(|name| name.registry().to_owned()));
+        ensure!(
+            username.is_none() || registries.len() <= 1,
+            "one password would go to each of {}; pull from one at a time, or use --auth-file",
+            Vec::from_iter(registries).join(", ")
+        );
         Ok(match auth_file {
             Some(path) => Self::File(path.clone(), LoginFile::read(&path)?),
             None => Self::Given(pull_request(String::new(), username)?.into()),

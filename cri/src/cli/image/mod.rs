@@ -26,7 +26,7 @@ pub async fn run(command: ImageCommand, daemon: Daemon) -> Result<()> {
     let mut admin = daemon.admin();
     match command {
         ImageCommand::Pull { images, login } => {
-            let logins = Logins::new(login)?;
+            let logins = Logins::new(login, &images)?;
             each(&images, "pulled", async |image| {
                 follow(admin.pull(logins.request(image)?).await?.into_inner()).await
             })
@@ -37,7 +37,7 @@ pub async fn run(command: ImageCommand, daemon: Daemon) -> Result<()> {
                 Some(destination) => destination,
                 None => full_name(&daemon, &image).await?,
             };
-            let destination = Some(Logins::new(login)?.request(&destination)?);
+            let destination = Some(Logins::new(login, &[])?.request(&destination)?);
             let events = admin.push(PushRequest { image, destination }).await?.into_inner();
             announce(&follow_as("sending", events).await?)
         }
