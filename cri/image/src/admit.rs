@@ -22,8 +22,10 @@ use crate::{Digest, Login, Reference, Store, Verdict};
 const NAMES_JUDGED: usize = 8;
 /// How long the use of a stored image may wait for registries. Its pod cannot be stopped meanwhile.
 const PATIENCE: Duration = Duration::from_secs(20);
-/// A refusal travels in a header of the reply, where each byte may take three.
-const REFUSAL_BYTES: usize = 4000;
+/// A refusal travels in a header of the reply, which is cut at 2,000 characters.
+const REFUSAL_BYTES: usize = 1600;
+const OF_AN_EARLIER_RELEASE: &str =
+    "an earlier release stored it and kept only its digest, so pulling it again may help";
 
 /// The rules of one namespace, as they were at one moment.
 pub(crate) struct Admission<'a> {
@@ -110,9 +112,12 @@ impl<'a> Admission<'a> {
                     )),
                 }
             }
-            let verdict = self.conclude(&subject, verdict).await;
+            let mut verdict = self.conclude(&subject, verdict).await;
             if verdict.is_accepted {
                 return Ok(verdict);
+            }
+            if subject.path.iter().any(|document| document.size == 0) {
+                verdict.reasons.push(OF_AN_EARLIER_RELEASE.into());
             }
             if !reasons.ends_with(&verdict.reasons) {
                 reasons.extend(verdict.reasons);
@@ -121,7 +126,7 @@ impl<'a> Admission<'a> {
         Ok(Verdict { is_accepted: false, reasons })
     }
 
-    /// All containers share the few places for this, so none is held while a registry or a
+    /// All containers share one place for this, so it is not held while a registry or a
     /// verifier takes its time.
     async fn judge_offline(&self, subject: &Subject, origin: &Origin) -> Result<Verdict> {
         if !self.wants_signatures(subject) {
@@ -236,10 +241,8 @@ impl Store {
     async fn signatures(&self, origin: &Origin, room: &Room) -> Result<Vec<Signature>> {
         let Some(digest) = &origin.signatures else { return Ok(Vec::new()) };
         let Some(stored) = self.document(digest, room).await? else { return Ok(Vec::new()) };
-        match room.parse(stored, parse_signatures).await {
-            Err(error) if error.kind() != ErrorKind::Storage => Ok(Vec::new()),
-            parsed => parsed,
-        }
+        // We wrote it, and it takes no more room once it is parsed. So it waits for no loan.
+        Ok(spawn_blocking(move || parse_signatures(&stored).unwrap_or_default()).await?)
     }
 
     /// A blob of `new`, and of as many of the signatures that the image has already as fit. Those

@@ -2,7 +2,7 @@
 //!
 //! | Share | MiB | Held |
 //! |---|---|---|
-//! | 1. A place for each of 12 imports, and 2 judgements of stored images | 14 | From its first request to its end |
+//! | 1. A place for each of 12 imports, and one for judging stored images | 14 | From its first request to its end |
 //! | 2. Large documents and archives' indexes | 24 | From the first that it meets to its end |
 //! | 3. A place for each of 7 layers | 35 | While it is unpacked, and while it is finished |
 //! | 4. Loans: zstd windows, parsing, lists of hard links | 130 | While they are in use |
@@ -45,7 +45,7 @@ impl Default for Memory {
     fn default() -> Self {
         Self {
             imports: Places::new(12, 9),
-            uses: Places::new(2, 2),
+            uses: Places::new(1, 1),
             documents: Pool::new(DOCUMENTS),
             layers: Places::new(7, 5),
             loans: Pool::new(LOANS),
@@ -60,9 +60,11 @@ impl Memory {
         Room { memory: self.clone(), _place, documents: OnceCell::new() }
     }
 
-    /// For judging a stored image. A container's creation must not wait for pulls to end.
+    /// For judging a stored image. A container's creation must not wait for pulls to end, so this
+    /// place has its own room for an image's signatures, both as text and parsed.
     pub async fn admit_use(&self) -> Room {
-        Room { memory: self.clone(), _place: self.uses.take("").await, documents: OnceCell::new() }
+        let documents = OnceCell::new_with(Some(None));
+        Room { memory: self.clone(), _place: self.uses.take("").await, documents }
     }
 
     pub async fn admit_layer(&self, source: &str) -> Place {
@@ -220,6 +222,14 @@ mod tests {
         assert_eq!((slow.len(), other.len(), all_of("third").len()), (5, 2, 0));
         drop(slow);
         assert_eq!(all_of("slow").len(), 5);
+    }
+
+    #[tokio::test]
+    async fn a_load_does_not_hold_up_the_judging_of_a_stored_image() {
+        let memory = Memory::default();
+        let load = memory.admit_import("archive").await;
+        load.enlarge_for_archive().await;
+        assert!(memory.admit_use().await.make_for(MIB).now_or_never().is_some());
     }
 
     #[tokio::test]

@@ -126,6 +126,9 @@ impl Plan {
         let (origin, mut notes) = (&export.origin, BTreeMap::new());
         // No diff id ties an artifact's tar to the blob that its old manifest names.
         if export.is_artifact && origin.path.last().is_some_and(|own| own.digest != *saved) {
+            if origin.signatures.is_some() {
+                tracing::warn!(%saved, "an artifact is saved under a new manifest, and so unsigned");
+            }
             return notes;
         }
         for digest in origin.path.iter().map(|document| &document.digest).chain(&origin.signatures)

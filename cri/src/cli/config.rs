@@ -11,7 +11,9 @@ use crate::config::flags::Settings;
 pub async fn run(command: ConfigCommand, endpoint: &Endpoint) -> Result<()> {
     match command {
         ConfigCommand::Check(flags) => {
-            Sources(flags).read().and_then(|_| say("The settings are valid."))
+            let rules = Sources(flags).read()?.trust().examine();
+            rules.into_iter().try_for_each(|finding| finding.map(drop))?;
+            say("The settings are valid.")
         }
         ConfigCommand::Show(flags) if flags != Settings::default() => show_files(flags),
         ConfigCommand::Show(flags) => match endpoint.connect().await {

@@ -26,6 +26,9 @@ pub use self::sources::Sources;
 /// Where the kubelet's cAdvisor, and most agents, look for a runtime unless they are told.
 pub const CONTAINERDS_SOCKET: &str = "/run/containerd/containerd.sock";
 
+/// containerd's directory of image verifiers, which most nodes lack.
+const USUAL_VERIFIERS: &str = "/opt/containerd/image-verifier/bin";
+
 /// The handlers that need no entry, if their programs are on PATH.
 pub const USUAL_HANDLERS: [&str; 2] = ["runc", "crun"];
 
@@ -122,7 +125,7 @@ impl Default for Config {
             keep_layer_blobs: false,
             image_policy: None,
             image_policy_dir: None,
-            image_verifier_dir: "/opt/containerd/image-verifier/bin".into(),
+            image_verifier_dir: USUAL_VERIFIERS.into(),
             image_verifier_timeout_ms: const { NonZeroU32::new(10_000).unwrap() },
             cdi_dirs: paths(&["/etc/cdi", "/var/run/cdi"]),
             nri_socket: None,
@@ -236,7 +239,9 @@ impl Config {
     pub fn trust(&self) -> Trust {
         // What CRI-O has left on a node has no say until the operator asks for a policy.
         let usual_dir = self.image_policy.as_ref().map(|_| "/etc/crio/policies".into());
+        let own_verifiers = Some(&self.image_verifier_dir).filter(|dir| *dir != USUAL_VERIFIERS);
         Trust {
+            needed_dirs: self.image_policy_dir.iter().chain(own_verifiers).cloned().collect(),
             policy: self.image_policy.clone(),
             policy_dir: self.image_policy_dir.clone().or(usual_dir),
             verifier_dir: Some(self.image_verifier_dir.clone()),

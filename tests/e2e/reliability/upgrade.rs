@@ -56,13 +56,20 @@ fn replacing_the_release_leaves_its_images_to_be_mended_by_a_pull_which_bars_the
         switch_to(node, &released).await;
         node.pull(BUSYBOX).await;
         switch_to(node, &davit_tests::build()).await;
-        let running = node.launch(&node.run_pod(host_pod("web")).await, sleeper("a")).await;
+        let pod = node.run_pod(host_pod("web")).await;
+        let running = node.launch(&pod, sleeper("a")).await;
         assert_fails(
             "davit image save -o a.tar busybox",
             1,
             "pulling or loading it again will mend",
         );
         operator("davit image tag busybox other; davit image verify; davit image inspect other");
+        operator(r#"echo '{"default": [{"type": "reject"}]}' >policy.json"#);
+        node.settings = "image_policy = 'policy.json'".into();
+        node.restart().await;
+        let refusal = node.try_create(&pod, sleeper("b")).await;
+        assert_refused(refusal, Code::Unknown, "an earlier release stored it");
+        node.settings.clear();
         switch_to(node, &released).await;
         assert!(node.image("other").await.is_some());
 

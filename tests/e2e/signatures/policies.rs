@@ -53,6 +53,22 @@ fn a_broken_policy_refuses_every_image_and_the_daemon_runs_on() {
 }
 
 #[test]
+fn a_directory_of_rules_that_was_named_and_is_missing_refuses_every_image() {
+    guarded_story(async |node| {
+        let (image, check) = (push(node, "1").await, "davit config check --config config.toml");
+        for dir in ["policies", "verifiers"] {
+            operator(&format!("rmdir {dir}"));
+            let words = format!("{dir}: No such file");
+            refuses(node, &image.name, &words).await;
+            assert_fails(check, 1, &words);
+            operator(&format!("mkdir {dir}; {check}"));
+        }
+        write("policies/lax.json", "{");
+        assert_fails(check, 1, "lax.json is broken");
+    });
+}
+
+#[test]
 fn what_cannot_be_checked_refuses_only_the_images_in_its_scope() {
     guarded_story(async |node| {
         let image = push(node, "1").await;

@@ -4,7 +4,7 @@ use super::Signature;
 use crate::error::{Error, Result};
 use crate::limits::{self, Limit};
 
-const WEIGHT: Limit = Limit::new(2 << 20, "bytes in the signatures of an image");
+const WEIGHT: Limit = Limit::new(1 << 20, "bytes in the signatures of an image");
 
 /// What a search has come to. One that has met trouble may still have found enough.
 #[derive(Default)]

@@ -38,7 +38,9 @@ pub struct Trust {
     pub policy_dir: Option<PathBuf>,
     /// Programs that must all approve of an image, as under containerd.
     pub verifier_dir: Option<PathBuf>,
-    /// How long each of them may take.
+    /// Those of the two directories that must exist, lest a slip of the pen let every image in.
+    pub needed_dirs: Vec<PathBuf>,
+    /// How long each verifier may take.
     pub verifier_timeout: Duration,
 }
 
@@ -79,7 +81,13 @@ impl Trust {
         }
         let policies = policies.into_iter().map(|path| Policy::read(&path?)?.examine());
         let verifiers = Verifiers::find(self).and_then(|found| found.examine()).transpose();
-        policies.chain(verifiers).collect()
+        policies.chain(verifiers).chain(self.check_dirs().err().map(Err)).collect()
+    }
+
+    fn check_dirs(&self) -> Result<()> {
+        let check =
+            |dir: &PathBuf| dir.metadata().map(drop).map_err(|error| unreadable(dir, error));
+        self.needed_dirs.iter().try_for_each(check)
     }
 
     /// A namespace is a client's text. One that could not be a file's name has no policy of its own.
@@ -102,6 +110,7 @@ impl Trust {
 impl Rules {
     /// `None` if there is neither a policy nor a verifier. Blocks.
     pub fn read(trust: &Trust, namespace: Option<&str>) -> Result<Option<Self>> {
+        trust.check_dirs()?;
         let policy = trust.policy_for(namespace)?.map(|path| Policy::read(&path)).transpose()?;
         let verifiers = Verifiers::find(trust)?;
         Ok((policy.is_some() || !verifiers.is_empty()).then_some(Self { policy, verifiers }))
