@@ -54,18 +54,16 @@ fn an_unsigned_image_is_refused_in_a_namespace_that_wants_signatures() {
     until("the reload", || on_node("davit config show"), |it| it.contains("/etc/policies"));
     lenient.run_pod("app", one_container(IDLE, json!({})));
 
-    for (pull, reason) in
-        [("Always", "SignatureValidationFailed"), ("Never", "CreateContainerError")]
-    {
+    for (pull, reason, words) in [
+        ("Always", "SignatureValidationFailed", "the signature validation failed: cannot pull"),
+        ("Never", "CreateContainerError", "SignatureValidationFailed: "),
+    ] {
         let name = pull.to_lowercase();
         strict.create_pod(&name, one_container(IDLE, json!({"imagePullPolicy": pull})));
         let status =
             strict.await_status(&name, reason, |status| waiting(status)["reason"] == reason);
         let message = waiting(&status)["message"].as_str().unwrap();
-        assert!(
-            message.contains("SignatureValidationFailed: ") && message.contains("none was found"),
-            "{message}"
-        );
+        assert!(message.contains(words) && message.contains("none was found"), "{message}");
     }
 }
 
