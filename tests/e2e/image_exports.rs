@@ -85,6 +85,10 @@ fn an_image_is_pushed_under_its_own_name_or_another() {
         operator("mkdir old; tar -xf a.tar -C old; rm old/index.json; davit image rm app:1");
         operator("davit image load old");
 
+        assert_fails("davit image push app:1", 1, "no endpoint the capability \"push\"");
+        operator(
+            r#"echo 'capabilities = ["pull", "resolve", "push"]' >>certs.d/_default/hosts.toml"#,
+        );
         let shown = operator(&format!("davit image push app:1 {ADDRESS}/copy:2"));
 
         assert_shows(
