@@ -1,5 +1,6 @@
 //! Gets the layers of one image that the store lacks, side by side.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -47,7 +48,10 @@ pub(crate) async fn layers(
         budget: Arc::new(Budget::new(options.limits)),
         cancel: CancelOnDrop::default(),
     };
-    let kept = try_join_all((0..fetch.layers.len()).map(|index| fetch.provide(index))).await?;
+    // The largest takes longest, so it starts first.
+    let mut order = Vec::from_iter(0..fetch.layers.len());
+    order.sort_by_key(|index| Reverse(fetch.layers[*index].blob.size));
+    let kept = try_join_all(order.into_iter().map(|index| fetch.provide(index))).await?;
     let stored = fetch.layers.into_iter().filter_map(|layer| layer.stored.into_inner());
     Ok((stored.collect(), kept.into_iter().flatten().collect()))
 }

@@ -10,10 +10,12 @@
 //! They are taken in this order, and no more than one of each. The holder of a layer's place or of
 //! a loan never waits for another layer, so there is no deadlock. A save or a push takes an
 //! import's place, but none of those for unpacking, which a slow reader therefore cannot hold up.
+//! A large layer also takes places that nobody waits for, to download ahead. It never waits for one.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
@@ -69,6 +71,10 @@ impl Memory {
 
     pub async fn admit_layer(&self, source: &str) -> Place {
         self.layers.take(source).await
+    }
+
+    pub fn spare_layer_place(&self, source: &str) -> Option<Place> {
+        tokio::task::unconstrained(self.layers.take(source)).now_or_never()
     }
 
     pub async fn lend(&self, bytes: u64) -> Loan {
@@ -207,8 +213,6 @@ impl Places {
 
 #[cfg(test)]
 mod tests {
-    use futures_util::FutureExt;
-
     use super::*;
     use crate::work::CancelOnDrop;
 

@@ -21,7 +21,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -117,7 +117,7 @@ impl Job {
         Ok(Draft { scratch, unpacked, plain, blob: copy, budget, lender: self.lender })
     }
 
-    /// Inflates and hashes `blob` on one thread while this one writes its files.
+    /// One thread inflates `blob`, a second hashes the result, and this one writes its files.
     fn unpack(
         &self,
         blob: &mut (dyn Read + Send),
@@ -125,19 +125,24 @@ impl Job {
         budget: &Budget,
     ) -> Result<(Unpacked, Plain)> {
         budget.bytes.spend(if self.keeps_blob { self.blob.size } else { 0 })?;
-        let (sender, receiver) = sync_channel(2);
+        let ((inflated, to_hash), (hashed, to_write)) = (sync_channel(2), sync_channel(2));
         std::thread::scope(|scope| {
-            let inflate = || {
-                let sender = sender;
-                let outcome = self.inflate(blob, budget, &sender);
-                // The receiver has gone only if it has an error of its own to report.
-                outcome.inspect_err(|error| drop(sender.send(Err(io::Error::other(error.clone())))))
+            let inflate = move || {
+                // The receiver has gone only if the writer has an error of its own to report.
+                if let Err(error) = self.inflate(blob, budget, &inflated) {
+                    inflated.send(Err(error)).ok();
+                }
             };
-            let inflating =
-                std::thread::Builder::new().spawn_scoped(scope, inflate).map_err(no_thread)?;
-            let unpacked = self.write(Chunks::new(receiver.into_iter()), scratch, budget)?;
-            let crashed = |_| Error::new(ErrorKind::Storage, "inflating has crashed");
-            Ok((unpacked, inflating.join().map_err(crashed)??))
+            let hash = move || {
+                let plain = self.hash(to_hash, &hashed);
+                plain.inspect_err(|error| drop(hashed.send(Err(io::Error::other(error.clone())))))
+            };
+            let thread = std::thread::Builder::new;
+            let hashing = thread().spawn_scoped(scope, hash).map_err(no_thread)?;
+            thread().spawn_scoped(scope, inflate).map_err(no_thread)?;
+            let unpacked = self.write(Chunks::new(to_write.into_iter()), scratch, budget)?;
+            let crashed = |_| Error::new(ErrorKind::Storage, "hashing has crashed");
+            Ok((unpacked, hashing.join().map_err(crashed)??))
         })
     }
 
@@ -160,17 +165,13 @@ impl Job {
         &self,
         blob: &mut dyn Read,
         budget: &Budget,
-        sender: &SyncSender<io::Result<Bytes>>,
-    ) -> Result<Plain> {
-        let (mut plain, mut hash): (Box<dyn Read>, _) = match &self.shape {
-            Shape::Nothing => (Box::new(io::empty()), None),
-            Shape::File(_) => (Box::new(&mut *blob), None),
-            Shape::Layer(diff_id) => {
-                (stream::decompress(&mut *blob, &self.lender)?, Some(diff_id.verifier()))
-            }
-            _ => (stream::decompress(&mut *blob, &self.lender)?, Some(self.blob.digest.verifier())),
+        sender: &SyncSender<Result<Bytes>>,
+    ) -> Result<()> {
+        let mut plain: Box<dyn Read> = match &self.shape {
+            Shape::Nothing => Box::new(io::empty()),
+            Shape::File(_) => Box::new(&mut *blob),
+            _ => stream::decompress(&mut *blob, &self.lender)?,
         };
-        let mut size = 0;
         loop {
             self.lender.cancel.check()?;
             let mut chunk = Vec::with_capacity(CHUNK);
@@ -178,13 +179,31 @@ impl Job {
                 break;
             };
             budget.bytes.spend(length as u64)?;
-            size += length as u64;
-            hash.iter_mut().for_each(|hash| hash.update(&chunk));
             sender.send(Ok(chunk.into())).map_err(|_| Error::unavailable("cancelled"))?;
         }
         drop(plain);
         // The copy and the blob's own check need all of it.
         io::copy(&mut BufReader::with_capacity(CHUNK, blob), &mut io::sink())?;
+        Ok(())
+    }
+
+    fn hash(
+        &self,
+        chunks: Receiver<Result<Bytes>>,
+        sender: &SyncSender<io::Result<Bytes>>,
+    ) -> Result<Plain> {
+        let mut hash = match &self.shape {
+            Shape::Nothing | Shape::File(_) => None,
+            Shape::Layer(diff_id) => Some(diff_id.verifier()),
+            _ => Some(self.blob.digest.verifier()),
+        };
+        let mut size = 0;
+        for chunk in chunks {
+            let chunk = chunk?;
+            size += chunk.len() as u64;
+            hash.iter_mut().for_each(|hash| hash.update(&chunk));
+            sender.send(Ok(chunk)).map_err(|_| Error::unavailable("cancelled"))?;
+        }
         let digest = match (&self.shape, hash) {
             (Shape::Layer(diff_id), Some(hash)) => {
                 hash.finish().map_err(|error| error.during("uncompressed content"))?;

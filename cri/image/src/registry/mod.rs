@@ -1,4 +1,4 @@
-//! One repository of a registry, reached through its mirrors in order.
+//! A registry as the source of a pull.
 //!
 //! Connections and tokens belong to one pull and end with it, so no pull can borrow another's
 //! rights.
@@ -6,9 +6,11 @@
 mod challenge;
 mod download;
 mod hosts;
+mod layer;
 mod logins;
 mod proxy;
 mod push;
+mod repository;
 mod resolve;
 mod retry;
 mod session;
@@ -24,10 +26,11 @@ use std::sync::Arc;
 
 use tokio::task::spawn_blocking;
 
-use self::session::Session;
+use self::layer::Layer;
+pub(crate) use self::repository::Repository;
 pub use self::survey::Answer;
 use self::wanted::Wanted;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::import::Source;
 use crate::layer::{Draft, Job};
 use crate::limits::{self, Limit};
@@ -37,8 +40,7 @@ use crate::{Login, Reference, Store};
 
 pub(crate) struct Registry {
     store: Store,
-    reference: Reference,
-    sessions: Vec<Session>,
+    pub repository: Repository,
     room: Arc<Room>,
 }
 
@@ -68,20 +70,14 @@ impl Registry {
     ) -> Result<Self> {
         let (store, reference, login) = (store.clone(), reference.clone(), login.clone());
         spawn_blocking(move || {
-            let options = store.options();
-            let mut logins = logins::Logins::new(&reference, &login, options.auth_file.as_deref());
-            let mut sessions = Vec::new();
-            for endpoint in hosts::endpoints(&options.registry_config_dirs, reference.registry())? {
-                let visitor = logins.visitor_of(&endpoint);
-                sessions.push(Session::new(endpoint, &reference, visitor, &options));
-            }
-            Ok(Self { store, reference, sessions, room })
+            let repository = Repository::open(reference, &login, &store.options())?;
+            Ok(Self { store, repository, room })
         })
         .await?
     }
 
     fn need(&self) -> Need {
-        if self.reference.digest().is_some() { Need::Pull } else { Need::Resolve }
+        if self.repository.reference.digest().is_some() { Need::Pull } else { Need::Resolve }
     }
 
     /// A blob counts as a download, though not while it waits for room.
@@ -90,7 +86,7 @@ impl Registry {
             return Ok(content);
         }
         let wanted = &if is_blob { Wanted::blob(of) } else { Wanted::manifest(of) };
-        self.ask(Need::Pull, |session, is_last| async move {
+        self.repository.ask(Need::Pull, |session, is_last| async move {
             let read = |limit| async move {
                 let _place = if is_blob { Some(self.store.admit_download().await) } else { None };
                 session.document(wanted, limit, is_last).await
@@ -100,50 +96,11 @@ impl Registry {
         })
         .await
     }
-
-    /// Puts a question to each endpoint until one answers. One that was down comes last.
-    async fn ask<'a, T, F>(
-        &'a self,
-        need: Need,
-        question: impl Fn(&'a Session, bool) -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = Result<T>>,
-    {
-        let mut sessions: Vec<_> = self.sessions.iter().filter(|one| one.serves(need)).collect();
-        sessions.sort_by_cached_key(|session| session.was_down());
-        let last_live = sessions.iter().rposition(|session| !session.was_down()).unwrap_or(0);
-        let (mut kind, mut answers) = (ErrorKind::Unavailable, Vec::new());
-        for (index, session) in sessions.into_iter().enumerate() {
-            let error = match question(session, index == last_live).await {
-                Ok(answer) => return Ok(answer),
-                Err(error) => error,
-            };
-            answers.push(format!("{session}: {error}"));
-            match error.kind() {
-                _ if error.is_of_endpoint() => session.note_down(),
-                // No other endpoint can mend these.
-                ErrorKind::Storage | ErrorKind::LimitExceeded => {
-                    return Err(Error::new(error.kind(), answers.join("; ")));
-                }
-                ErrorKind::Unavailable => session.note_down(),
-                _ => {}
-            }
-            if index <= last_live && kind != ErrorKind::Corrupt {
-                kind = error.kind();
-            }
-        }
-        if answers.is_empty() {
-            let need = if need == Need::Resolve { "resolve" } else { "pull" };
-            answers.push(format!("hosts.toml gives no endpoint the capability {need:?}"));
-        }
-        Err(Error::new(kind, answers.join("; ")))
-    }
 }
 
 impl Source for Registry {
     fn name(&self) -> &str {
-        self.reference.registry()
+        self.repository.reference.registry()
     }
 
     fn room(&self) -> &Room {
@@ -160,8 +117,9 @@ impl Source for Registry {
 
     async fn layer(&self, descriptor: &Descriptor, job: Job) -> Result<Draft> {
         let _place = self.store.admit_download().await;
-        self.ask(Need::Pull, |session, is_last| {
-            download::unpack(session, descriptor, job.clone(), session.backoff(is_last))
+        let spare_place = &|| self.store.memory().spare_layer_place(self.name());
+        self.repository.ask(Need::Pull, |session, is_last| {
+            Layer { session, blob: descriptor, is_last, spare_place }.unpack(job.clone())
         })
         .await
     }

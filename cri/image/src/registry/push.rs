@@ -34,9 +34,10 @@ impl Store {
     ) -> Result<Digest> {
         let push = async {
             let (record, name) = self.record(image)?;
-            let Registry { sessions, room, .. } = Registry::new(self, to, login).await?;
+            let Registry { repository, room, .. } = Registry::new(self, to, login).await?;
             let export = Export::new(self, &record, &name, &room).await?;
-            let session = sessions.into_iter().find(|session| session.serves(Need::Push));
+            let mut sessions = repository.sessions.into_iter().filter_map(Arc::into_inner);
+            let session = sessions.find(|session| session.serves(Need::Push));
             let none =
                 || Error::unavailable("hosts.toml gives no endpoint the capability \"push\"");
             let names = record.names.iter().filter_map(|name| name.parse::<Reference>().ok());
@@ -110,7 +111,7 @@ impl Push<'_> {
 
     async fn has(&self, blob: &Digest) -> Result<bool> {
         let wanted = Wanted::blob(&Descriptor::new(blob.clone(), 0));
-        let head = || self.session.request(Method::HEAD, &wanted, 0);
+        let head = || self.session.request(Method::HEAD, &wanted);
         match self.session.backoff(true).run(head).await {
             // A refusal comes with its reasons only in answer to the upload.
             Err(error) if matches!(error.status(), Some(401 | 403 | 404)) => Ok(false),

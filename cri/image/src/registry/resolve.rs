@@ -17,7 +17,7 @@ use crate::{Digest, limits};
 impl Registry {
     /// What the reference stands for, according to the first endpoint that may say and does.
     pub async fn resolve(&self) -> Result<Start> {
-        self.ask(self.need(), |session, is_last| async move {
+        self.repository.ask(self.need(), |session, is_last| async move {
             match self.head(session, is_last).await {
                 Ok(Some(descriptor)) => return Ok(Start { descriptor, content: None }),
                 Ok(None) => {}
@@ -36,8 +36,8 @@ impl Registry {
     }
 
     async fn head(&self, session: &Session, is_last: bool) -> Result<Option<Descriptor>> {
-        let wanted = Wanted::named(&self.reference);
-        let head = || session.request(Method::HEAD, &wanted, 0);
+        let wanted = Wanted::named(&self.repository.reference);
+        let head = || session.request(Method::HEAD, &wanted);
         let response = session.backoff(is_last).run(head).await?;
         let header = |name: &str| response.headers().get(name)?.to_str().ok();
         let stated = header("docker-content-digest").and_then(|digest| digest.parse().ok());
@@ -45,7 +45,7 @@ impl Registry {
         // A signed manifest of Docker's schema 1 does not have the digest that is stated for it.
         let stated = stated.filter(|_| !media_type.is_some_and(|it| it.ends_with("+prettyjws")));
         let size = header(CONTENT_LENGTH.as_str()).and_then(|size| size.parse().ok());
-        Ok(self.reference.digest().cloned().or(stated).map(|digest| Descriptor {
+        Ok(self.repository.reference.digest().cloned().or(stated).map(|digest| Descriptor {
             media_type: media_type.unwrap_or_default().into(),
             ..Descriptor::new(digest, size.unwrap_or(0))
         }))
@@ -53,10 +53,10 @@ impl Registry {
 
     /// Fetches the manifest by the reference's own tag or digest.
     pub(super) async fn get(&self, session: &Session, is_last: bool) -> Result<(Digest, Bytes)> {
-        let wanted = Wanted::named(&self.reference);
+        let wanted = Wanted::named(&self.repository.reference);
         let read = |limit| session.document(&wanted, limit, is_last);
         let bytes = self.room.read(0, limits::MANIFEST, read).await?;
-        let digest = match self.reference.digest() {
+        let digest = match self.repository.reference.digest() {
             Some(digest) => digest.verify(&bytes).map(|()| digest.clone())?,
             None => Digest::of(&bytes),
         };

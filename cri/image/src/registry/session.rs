@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use reqwest::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, HeaderMap, HeaderValue, RANGE};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, RANGE};
 use reqwest::{Method, Response, StatusCode, Url};
 use tokio::sync::{Mutex, OnceCell};
 
@@ -22,10 +23,15 @@ use super::wanted::Wanted;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{Limit, REDIRECTS};
 use crate::login::same_host;
-use crate::{Credentials, Options, Reference};
+use crate::manifest::Descriptor;
+use crate::store::lock;
+use crate::{Credentials, Digest, Options, Reference};
 
 /// A token may expire between being issued and being shown, but not again and again.
 const MAX_CHALLENGES: usize = 3;
+/// Of so many blobs, the target of the redirect is remembered if it is no longer than this.
+const MAX_TARGETS: usize = 32;
+const MAX_TARGET_LENGTH: usize = 4096;
 
 enum Hop {
     Redirect(Url),
@@ -41,6 +47,8 @@ pub(super) struct Session {
     actions: &'static str,
     /// The `Authorization` header for each origin that has asked for one.
     authorizations: Mutex<HashMap<String, String>>,
+    /// Where the blobs that are fetched in ranges were last found.
+    targets: std::sync::Mutex<HashMap<Digest, Url>>,
     /// Whether an endpoint that is given as HTTP has turned out to speak HTTPS.
     is_upgraded: OnceCell<bool>,
     was_down: AtomicBool,
@@ -64,6 +72,7 @@ impl Session {
             retry_delay: options.retry_delay,
             actions: "pull",
             authorizations: Mutex::default(),
+            targets: Default::default(),
             is_upgraded: OnceCell::new(),
             was_down: false.into(),
             endpoint,
@@ -107,25 +116,39 @@ impl Session {
     /// Fetches something small enough to hold in memory.
     pub async fn document(&self, wanted: &Wanted, limit: Limit, is_last: bool) -> Result<Vec<u8>> {
         let get = || async {
-            self.transport.body(self.request(Method::GET, wanted, 0).await?).read(limit).await
+            self.transport.body(self.request(Method::GET, wanted).await?).read(limit).await
         };
         self.backoff(is_last).run(get).await
     }
 
-    /// Asks for something in the repository, from byte `offset` on. Any status but success is a fault.
-    pub async fn request(
-        &self,
-        method: Method,
-        wanted: &Wanted,
-        offset: u64,
-    ) -> Result<Response, Fault> {
-        let mut headers = HeaderMap::new();
-        headers.insert(ACCEPT, wanted.accept.clone());
-        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        if offset > 0 {
-            headers.insert(RANGE, header(format!("bytes={offset}-"))?);
+    /// Asks for something in the repository. Any status but success is a fault.
+    pub async fn request(&self, method: Method, wanted: &Wanted) -> Result<Response, Fault> {
+        self.send(method, self.locate(&wanted.path).await?, wanted.headers(), None).await
+    }
+
+    /// Asks for a range of a blob. Further ranges go straight to where this one was redirected, for
+    /// as long as that answers.
+    pub async fn blob(&self, blob: &Descriptor, range: Range<u64>) -> Result<Response, Fault> {
+        let (wanted, is_to_the_end) = (Wanted::blob(blob), range.end == blob.size);
+        let (home, mut headers) = (self.locate(&wanted.path).await?, wanted.headers());
+        if range.start > 0 || !is_to_the_end {
+            let last = if is_to_the_end { String::new() } else { (range.end - 1).to_string() };
+            headers.insert(RANGE, header(format!("bytes={}-{last}", range.start))?);
         }
-        self.send(method, self.locate(&wanted.path).await?, headers, None).await
+        let target = lock(&self.targets).get(&blob.digest).cloned();
+        if let Some(target) = target {
+            match self.send(Method::GET, target, headers.clone(), None).await {
+                Ok(response) => return Ok(response),
+                Err(_) => lock(&self.targets).remove(&blob.digest),
+            };
+        }
+        let response = self.send(Method::GET, home.clone(), headers, None).await?;
+        let (target, mut targets) = (response.url(), lock(&self.targets));
+        let has_room = targets.len() < MAX_TARGETS && target.as_str().len() <= MAX_TARGET_LENGTH;
+        if !is_to_the_end && *target != home && has_room {
+            targets.insert(blob.digest.clone(), target.clone());
+        }
+        Ok(response)
     }
 
     /// The address of something in the repository.

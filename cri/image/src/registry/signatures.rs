@@ -44,7 +44,7 @@ impl Registry {
             let outcome = self.add_tagged(subject, &mut found).await;
             found.note(outcome);
         }
-        let what = format!("cannot get all signatures from {}", self.reference.registry());
+        let what = format!("cannot get all signatures from {}", self.repository.reference.registry());
         found.trouble = found.trouble.map(|error| error.during(what));
         found
     }
@@ -57,7 +57,7 @@ impl Registry {
 
     async fn add_referrers(&self, subject: &Digest, found: &mut Found) -> Result<()> {
         let pages =
-            self.ask(self.listing(), |session, is_last| self.pages(session, subject, is_last));
+            self.repository.ask(self.listing(), |session, is_last| self.pages(session, subject, is_last));
         // A registry may have gained the API after the tag was written, so either can be empty.
         let mut candidates = found.note(unless_absent(pages.await)).flatten().unwrap_or_default();
         if candidates.is_empty()
@@ -103,13 +103,13 @@ impl Registry {
 
     /// Lists change as tags do, so they come from the same endpoints if there are any.
     fn listing(&self) -> Need {
-        let resolves = self.sessions.iter().any(|session| session.serves(Need::Resolve));
+        let resolves = self.repository.sessions.iter().any(|session| session.serves(Need::Resolve));
         if resolves { Need::Resolve } else { Need::Pull }
     }
 
     async fn tagged(&self, subject: &Digest, suffix: &str) -> Result<Option<Vec<u8>>> {
         let wanted = &Wanted::attached(subject, suffix);
-        let answer = self.ask(self.listing(), |session, is_last| {
+        let answer = self.repository.ask(self.listing(), |session, is_last| {
             self.room
                 .read(0, limits::MANIFEST, move |limit| session.document(wanted, limit, is_last))
         });
@@ -141,7 +141,7 @@ impl Registry {
     ) -> Result<(Vec<u8>, Option<String>)> {
         let next = &OnceLock::new();
         let get = move |limit| async move {
-            let response = session.request(Method::GET, wanted, 0).await?;
+            let response = session.request(Method::GET, wanted).await?;
             if !is_json(&response) {
                 return Err(no_referrers().into());
             }

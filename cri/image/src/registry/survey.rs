@@ -25,7 +25,8 @@ impl Store {
     /// listed in the order in which it tries them. Nothing is stored.
     pub async fn survey(&self, reference: &Reference, login: &Login) -> Result<Vec<Answer>> {
         let registry = Registry::new(self, reference, login).await?;
-        Ok(join_all(registry.sessions.iter().map(|session| registry.answer_of(session))).await)
+        let sessions = registry.repository.sessions.iter();
+        Ok(join_all(sessions.map(|session| registry.answer_of(session))).await)
     }
 }
 

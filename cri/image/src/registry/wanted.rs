@@ -1,6 +1,6 @@
 //! What a request asks a repository for.
 
-use reqwest::header::HeaderValue;
+use reqwest::header::{ACCEPT, ACCEPT_ENCODING, HeaderMap, HeaderValue};
 
 use crate::manifest::{Descriptor, INDEX_TYPES, MANIFEST_TYPES};
 use crate::{Digest, Reference};
@@ -9,7 +9,7 @@ pub(super) struct Wanted {
     /// Beneath the repository.
     pub path: String,
     /// Caches keep a copy for each value of this header, so it is spelt as containerd does.
-    pub accept: HeaderValue,
+    accept: HeaderValue,
 }
 
 const DOCUMENT_TYPES: [&str; 4] =
@@ -42,6 +42,11 @@ impl Wanted {
     /// A page of the list of manifests that refer to this one. A query starts with `?`.
     pub fn referrers(subject: &Digest, query: &str) -> Self {
         Self::new(format!("referrers/{subject}{query}"), &INDEX_TYPES[..1])
+    }
+
+    pub fn headers(&self) -> HeaderMap {
+        let encoding = (ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        HeaderMap::from_iter([(ACCEPT, self.accept.clone()), encoding])
     }
 
     fn new(path: String, types: &[&str]) -> Self {
