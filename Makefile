@@ -95,7 +95,7 @@ VM_SOAK_TESTS := --ignored an_oom_kill_is_reported_every_time
 VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS) $(SAMPLE_TESTS)))
 VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(FILTER),--ignored vm::)
 # The runtime's own tests have no daemon, and so no driver. The VM lacks the judges.
-SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip read_by_skopeo $(FILTER)
+SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip lazy:: --skip read_by_skopeo $(FILTER)
 
 test: test-native test-vm test-package test-kubernetes test-power test-upgrade parity ## Run parity, and every target that is named test-*
 
@@ -198,6 +198,7 @@ test-kubernetes: stories ## Run a Service and a Deployment's life on a real kube
 	$(call run-stories,up,service:: deployment::)
 
 e2e: stories ## Run every one-node story
+	@tests/get-judges
 	$(call run-stories,up,--skip kubeadm:: $(FILTER))
 
 e2e-kubeadm: stories ## Set up two nodes with kubeadm, and run a Service across them

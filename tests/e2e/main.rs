@@ -15,6 +15,7 @@ mod image_commands;
 mod image_exports;
 mod images;
 mod kubelet;
+mod lazy;
 mod logs;
 mod manual;
 mod network;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
@@ -62,11 +63,15 @@ pub fn name(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap()
 }
 
+/// Where the cluster keeps its files on the host.
+pub fn directory() -> PathBuf {
+    let cluster = std::env::var("VM_NAME").unwrap_or("cluster".into());
+    format!("{}/../target/cluster/{cluster}", env!("CARGO_MANIFEST_DIR")).into()
+}
+
 /// The digest under which the cluster's registry holds an image.
 pub fn image_digest(image: &str) -> String {
-    let cluster = std::env::var("VM_NAME").unwrap_or("cluster".into());
-    let list = format!("{}/../target/cluster/{cluster}/images", env!("CARGO_MANIFEST_DIR"));
-    let list = std::fs::read_to_string(list).unwrap();
+    let list = std::fs::read_to_string(directory().join("images")).unwrap();
     list.lines().find_map(|line| line.strip_prefix(image)).unwrap().trim().into()
 }
 

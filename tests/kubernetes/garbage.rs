@@ -10,6 +10,18 @@ use crate::namespace::{IDLE, Namespace, one_container};
 /// The kubelet collects every five minutes, and may need one round to see that an image is unused.
 const TWO_ROUNDS: Duration = Duration::from_secs(12 * 60);
 
+/// Waits until what `look` sees no longer holds these words.
+pub fn await_collection(words: &str, look: impl Fn() -> String) {
+    within(TWO_ROUNDS, "collection", || {
+        let left = look();
+        if left.contains(words) {
+            std::thread::sleep(Duration::from_secs(9));
+            return Err(left);
+        }
+        Ok(())
+    });
+}
+
 #[test]
 #[ignore = "needs a cluster: make e2e"]
 fn the_kubelet_removes_an_unused_image_and_keeps_a_used_one() {
@@ -22,14 +34,7 @@ fn the_kubelet_removes_an_unused_image_and_keeps_a_used_one() {
     assert!(images().contains("library/garbage") && !layers().is_empty());
 
     namespace.kubectl("delete pod goes");
-    within(TWO_ROUNDS, "collection", || {
-        let left = images() + &layers();
-        if left.contains("garbage") || left.contains("/mark") {
-            std::thread::sleep(Duration::from_secs(9));
-            return Err(left);
-        }
-        Ok(())
-    });
+    await_collection("garbage", || images() + &layers().replace("/mark", "garbage"));
     assert!(images().contains("library/busybox"));
     assert_eq!(namespace.sh("stays", "echo alive"), "alive");
 }

@@ -10,6 +10,7 @@ mod disruption;
 mod failures;
 mod garbage;
 mod kubeadm;
+mod lazy;
 mod lifecycle;
 mod monitoring;
 mod namespace;

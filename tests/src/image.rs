@@ -1,6 +1,6 @@
 //! Fixture images, made from the host's own programs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::Path;
 
@@ -164,6 +164,8 @@ impl Blob {
 #[derive(Clone)]
 pub struct Image {
     pub layers: Vec<Blob>,
+    /// Those of the layers that have any, by their numbers.
+    pub annotations: BTreeMap<usize, Value>,
     /// The image configuration, with what a container runs under `config`.
     pub config: Value,
 }
@@ -172,7 +174,7 @@ impl Default for Image {
     fn default() -> Self {
         let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
         let config = json!({"architecture": architecture, "os": "linux", "config": {}, "rootfs": {"type": "layers", "diff_ids": []}});
-        Self { layers: Vec::new(), config }
+        Self { layers: Vec::new(), annotations: BTreeMap::new(), config }
     }
 }
 
@@ -217,7 +219,10 @@ impl Image {
 
     pub fn manifest(&self) -> Blob {
         let kind = "application/vnd.oci.image.manifest.v1+json";
-        let layers: Vec<_> = self.layers.iter().map(Blob::descriptor).collect();
+        let mut layers: Vec<_> = self.layers.iter().map(Blob::descriptor).collect();
+        self.annotations
+            .iter()
+            .for_each(|(layer, all)| layers[*layer]["annotations"] = all.clone());
         Blob::json(
             kind,
             &json!({"schemaVersion": 2, "mediaType": kind, "config": self.config_blob().descriptor(), "layers": layers}),

@@ -7,6 +7,7 @@ pub mod containerd;
 pub mod counter;
 pub mod dice;
 pub mod image;
+pub mod indexed;
 pub mod isolation;
 pub mod leaks;
 pub mod node;

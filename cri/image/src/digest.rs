@@ -107,6 +107,17 @@ impl Verifier {
     }
 }
 
+impl io::Write for Verifier {
+    fn write(&mut self, content: &[u8]) -> io::Result<usize> {
+        self.update(content);
+        Ok(content.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 pub(crate) struct Checked<R> {
     source: R,
     verifier: Option<Verifier>,

@@ -59,6 +59,11 @@ struct Fields {
 impl Export {
     /// `name` is one of the image's names, or its id.
     pub async fn new(store: &Store, record: &ImageRecord, name: &str, room: &Room) -> Result<Self> {
+        if record.arrival.is_some() {
+            return Err(Error::unavailable(
+                "it is still arriving; try again when its download has ended",
+            ));
+        }
         let mut origin = record.origin_of(name);
         if origin.blobs.is_empty() {
             origin = record.origins.iter().rfind(|it| !it.blobs.is_empty()).cloned().ok_or_else(

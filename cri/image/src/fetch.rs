@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use tokio::sync::{Semaphore, SetOnce};
 
 use crate::error::{Error, Result};
-use crate::import::Source;
+use crate::import::{Contents, Source};
 use crate::layer::{Draft, Job, Shape};
 use crate::limits::Budget;
 use crate::manifest::Descriptor;
@@ -29,20 +29,18 @@ pub(crate) struct Fetched {
     pub kept: BTreeSet<Digest>,
 }
 
-/// `parts` has each layer's diff id, and what becomes of it. Returns the layers, bottom first, and
-/// the blobs that are kept.
+/// Returns the layers, bottom first, and the blobs that are kept.
 pub(crate) async fn layers(
     store: &Store,
     source: &impl Source,
-    blobs: Vec<Descriptor>,
-    parts: Vec<(Digest, Shape)>,
+    contents: &Contents,
     progress: &Progress,
 ) -> Result<(Vec<(Identity, Lease)>, Vec<Blob>)> {
     let options = store.options();
     let fetch = Fetch {
         store,
         source,
-        layers: plan(blobs, parts, progress)?,
+        layers: plan(contents, progress),
         keeps_blobs: options.keep_layer_blobs,
         slots: Semaphore::new(options.parallel_layers.clamp(1, 64)),
         budget: Arc::new(Budget::new(options.limits)),
@@ -76,36 +74,17 @@ struct Layer {
     stored: SetOnce<(Identity, Lease)>,
 }
 
-impl Layer {
-    /// A configuration could give a chain id or an artifact's key as a diff id, and so have its
-    /// next layer finished over other files than those that its chain id promises.
-    fn is_held_by(&self, lease: &Lease) -> bool {
-        let Shape::Layer(diff_id) = &self.shape else { return true };
-        lease.plain().is_some_and(|plain| plain.digest == *diff_id)
-    }
-}
-
-fn plan(
-    blobs: Vec<Descriptor>,
-    parts: Vec<(Digest, Shape)>,
-    progress: &Progress,
-) -> Result<Vec<Layer>> {
-    if blobs.len() != parts.len() {
-        let (blobs, diff_ids) = (blobs.len(), parts.len());
-        let message = format!("the manifest has {blobs} layers, the configuration {diff_ids}");
-        return Err(Error::corrupt(message));
-    }
-    let mut layers: Vec<Layer> = Vec::new();
-    for (blob, (diff_id, shape)) in blobs.into_iter().zip(parts) {
-        let chain_id = match layers.last() {
-            Some(below) => below.chain_id.chained(&diff_id),
-            None => diff_id.clone(),
-        };
-        let progress = progress.of_layer(&blob.digest, blob.size);
+fn plan(contents: &Contents, progress: &Progress) -> Vec<Layer> {
+    let mut layers = Vec::new();
+    for ((blob, (_, shape)), (diff_id, chain_id)) in
+        contents.layers.iter().zip(&contents.parts).zip(contents.ids())
+    {
+        let (blob, shape, progress) =
+            (blob.clone(), shape.clone(), progress.of_layer(&blob.digest, blob.size));
         progress.report(Phase::Waiting);
         layers.push(Layer { blob, shape, diff_id, chain_id, progress, stored: SetOnce::new() });
     }
-    Ok(layers)
+    layers
 }
 
 impl<S: Source> Fetch<'_, S> {
@@ -138,7 +117,10 @@ impl<S: Source> Fetch<'_, S> {
         let alone = Identity::DiffId(layer.diff_id.clone());
         let leaning = Identity::ChainId(layer.chain_id.clone());
         let find = |id: &Identity| {
-            let lease = self.store.lease_layer(id).filter(|lease| layer.is_held_by(lease))?;
+            let lease = match &layer.shape {
+                Shape::Layer(diff_id) => self.store.lease_tar(id, diff_id)?,
+                _ => self.store.lease_layer(id)?,
+            };
             Some(((id.clone(), lease), Phase::Reused, None))
         };
 

@@ -6,9 +6,10 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 
 use crate::config::ImageConfig;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fetch::{self, Fetched};
 use crate::layer::{Draft, Job, Shape};
+use crate::lazy::metadata::Locator;
 use crate::manifest::{Descriptor, Document, Manifest};
 use crate::memory::Room;
 use crate::store::{Blob, ImageRecord, Origin};
@@ -53,6 +54,30 @@ pub(crate) struct Import<'a, S> {
     blobs: Vec<Blob>,
 }
 
+/// What an image consists of, by its manifest and its configuration.
+pub(crate) struct Contents {
+    pub id: Digest,
+    pub config: Digest,
+    /// An artifact has none.
+    pub run: Option<RunConfig>,
+    /// Bottom first.
+    pub layers: Vec<Descriptor>,
+    /// As [`Manifest::indexes`].
+    pub indexes: Vec<Result<Locator>>,
+    /// Each layer's diff id, and what becomes of it.
+    pub parts: Vec<(Digest, Shape)>,
+}
+
+impl Contents {
+    /// Each layer's diff id and chain id.
+    pub fn ids(&self) -> impl Iterator<Item = (Digest, Digest)> {
+        self.parts.iter().scan(None, |below: &mut Option<Digest>, (diff_id, _)| {
+            let chain_id = below.as_ref().map_or(diff_id.clone(), |below| below.chained(diff_id));
+            Some((diff_id.clone(), below.insert(chain_id).clone()))
+        })
+    }
+}
+
 /// What is recorded beside an image's content.
 #[derive(Default)]
 pub(crate) struct Entry {
@@ -87,15 +112,27 @@ impl<'a, S: Source> Import<'a, S> {
         }
     }
 
+    /// The digest of the manifest that [`Self::resolve`] has found.
+    pub fn manifest(&self) -> Result<Digest> {
+        let manifest = self.path.last().ok_or_else(|| Error::corrupt("there is no manifest"))?;
+        Ok(manifest.digest.clone())
+    }
+
     /// Gets the configuration, and the layers that the store lacks.
     pub async fn fetch(&mut self, manifest: Manifest, progress: &Progress) -> Result<Fetched> {
-        let Manifest { config, layers, shapes } = manifest;
+        let contents = self.configure(manifest).await?;
+        self.fetch_layers(contents, progress).await
+    }
+
+    /// Gets the configuration.
+    pub async fn configure(&mut self, manifest: Manifest) -> Result<Contents> {
+        let Manifest { config, layers, indexes, shapes } = manifest;
         limits::CONFIG.check(config.size)?;
         let text = self.document(&config, self.source.config(&config)).await;
         let text = text.map_err(|error| error.during("configuration"))?;
         self.blobs.push(self.store.stage(&config.digest, text.clone()).await?);
 
-        let (id, run, parts) = match (shapes, self.path.last()) {
+        let (id, run, parts): (_, _, Vec<_>) = match (shapes, self.path.last()) {
             (Some(shapes), Some(manifest)) => {
                 drop(text);
                 let keys = layers.iter().zip(shapes);
@@ -110,10 +147,24 @@ impl<'a, S: Source> Import<'a, S> {
                 (config.digest.clone(), Some(run), parts.collect())
             }
         };
+        if layers.len() != parts.len() {
+            let (blobs, diff_ids) = (layers.len(), parts.len());
+            let message = format!("the manifest has {blobs} layers, the configuration {diff_ids}");
+            return Err(Error::corrupt(message));
+        }
         self.store.notice_missing(&id).await?;
-        let (leases, blobs) =
-            fetch::layers(self.store, self.source, layers, parts, progress).await?;
-        let kept = blobs.iter().map(|blob| blob.digest.clone()).chain([config.digest]).collect();
+        Ok(Contents { id, config: config.digest, run, layers, indexes, parts })
+    }
+
+    /// Gets the layers that the store lacks.
+    pub async fn fetch_layers(
+        &mut self,
+        contents: Contents,
+        progress: &Progress,
+    ) -> Result<Fetched> {
+        let (leases, blobs) = fetch::layers(self.store, self.source, &contents, progress).await?;
+        let Contents { id, config, run, .. } = contents;
+        let kept = blobs.iter().map(|blob| blob.digest.clone()).chain([config]).collect();
         self.blobs.extend(blobs);
 
         let (identities, leases) = leases.into_iter().unzip();
@@ -136,14 +187,9 @@ impl<'a, S: Source> Import<'a, S> {
         let store = self.store.clone();
         let amend = move |known: Option<ImageRecord>| {
             let _until_recorded = &leases;
-            let (mut record, mut origin) = (known.unwrap_or_else(|| new.clone()), origin.clone());
-            if let Some(earlier) = record.origins.iter().find(|it| it.target() == origin.target()) {
-                let is_there = |blob: &&Digest| store.hold_blob(blob).is_some();
-                origin.blobs.extend(earlier.blobs.iter().filter(is_there).cloned());
-                origin.signatures = origin.signatures.or(earlier.signatures.clone());
-            }
+            let mut record = known.unwrap_or_else(|| new.clone());
             record.name(names.clone(), origin.target());
-            record.set_origin(origin);
+            store.add_origin(&mut record, origin.clone());
             if pin {
                 record.pins.extend(pins(&names, &record.id));
             }

@@ -5,7 +5,8 @@
 //! whether it comes from a `registry` or an `archive`, or is there already. Each missing layer
 //! streams through `layer`, which inflates, hashes and unpacks it in one pass. `store` publishes
 //! the result and deletes it once no image or [`Lease`] needs it. `export` turns an image back into
-//! blobs, to be saved or pushed. All of this draws on one `memory`.
+//! blobs, to be saved or pushed. `lazy` lets containers start before the layers are there. All of
+//! this draws on one `memory`.
 
 mod admit;
 mod archive;
@@ -18,6 +19,7 @@ mod fetch;
 mod import;
 mod json;
 mod layer;
+mod lazy;
 mod limits;
 mod listing;
 mod load;
@@ -42,6 +44,11 @@ mod work;
 pub use config::{Configuration, RunConfig};
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, Trouble};
+#[doc(hidden)] // Public for the fuzzer.
+pub use lazy::metadata::of_index as metadata_of_index;
+pub use lazy::{
+    Arrival, Gated, HelperCgroups, LazyFigures, LazyOptions, News, Role, Wait, run_helper,
+};
 pub use limits::Limits;
 pub use load::Loading;
 pub use login::{Credentials, Login};

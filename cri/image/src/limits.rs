@@ -54,6 +54,21 @@ pub(crate) const SAVED_DOCUMENTS: Limit =
 pub(crate) const ARCHIVE_IMAGES: Limit = Limit::new(1024, "images in an archive");
 pub(crate) const ARCHIVE_MEMBERS: Limit = Limit::new(65_536, "files in an image archive");
 
+// Past one of these, a pull is an ordinary one.
+pub(crate) const ARRIVALS: Limit = Limit::new(16, "images that arrive at one time");
+/// The data layers count against overlayfs's limit too.
+pub(crate) const LAZY_LAYERS: Limit = Limit::new(496, "layers in an image that is pulled lazily");
+pub(crate) const INDEX: Limit = Limit::new(48 * MIB, "bytes in a layer's index");
+pub(crate) const INDEX_ENTRIES: Limit =
+    Limit::new(72 * MIB, "bytes of memory for an image's indexes");
+pub(crate) const INDEX_ENTRY: Limit = Limit::new(32 << 10, "bytes in an entry of an index");
+pub(crate) const INDEX_PATH: Limit = Limit::new(2048, "bytes in an index's path");
+pub(crate) const INDEX_NAME: Limit = Limit::new(255, "bytes in a name");
+/// They must fit into one block of any file system.
+pub(crate) const INDEX_XATTRS: Limit = Limit::new(1024, "bytes of extended attributes of a file");
+pub(crate) const INDEX_LINKS: Limit = Limit::new(32_000, "names of one file");
+pub(crate) const INDEX_SKIP: Limit = Limit::new(64 * MIB, "bytes before a file in its frame");
+
 impl Limit {
     pub const fn new(max: u64, what: &'static str) -> Self {
         Self { max, what }

@@ -278,7 +278,7 @@ impl Contents {
             };
             let config = place((id, config))?;
             let layers = diff_ids.into_iter().zip(paths).map(place).collect::<Result<_>>()?;
-            Ok((Manifest { config, layers, shapes: None }, places))
+            Ok((Manifest { config, layers, indexes: Vec::new(), shapes: None }, places))
         };
         let manifest;
         (manifest, self.places) = self.with_archive(describe).await?;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, ErrorKind, Result, excerpt};
 use crate::json::from_json;
 use crate::layer::Shape;
+use crate::lazy::metadata::Locator;
 use crate::platform::Platform;
 use crate::{Digest, artifact, limits};
 
@@ -47,6 +48,12 @@ pub(crate) struct Descriptor {
     pub annotations: BTreeMap<String, String>,
     /// The content itself, in base64.
     pub data: String,
+}
+
+impl From<Pointer> for Descriptor {
+    fn from(Pointer { media_type, digest, size }: Pointer) -> Self {
+        Self { media_type, ..Self::new(digest, size) }
+    }
 }
 
 impl Descriptor {
@@ -89,6 +96,8 @@ pub(crate) struct Manifest {
     pub config: Descriptor,
     /// Bottom first.
     pub layers: Vec<Descriptor>,
+    /// For each, where its index is, or why it has none. Empty if no manifest lists them.
+    pub indexes: Vec<Result<Locator>>,
     /// For an artifact, what becomes of each layer.
     pub shapes: Option<Vec<Shape>>,
 }
@@ -156,8 +165,9 @@ impl Manifest {
         }
         limits::LAYERS.check(layers.len())?;
         let shapes = (!is_image).then(|| artifact::shapes(&layers)).transpose()?;
+        let indexes = layers.iter().map(|it| Locator::of(&it.annotations, it.size)).collect();
         let layers = layers.iter().map(Descriptor::pointer).collect();
-        Ok(Self { config: config.with_content(), layers, shapes })
+        Ok(Self { config: config.with_content(), layers, indexes, shapes })
     }
 }
 

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Limits, Reference, Trust};
+use crate::{LazyOptions, Limits, Reference, Trust};
 
 /// The settings of a [`Store`](crate::Store).
 #[derive(Clone, Debug)]
@@ -21,6 +21,8 @@ pub struct Options {
     pub pinned_patterns: Vec<String>,
     /// Whether layers are also kept as they came, under `blobs/`.
     pub keep_layer_blobs: bool,
+    /// Whether and how containers may start before their layers are there.
+    pub lazy: LazyOptions,
     /// Which images may come in and run.
     pub trust: Trust,
     /// How many layers of one image are fetched and unpacked at a time.
@@ -43,6 +45,7 @@ impl Default for Options {
             pinned: Vec::new(),
             pinned_patterns: Vec::new(),
             keep_layer_blobs: false,
+            lazy: LazyOptions::default(),
             trust: Trust::default(),
             parallel_layers: 4,
             max_downloads: None,

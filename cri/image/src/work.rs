@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{SetOnce, oneshot};
 
@@ -58,6 +59,29 @@ pub(crate) fn on_own_thread<T: Send + 'static, F: FnOnce() -> Result<T> + Send +
     async move {
         started?;
         outcome.await.map_err(|_| Error::new(ErrorKind::Storage, format!("{name} has crashed")))?
+    }
+}
+
+/// The pauses between tries at what must not be given up. Each doubles the one before.
+pub(crate) struct Pauses {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Pauses {
+    const FIRST: Duration = Duration::from_millis(100);
+
+    pub fn up_to(longest: Duration) -> Self {
+        Self { next: Self::FIRST, longest }
+    }
+
+    pub async fn wait(&mut self) {
+        tokio::time::sleep(self.next).await;
+        self.next = self.longest.min(self.next * 2);
+    }
+
+    pub fn reset(&mut self) {
+        self.next = Self::FIRST;
     }
 }
 

@@ -33,6 +33,15 @@ pub enum Command {
     Serve(Settings),
     #[command(flatten)]
     Operate(Operation),
+    /// Serve one image that is still arriving. Only the daemon starts this.
+    #[command(hide = true)]
+    Helper { role: HelperRole, dir: PathBuf },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum HelperRole {
+    Gate,
+    Fetcher,
 }
 
 #[derive(Subcommand)]

@@ -13,14 +13,16 @@ mod progress;
 mod run;
 mod trace;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{CommandFactory, FromArgMatches};
+use davit_image::Role;
 
-use self::args::{Cli, Command, Endpoint, Operation};
+use self::args::{Cli, Command, Endpoint, HelperRole, Operation};
 use crate::config::Sources;
 
 /// `serve` is the daemon, which is no part of this module.
@@ -31,6 +33,7 @@ pub fn main(serve: fn(&Sources) -> Result<()>) -> ExitCode {
     let outcome = match command {
         Command::Serve(settings) => serve(&Sources(settings)).map(|()| 0),
         Command::Operate(operation) => operate(operation, &endpoint),
+        Command::Helper { role, dir } => help(role, &dir).map(|()| 0),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         if error.is::<output::ReaderLeft>() {
@@ -50,6 +53,14 @@ fn parse() -> Cli {
         grammar.error(ErrorKind::ArgumentConflict, "serve takes --listen, not --socket").exit();
     }
     Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
+fn help(role: HelperRole, dir: &Path) -> Result<()> {
+    let role = match role {
+        HelperRole::Gate => Role::Gate,
+        HelperRole::Fetcher => Role::Fetcher,
+    };
+    Ok(davit_image::run_helper(role, dir)?)
 }
 
 /// Runs one of the operator's commands, and returns its exit code.

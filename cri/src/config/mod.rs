@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use davit_image::{Reference, Trust};
+use davit_image::{HelperCgroups, LazyOptions, Reference, Trust};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -47,6 +47,8 @@ pub struct Config {
     pub auth_file: Option<PathBuf>,
     pub max_downloads: Option<NonZeroUsize>,
     pub keep_layer_blobs: bool,
+    pub lazy_pulls: bool,
+    lazy_timeout_ms: NonZeroU32,
     image_policy: Option<PathBuf>,
     image_policy_dir: Option<PathBuf>,
     image_verifier_dir: PathBuf,
@@ -123,6 +125,8 @@ impl Default for Config {
             auth_file: None,
             max_downloads: None,
             keep_layer_blobs: false,
+            lazy_pulls: false,
+            lazy_timeout_ms: const { NonZeroU32::new(600_000).unwrap() },
             image_policy: None,
             image_policy_dir: None,
             image_verifier_dir: USUAL_VERIFIERS.into(),
@@ -230,6 +234,15 @@ impl Config {
             pinned: pinned.collect::<Result<_, _>>()?,
             pinned_patterns: patterns.into_iter().cloned().collect(),
             keep_layer_blobs: self.keep_layer_blobs,
+            lazy: LazyOptions {
+                is_on: self.lazy_pulls,
+                patience: Duration::from_millis(self.lazy_timeout_ms.get().into()),
+                cgroups: match self.cgroup_driver {
+                    CgroupDriver::Systemd => HelperCgroups::Systemd,
+                    CgroupDriver::Cgroupfs => HelperCgroups::Cgroupfs,
+                },
+                ..LazyOptions::default()
+            },
             trust: self.trust(),
             ..Default::default()
         })

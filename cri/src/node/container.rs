@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use anyhow::{Context, Result};
 use davit_linux::error::found;
@@ -42,6 +42,8 @@ pub struct Container {
     pub(super) start_asked: AtomicBool,
     pub(super) queued_updates: Arc<Semaphore>,
     pub(super) told: Progress,
+    /// Why it may not run, if its image has failed.
+    pub(super) condemned: OnceLock<String>,
     /// What plugins are shown of its spec, from its creation until its start or its first update.
     pub(super) view: Mutex<Option<Box<(View, Share)>>>,
     /// The state is added to it when it is saved.
@@ -71,7 +73,7 @@ impl Container {
         let trace = pod.trace.of_container(&record.config);
         Arc::new(Self {
             task: Task::new(&id, pod.sandbox.clone(), trace.clone()),
-            root: Root::new(&node.storage, &id, record.created_at, &record.layers),
+            root: Root::new(&node.storage, &id, record.created_at, &record.layers, trace.clone()),
             cpu: CpuMeter::default(),
             record_path: node.layout.container_record(&id),
             lifecycle: tokio::sync::Mutex::new(Remains::All),
@@ -79,6 +81,7 @@ impl Container {
             start_asked: AtomicBool::new(false),
             queued_updates: Semaphore::new(super::update::MAX_QUEUED).into(),
             told: Progress::default(),
+            condemned: OnceLock::new(),
             view: Mutex::default(),
             record: Mutex::new(record),
             state: watch::Sender::new(state),

@@ -157,7 +157,7 @@ fn prepare_root(
     let Pod { sandbox, request: pod, .. } = &*container.pod;
     let owner =
         Owner { user_namespace: sandbox.user_namespace(), root_ids: pod.isolation.root_ids() };
-    container.root.prepare(request, &owner, node.config().volatile_roots, &container.trace)
+    container.root.prepare(request, &owner, node.config().volatile_roots)
 }
 
 fn build_spec(

@@ -15,7 +15,7 @@ use super::container::Remains;
 use super::records::ContainerRecord;
 use super::{Container, State};
 use crate::fault::{Code, Fault, fault, is_shortage, persevere, report, require};
-use crate::sandbox::Exit;
+use crate::sandbox::{Cause, Exit};
 
 /// How long a sandbox may take to tell of a container: of its exit after SIGKILL, the flush of the
 /// log included, or of its start after a restart of ours.
@@ -44,6 +44,9 @@ impl Container {
         );
         if state == State::Created {
             self.pod.require_ready()?;
+            if let Some(why) = self.condemned.get() {
+                return Err(fault!(FailedPrecondition, "container {id} cannot be started: {why}"));
+            }
             self.blocking(Self::announce_start).await?;
             self.launch().await?;
             tokio::spawn(self.clone().monitor());
@@ -72,7 +75,13 @@ impl Container {
     /// Follows a started container to its exit, and then frees what only a running one needs.
     pub(super) async fn monitor(self: Arc<Self>) {
         if let Some(run) = self.state().running() {
-            let follow = async { self.advance(self.task.wait(run).await) };
+            let follow = async {
+                let mut state = self.task.wait(run).await;
+                if let (State::Exited(exit), Some(why)) = (&mut state, self.condemned.get()) {
+                    exit.cause = Cause::Lost(why.clone());
+                }
+                self.advance(state);
+            };
             let ((), settled) = tokio::join!(follow, self.settle());
             report(&self.id, "record the start", settled);
         }

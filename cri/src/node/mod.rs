@@ -9,6 +9,7 @@
 //! every other lock is held for an instant. Lists and statuses take only those, and so wait for no mutation.
 
 mod announce;
+mod arrival;
 mod container;
 mod create;
 mod events;
@@ -42,7 +43,7 @@ pub use self::leftovers::Leftovers;
 use self::names::Names;
 pub use self::plugins::{serve_plugin, start_installed_plugins};
 pub use self::pod::Pod;
-pub use self::pull::pull;
+pub use self::pull::{Purpose, pull};
 pub use self::run::run_pod;
 use self::table::Table;
 use self::unfinished::Unfinished;
@@ -129,6 +130,7 @@ impl Node {
     fn list_container(&self, container: &Arc<Container>) {
         container.pod.adopt(container);
         self.containers.insert(container.id.clone(), container.clone());
+        container.await_images();
     }
 
     /// It covers a pod that is not listed yet: the record is written before anything else is made.

@@ -11,11 +11,20 @@ use crate::counts;
 use crate::task::lock;
 use crate::trace::{Span, Tracer};
 
-/// `namespace` and `tracer` are those of the pod which needs the image, and `watcher` hears of each layer.
-/// Dropping the future ends the pull.
+/// What an image is pulled for.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// To have all of it on the node.
+    Keep,
+    /// To start containers, perhaps before it has arrived, in a pod of this namespace.
+    Run(Option<&'a str>),
+}
+
+/// `tracer` is that of the pod which needs the image, and `watcher` hears of each layer. Dropping
+/// the future ends the pull.
 pub async fn pull(
     store: &Store,
-    namespace: Option<&str>,
+    purpose: Purpose<'_>,
     reference: &Reference,
     login: &Login,
     tracer: Option<Tracer>,
@@ -33,7 +42,10 @@ pub async fn pull(
         watcher(event);
     });
 
-    let pulled = store.pull_for(namespace, reference, login, &progress).await;
+    let pulled = match purpose {
+        Purpose::Keep => store.pull(reference, login, &progress).await,
+        Purpose::Run(namespace) => store.pull_to_run(namespace, reference, login, &progress).await,
+    };
     let error = pulled.as_ref().err().map(ToString::to_string);
     let manifest = lock(&parts).take().and_then(|parts| parts.manifest);
     manifest.into_iter().chain(whole).for_each(|span| span.end(error.as_deref()));
@@ -41,7 +53,8 @@ pub async fn pull(
     let image = pulled?;
     attempt.succeeded = true;
     let time = attempt.began.elapsed();
-    tracing::info!(image = %reference, id = %image.id, ?time, "image pulled");
+    let what = if image.is_arriving { "image ready to run" } else { "image pulled" };
+    tracing::info!(image = %reference, id = %image.id, ?time, "{what}");
     Ok(image)
 }
 

@@ -125,6 +125,7 @@ fn list_container(
     let memory = RECORDS.seize(Container::weight(&record));
     let container = Container::new(node, id, pod, record, memory);
     node.container_names.restore(container.name(), container.id.clone());
+    container.note_true_image_id();
     node.list_container(&container);
 
     let recorded_exit = container.state().exit().is_some();

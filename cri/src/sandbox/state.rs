@@ -41,7 +41,7 @@ pub enum Cause {
     OutOfMemory,
     /// In the runtime's words.
     StartFailed(String),
-    /// Why its true exit code is unknown.
+    /// Why its true exit code is unknown, or why the node has ended it.
     Lost(String),
 }
 

@@ -41,6 +41,7 @@ async fn run(config: Config) -> Result<()> {
     crate::fault::report("systemd", "report readiness", notify::ready());
     tracing::info!(version = env!("CARGO_PKG_VERSION"), socket = ?path, "serving");
     tokio::spawn(memory::give_back());
+    probe_lazy_pulls(node);
     let reloads = async {
         while hangup.recv().await.is_some() {
             reload::reload(node, &mut metrics).await;
@@ -54,6 +55,17 @@ async fn run(config: Config) -> Result<()> {
     node.plugins.kill_installed();
     tracing::info!("stopping; pods keep running");
     Ok(())
+}
+
+/// So that the first pull need not wait for it, and the log tells of a node that cannot.
+fn probe_lazy_pulls(node: &'static Node) {
+    if node.config().lazy_pulls {
+        tokio::spawn(async {
+            if let Err(error) = node.storage.images.probe_lazy_pulls().await {
+                tracing::warn!(%error, "every image will be pulled in full");
+            }
+        });
+    }
 }
 
 /// Takes up the settings that are the whole process's.

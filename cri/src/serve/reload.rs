@@ -24,6 +24,7 @@ async fn attempt(node: &'static Node, server: &mut metrics::Server) -> Result<()
     server.move_to(new.metrics_address, node).await?;
     super::configure(&new);
     node.reconfigure(new, image_options);
+    super::probe_lazy_pulls(node);
     if !waiting.is_empty() {
         tracing::warn!(keys = ?waiting, "these settings change only at a restart");
     }

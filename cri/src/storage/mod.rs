@@ -5,20 +5,22 @@ mod overlay;
 mod usage;
 mod user;
 mod volumes;
+mod waits;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use davit_image::{Image, Lease, Store};
+use davit_image::{Arrival, Image, Lease, Store};
 use davit_rootdir::{RootDir, Usage};
 use futures_util::FutureExt;
 use tokio::sync::{Semaphore, oneshot};
+use tokio_util::task::AbortOnDropHandle;
 
 pub use self::files::PodFiles;
-use self::overlay::Overlay;
 pub use self::overlay::try_overlay;
+use self::overlay::{Layers, Overlay};
 use self::usage::DiskUsage;
 pub use self::usage::{empty_dir_bytes, log_bytes};
 pub use self::volumes::check_propagation;
@@ -95,6 +97,9 @@ pub struct Root {
     bundle: PathBuf,
     /// Keeps its images' layers on disk.
     leases: Mutex<Vec<Lease>>,
+    /// What follows its images while they arrive.
+    followers: Mutex<Vec<AbortOnDropHandle<()>>>,
+    trace: Tracer,
     usage: DiskUsage,
 }
 
@@ -119,12 +124,16 @@ impl Root {
         id: &ContainerId,
         created_at: i64,
         layers: &[String],
+        trace: Tracer,
     ) -> Self {
         let (dir, bundle) = (storage.layout.container_dir(id), storage.layout.bundle(id));
-        let lease = (!layers.is_empty()).then(|| storage.images.restore_lease(layers));
-        let (leases, usage) =
-            (Vec::from_iter(lease).into(), DiskUsage::new(dir.clone(), created_at));
-        Self { storage, dir, bundle, leases, usage }
+        let (leases, followers) = Default::default();
+        let usage = DiskUsage::new(dir.clone(), created_at);
+        let root = Self { storage, dir, bundle, leases, followers, trace, usage };
+        if !layers.is_empty() {
+            root.keep(storage.images.restore_lease(layers), root.id());
+        }
+        root
     }
 
     pub fn prepare(
@@ -132,11 +141,10 @@ impl Root {
         request: &ContainerRequest,
         owner: &Owner,
         volatile: bool,
-        trace: &Tracer,
     ) -> Result<Prepared> {
-        let (name, target) = (&request.image, self.bundle.join(spec::ROOT));
+        let (name, target, trace) = (&request.image, self.bundle.join(spec::ROOT), &self.trace);
         let absent = || fault!(NotFound, "image {name:?} not found; pull it first");
-        let (image, layers) = self.lease(name).ok_or_else(absent)?;
+        let (image, layers) = self.lease(name)?.ok_or_else(absent)?;
         require!(
             !image.is_artifact,
             InvalidArgument,
@@ -153,18 +161,41 @@ impl Root {
         Ok(Prepared { image, volumes, user })
     }
 
-    /// The image, and the directories of its layers.
-    fn lease(&self, name: &str) -> Option<(Image, Vec<PathBuf>)> {
-        let (image, lease) = self.storage.images.lease(name)?;
-        let layers = lease.dirs();
+    /// The image, and its layers.
+    fn lease(&self, name: &str) -> Result<Option<(Image, Layers)>> {
+        let Some((image, lease)) = self.storage.images.lease(name) else { return Ok(None) };
+        let view = format!("{}-{:04}", self.id(), lock(&self.leases).len());
+        let gated = lease.gated(&view).with_context(|| format!("image {name:?} has failed"))?;
+        let layers = gated.map_or_else(|| Layers::Stored(lease.dirs()), Layers::Gated);
+        self.keep(lease, view);
+        Ok(Some((image, layers)))
+    }
+
+    fn keep(&self, lease: Lease, views: String) {
+        for arrival in lease.arrivals() {
+            self.while_kept(waits::trace(arrival.clone(), views.clone(), self.trace.clone()));
+        }
         lock(&self.leases).push(lease);
-        Some((image, layers))
+    }
+
+    fn id(&self) -> String {
+        self.dir.file_name().unwrap_or_default().to_string_lossy().into()
+    }
+
+    /// Those of its images that were still arriving when it took them.
+    pub fn arrivals(&self) -> Vec<Arrival> {
+        lock(&self.leases).iter().flat_map(Lease::arrivals).cloned().collect()
+    }
+
+    /// Runs a task that ends with the root's removal at the latest.
+    pub fn while_kept(&self, task: impl Future<Output = ()> + Send + 'static) {
+        lock(&self.followers).push(AbortOnDropHandle::new(tokio::spawn(task)));
     }
 
     /// Without `volatile` the overlay has no writable layer.
     fn mount(
         &self,
-        layers: Vec<PathBuf>,
+        layers: Layers,
         volatile: Option<bool>,
         owner: &Owner,
         target: &Path,
@@ -208,6 +239,7 @@ impl Root {
     pub fn remove(&self) -> Result<()> {
         davit_linux::failure::point("before 'delete the writable layer'")?;
         davit_rootdir::remove_tree(&self.dir).context("delete the writable layer")?;
+        lock(&self.followers).clear();
         lock(&self.leases).clear();
         Ok(())
     }

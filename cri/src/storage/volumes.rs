@@ -55,7 +55,7 @@ impl Root {
     fn image(&self, volume: &ImageVolume, index: usize, owner: &Owner) -> Result<PathBuf> {
         let ImageVolume { name, sub_path, .. } = volume;
         let (_, layers) =
-            self.lease(name).ok_or_else(|| fault!(NotFound, "image {name:?} not found"))?;
+            self.lease(name)?.ok_or_else(|| fault!(NotFound, "image {name:?} not found"))?;
         let whole = self.bundle.join(format!("image-{index}"));
         self.mount(layers, None, owner, &whole)?;
         if sub_path.is_empty() {

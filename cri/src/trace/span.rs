@@ -16,6 +16,13 @@ impl Tracer {
         Span { serial: self.begin(excerpt(name).into()), tracer: self.clone() }
     }
 
+    /// A step that another program began a while ago.
+    pub fn span_since(&self, name: &str, began: i64) -> Span {
+        let span = self.span(name);
+        span.change(|step| step.began = began);
+        span
+    }
+
     /// Notes the failure of work that began at `since`, unless one of its steps has.
     pub fn refusal(&self, name: &str, since: i64, error: &anyhow::Error) {
         let message = davit_linux::error::describe(error);

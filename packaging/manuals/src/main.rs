@@ -48,7 +48,10 @@ fn write_pages(command: &Command, dir: &Path) -> io::Result<()> {
     let notes = command.get_after_help().map(ToString::to_string).unwrap_or_default();
     writeln!(file, ".SH NOTES\n.nf\n{}\n.fi", notes.replace('-', "\\-"))?;
     writeln!(file, ".SH SEE ALSO\ndavit(8), davit\\-config.toml(5), /usr/share/doc/davit/docs")?;
-    command.get_subcommands().try_for_each(|below| write_pages(below, dir))
+    command
+        .get_subcommands()
+        .filter(|it| !it.is_hide_set())
+        .try_for_each(|below| write_pages(below, dir))
 }
 
 fn create(path: &Path) -> io::Result<File> {

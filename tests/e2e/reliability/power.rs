@@ -7,6 +7,8 @@ use davit_tests::dice::{Dice, rounds};
 use davit_tests::isolation::{self, Host};
 use davit_tests::registry::Registry;
 
+use crate::lazy::valve::{self, Flow};
+use crate::lazy::{self, App};
 use crate::prelude::*;
 
 const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
@@ -47,7 +49,7 @@ impl Machine {
         in_guest(&format!(
             "mkdir -p /etc/cni/net.d /opt/cni/bin; echo '{network}' >/etc/cni/net.d/test.conflist
              echo '{SLOW_PLUGIN}' >/opt/cni/bin/slow; chmod +x /opt/cni/bin/slow
-             mkdir -p /etc/davit; echo 'keep_layer_blobs = true' >/etc/davit/config.toml
+             mkdir -p /etc/davit; printf '%s = true\\n' keep_layer_blobs lazy_pulls >/etc/davit/config.toml
              ln -sf /usr/local/bin/davit /usr/bin; systemctl enable --quiet davit; sync"
         ));
         Self(Self::connect().await)
@@ -58,6 +60,7 @@ impl Machine {
         let _ = std::fs::remove_file(socket);
         in_guest("systemctl start davit");
         vm(&["tunnel", "-R", "5000:127.0.0.1:5000"]);
+        vm(&["tunnel", "-R", "5001:127.0.0.1:5001"]);
         vm(&["tunnel", "-L", &format!("{}:{}", socket.display(), node::SOCKET)]);
         Client::connect(socket).await.unwrap()
     }
@@ -124,8 +127,21 @@ fn a_power_cut_leaves_every_listed_image_whole_and_no_address_taken() {
         let began = std::time::Instant::now();
         machine.0.pull(&pulled.name).await;
         let duration = began.elapsed();
+        valve::start();
+        let arriving = App::estargz(&lazy::base().estargz_layer(lazy::data())).await;
+        assert_eq!(machine.0.pull(lazy::NAME).await, arriving.provisional_id);
         machine.cut_power().await;
         machine.assert_whole(&pulled).await;
+
+        // Of an image that was arriving nothing counts, and one that has arrived is whole.
+        assert!(machine.0.image(lazy::NAME).await.is_none());
+        let sites = || {
+            in_guest("find /var/lib/davit/images -maxdepth 2 | grep -E '/(lazy|trees)/' || true")
+        };
+        until("its files to go", async || sites().is_empty()).await;
+        valve::turn(Flow::Open);
+        machine.0.pull(lazy::NAME).await;
+        until("its arrival", async || machine.0.image(&arriving.id).await.is_some()).await;
 
         for round in 0..rounds(1, 10) {
             let sample = push_sample(&registry, &dice, &format!("cut-{round}")).await;
@@ -133,7 +149,7 @@ fn a_power_cut_leaves_every_listed_image_whole_and_no_address_taken() {
             tokio::spawn(async move { client.try_pull(&name).await });
             tokio::time::sleep(duration * dice.roll(100) as u32 / 100).await;
             machine.cut_power().await;
-            in_guest("davit image verify");
+            in_guest(&format!("davit image verify && davit image save {} >/dev/null", lazy::NAME));
             if machine.0.image(&sample.name).await.is_none() {
                 machine.0.pull(&sample.name).await;
             }

@@ -4,7 +4,7 @@ mod formats;
 mod front;
 mod keyless;
 mod policies;
-mod server;
+pub mod server;
 mod sigstore;
 mod stored;
 mod verifiers;

@@ -24,7 +24,7 @@ pub fn serve(address: &str, mut answer: impl FnMut(Request) -> Vec<u8> + Send + 
     });
 }
 
-fn read(stream: &TcpStream) -> Option<Request> {
+pub fn read(stream: &TcpStream) -> Option<Request> {
     let mut reader = BufReader::new(stream);
     let lines = reader.by_ref().lines().map_while(Result::ok);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();

@@ -24,6 +24,7 @@ use crate::Digest;
 use crate::error::{Error, Result, excerpt};
 use crate::limits::Budget;
 use crate::store::Scratch;
+use crate::tarball::Attributes;
 use crate::work::Cancel;
 
 const STAND_INS: &str = "stand-ins";
@@ -121,22 +122,41 @@ impl Finisher<'_> {
         let mut needs_attributes = UNLISTED.take(&dir)?;
         let mut having = Vec::new();
         for layer in lowers {
-            let lower = match RootDir::open(layer)?.open_with(path, DIRECTORY) {
-                Ok(lower) => lower,
-                Err(error) => match Errno::from_io_error(&error) {
-                    Some(Errno::NOENT) => continue,
-                    Some(Errno::NOTDIR | Errno::LOOP) => break,
-                    _ => return Err(error.into()),
-                },
+            let lower = match directory_in(layer, path)? {
+                Beneath::Found(lower) => lower,
+                Beneath::Nothing => continue,
+                Beneath::Blocked => break,
             };
             if std::mem::take(&mut needs_attributes) {
-                let attributes = Node::new(&lower, ".").attributes(&fs::fstat(&lower)?)?;
-                node.apply(FileType::Directory, &attributes)?;
+                node.apply(FileType::Directory, &attributes(&lower)?)?;
             }
             having.push(*layer);
         }
         self.complete(&dir, path, &having)
     }
+}
+
+/// What a lower layer has where an upper one has a directory.
+pub(crate) enum Beneath<T> {
+    Found(T),
+    Nothing,
+    /// Something that hides the layers further down.
+    Blocked,
+}
+
+pub(crate) fn directory_in(layer: &Path, path: &Path) -> Result<Beneath<OwnedFd>> {
+    match RootDir::open(layer)?.open_with(path, DIRECTORY) {
+        Ok(directory) => Ok(Beneath::Found(directory)),
+        Err(error) => match Errno::from_io_error(&error) {
+            Some(Errno::NOENT) => Ok(Beneath::Nothing),
+            Some(Errno::NOTDIR | Errno::LOOP) => Ok(Beneath::Blocked),
+            _ => Err(error.into()),
+        },
+    }
+}
+
+pub(crate) fn attributes(directory: &OwnedFd) -> Result<Attributes> {
+    Node::new(directory, ".").attributes(&fs::fstat(directory)?)
 }
 
 /// What one layer makes of a path.

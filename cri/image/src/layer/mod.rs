@@ -6,9 +6,10 @@
 mod content;
 mod cursor;
 mod gzip;
-mod lean;
+pub(crate) mod lean;
+pub(crate) mod likeness;
 mod node;
-mod overlay;
+pub(crate) mod overlay;
 pub(crate) mod recipe;
 mod spares;
 pub(crate) mod stream;
@@ -100,7 +101,8 @@ impl Job {
         })
     }
 
-    fn run(mut self, blob: Box<dyn Read + Send>) -> Result<Draft> {
+    /// Unpacks `blob`. Blocks.
+    pub fn run(mut self, blob: Box<dyn Read + Send>) -> Result<Draft> {
         let (scratch, budget) = (self.janitor.scratch()?, self.budget.share());
         let (copy, file) =
             self.keeps_blob.then(|| self.janitor.scratch_file()).transpose()?.unzip();

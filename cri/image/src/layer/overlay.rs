@@ -10,13 +10,13 @@ use crate::error::{Error, Result};
 
 /// A flag on a directory, kept as an extended attribute that no archive can set.
 #[derive(Clone, Copy)]
-pub(super) struct Mark(&'static str, &'static [u8]);
+pub(crate) struct Mark(pub &'static str, pub &'static [u8]);
 
 /// Hides the same directory of every lower layer.
-pub(super) const OPAQUE: Mark = Mark("trusted.overlay.opaque", b"y");
+pub(crate) const OPAQUE: Mark = Mark("trusted.overlay.opaque", b"y");
 /// Makes overlayfs look for whiteouts in a directory that only one layer has. It would list them
 /// otherwise, as names that cannot be opened.
-const HAS_WHITEOUTS: Mark = Mark("trusted.overlay.origin", b"");
+pub(crate) const HAS_WHITEOUTS: Mark = Mark("trusted.overlay.origin", b"");
 /// The archive has put files in this directory, but has not listed it so far.
 pub(super) const UNLISTED: Mark = Mark("trusted.davit.unlisted", b"");
 

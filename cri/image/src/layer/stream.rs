@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use bytes::{Buf, Bytes};
 
@@ -76,6 +78,19 @@ impl<R: Read> Read for Tee<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.0.read(buffer)?;
         self.1.iter_mut().try_for_each(|copy| copy.write_all(&buffer[..length]))?;
+        Ok(length)
+    }
+}
+
+/// Reads a range of a file, whose position stays as it is.
+pub(crate) struct Span<'a>(pub &'a File, pub Range<u64>);
+
+impl Read for Span<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let left =
+            usize::try_from(self.1.end - self.1.start).unwrap_or(usize::MAX).min(buffer.len());
+        let length = self.0.read_at(&mut buffer[..left], self.1.start)?;
+        self.1.start += length as u64;
         Ok(length)
     }
 }

@@ -30,7 +30,12 @@ pub(super) struct Download<'a> {
 }
 
 impl<'a> Download<'a> {
-    pub fn new(session: &'a Session, blob: &'a Descriptor, left: Range<u64>, is_last: bool) -> Self {
+    pub fn new(
+        session: &'a Session,
+        blob: &'a Descriptor,
+        left: Range<u64>,
+        is_last: bool,
+    ) -> Self {
         let (is_partial, has_begun, body, skip, gained) = Default::default();
         let backoff = session.backoff(is_last);
         Self { session, blob, backoff, left, is_partial, has_begun, body, skip, gained }
@@ -66,7 +71,8 @@ impl<'a> Download<'a> {
     async fn read(&mut self, body: &mut Body) -> Result<Bytes, Fault> {
         let mut chunk = Bytes::new();
         while chunk.is_empty() {
-            let ended = || Fault::passing(format!("the download ended at byte {}", self.left.start));
+            let ended =
+                || Fault::passing(format!("the download ended at byte {}", self.left.start));
             chunk = body.chunk().await?.ok_or_else(ended)?;
             let seen = at_most(self.skip, &chunk);
             chunk.advance(seen);
@@ -89,7 +95,9 @@ impl<'a> Download<'a> {
     async fn connect(&mut self) -> Result<Body, Fault> {
         let response = match self.session.blob(self.blob, self.left.clone()).await {
             // A registry that was there a moment ago may be restarting.
-            Err(Fault::Final(error)) if self.has_begun && error.kind() == ErrorKind::Unavailable => {
+            Err(Fault::Final(error))
+                if self.has_begun && error.kind() == ErrorKind::Unavailable =>
+            {
                 return Err(Fault::Passing(error, None));
             }
             result => result?,

@@ -86,15 +86,17 @@ impl Registry {
             return Ok(content);
         }
         let wanted = &if is_blob { Wanted::blob(of) } else { Wanted::manifest(of) };
-        self.repository.ask(Need::Pull, |session, is_last| async move {
-            let read = |limit| async move {
-                let _place = if is_blob { Some(self.store.admit_download().await) } else { None };
-                session.document(wanted, limit, is_last).await
-            };
-            let bytes = self.room.read(of.size, limit, read).await?;
-            of.digest.verify(&bytes).map(|()| bytes)
-        })
-        .await
+        self.repository
+            .ask(Need::Pull, |session, is_last| async move {
+                let read = |limit| async move {
+                    let _place =
+                        if is_blob { Some(self.store.admit_download().await) } else { None };
+                    session.document(wanted, limit, is_last).await
+                };
+                let bytes = self.room.read(of.size, limit, read).await?;
+                of.digest.verify(&bytes).map(|()| bytes)
+            })
+            .await
     }
 }
 
@@ -118,9 +120,10 @@ impl Source for Registry {
     async fn layer(&self, descriptor: &Descriptor, job: Job) -> Result<Draft> {
         let _place = self.store.admit_download().await;
         let spare_place = &|| self.store.memory().spare_layer_place(self.name());
-        self.repository.ask(Need::Pull, |session, is_last| {
-            Layer { session, blob: descriptor, is_last, spare_place }.unpack(job.clone())
-        })
-        .await
+        self.repository
+            .ask(Need::Pull, |session, is_last| {
+                Layer { session, blob: descriptor, is_last, spare_place }.unpack(job.clone())
+            })
+            .await
     }
 }

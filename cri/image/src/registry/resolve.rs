@@ -17,22 +17,23 @@ use crate::{Digest, limits};
 impl Registry {
     /// What the reference stands for, according to the first endpoint that may say and does.
     pub async fn resolve(&self) -> Result<Start> {
-        self.repository.ask(self.need(), |session, is_last| async move {
-            match self.head(session, is_last).await {
-                Ok(Some(descriptor)) => return Ok(Start { descriptor, content: None }),
-                Ok(None) => {}
-                // A refusal comes with its reasons only in answer to a GET, and some registries
-                // allow nothing else. A mirror that merely lacks the image is not asked twice.
-                Err(error) => match error.status() {
-                    Some(400 | 403 | 405 | 501) => {}
-                    Some(401 | 404) if is_last => {}
-                    _ => return Err(error),
-                },
-            }
-            let (digest, content) = self.get(session, is_last).await?;
-            Ok(Start { descriptor: Descriptor::new(digest, 0), content: Some(content) })
-        })
-        .await
+        self.repository
+            .ask(self.need(), |session, is_last| async move {
+                match self.head(session, is_last).await {
+                    Ok(Some(descriptor)) => return Ok(Start { descriptor, content: None }),
+                    Ok(None) => {}
+                    // A refusal comes with its reasons only in answer to a GET, and some registries
+                    // allow nothing else. A mirror that merely lacks the image is not asked twice.
+                    Err(error) => match error.status() {
+                        Some(400 | 403 | 405 | 501) => {}
+                        Some(401 | 404) if is_last => {}
+                        _ => return Err(error),
+                    },
+                }
+                let (digest, content) = self.get(session, is_last).await?;
+                Ok(Start { descriptor: Descriptor::new(digest, 0), content: Some(content) })
+            })
+            .await
     }
 
     async fn head(&self, session: &Session, is_last: bool) -> Result<Option<Descriptor>> {

@@ -44,7 +44,8 @@ impl Registry {
             let outcome = self.add_tagged(subject, &mut found).await;
             found.note(outcome);
         }
-        let what = format!("cannot get all signatures from {}", self.repository.reference.registry());
+        let what =
+            format!("cannot get all signatures from {}", self.repository.reference.registry());
         found.trouble = found.trouble.map(|error| error.during(what));
         found
     }
@@ -56,8 +57,9 @@ impl Registry {
     }
 
     async fn add_referrers(&self, subject: &Digest, found: &mut Found) -> Result<()> {
-        let pages =
-            self.repository.ask(self.listing(), |session, is_last| self.pages(session, subject, is_last));
+        let pages = self
+            .repository
+            .ask(self.listing(), |session, is_last| self.pages(session, subject, is_last));
         // A registry may have gained the API after the tag was written, so either can be empty.
         let mut candidates = found.note(unless_absent(pages.await)).flatten().unwrap_or_default();
         if candidates.is_empty()

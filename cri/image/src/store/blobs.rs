@@ -156,7 +156,7 @@ impl Ledger {
         self.entries.iter().filter_map(|(digest, entry)| entry.size.map(|_| digest))
     }
 
-    fn is_held(&self, digest: &Digest) -> bool {
+    pub fn is_held(&self, digest: &Digest) -> bool {
         self.entries.contains_key(digest)
     }
 

@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use super::Usage;
 use super::blobs::Ledger;
 use super::disk::{Disk, Slot};
-use super::record::{Identity, ImageRecord, LayerRecord};
+use super::record::{Identity, ImageRecord, LayerRecord, Origin};
 use crate::error::Result;
-use crate::{Digest, Reference, limits};
+use crate::{Arrival, Digest, Reference, limits};
 
 /// What a record is taken to occupy.
 const RECORD_BYTES: u64 = 4096;
@@ -51,13 +51,15 @@ struct Copies {
 }
 
 impl Catalog {
-    pub fn read(disk: &Disk) -> Result<Self> {
+    /// `provisional` are the records of the images that are still arriving.
+    pub fn read(disk: &Disk, provisional: Vec<ImageRecord>) -> Result<Self> {
         let mut catalog = Self::default();
         for (slot, record) in disk.layers()? {
             catalog.layer(slot);
             record.into_iter().for_each(|record| catalog.set_layer(slot, record));
         }
         let mut images = disk.images()?;
+        images.extend(provisional);
         images.sort_by_key(|image| image.serial);
         for image in images {
             if image.layers.iter().all(|identity| catalog.best(identity).is_some()) {
@@ -87,7 +89,7 @@ impl Catalog {
     pub fn find(&self, name: &str) -> Option<&ImageRecord> {
         // An id also reads as a tag of `library/sha256`, which another image must not answer to.
         if let Ok(id) = name.parse() {
-            return self.get(&id);
+            return self.get(&id).or_else(|| self.with_manifest(&id));
         }
         let reference = name.parse::<Reference>().ok();
         let by_name = reference.and_then(|it| self.get(self.names.get(&it.to_string())?));
@@ -96,6 +98,12 @@ impl Catalog {
             let mut matches = Digest::ranges(prefix).flat_map(|range| self.images.range(range));
             matches.next().filter(|_| matches.next().is_none()).map(|(_, image)| image)
         })
+    }
+
+    /// A lazy pull has given the manifest's digest as the image's id.
+    fn with_manifest(&self, digest: &Digest) -> Option<&ImageRecord> {
+        let is_it = |origin: &Origin| origin.path.last().is_some_and(|it| it.digest == *digest);
+        self.images().filter(|_| self.blobs.is_held(digest)).find(|it| it.origins.iter().any(is_it))
     }
 
     /// Gives a record that is about to be written its size and serial number, unless it would take
@@ -107,7 +115,8 @@ impl Catalog {
             limits::CATALOG.check(self.weight + self.layers.len() * LAYER_WEIGHT + growth)?;
         }
         let layers = self.slots(image).into_iter().filter_map(|slot| self.record(slot));
-        image.size = RECORD_BYTES + layers.map(|layer| layer.survey.bytes).sum::<u64>();
+        let arriving = image.arrival.as_ref().map_or(0, Arrival::bytes);
+        image.size = RECORD_BYTES + arriving + layers.map(|layer| layer.survey.bytes).sum::<u64>();
         let blobs: HashSet<_> = image.blobs().collect();
         image.size += blobs.into_iter().map(|blob| self.blobs.bytes(blob)).sum::<u64>();
         image.serial = self.next_serial;
@@ -158,7 +167,8 @@ impl Catalog {
     pub fn slots(&self, image: &ImageRecord) -> Vec<Slot> {
         let mut seen = HashSet::new();
         let slots = image.layers.iter().rev().filter_map(|identity| self.best(identity));
-        slots.filter(|slot| seen.insert(*slot)).collect()
+        let planned = image.arrival.iter().flat_map(Arrival::keys).filter_map(Slot::parse);
+        slots.chain(planned).filter(|slot| seen.insert(*slot)).collect()
     }
 
     pub fn record(&self, slot: Slot) -> Option<&LayerRecord> {

@@ -9,13 +9,15 @@
 //! blobs/ALG/HEX    content that is kept byte for byte
 //! empty/           the only layer of an image that has none
 //! tmp/             whatever is being made
+//! lazy/KEY/        an image that is still arriving
+//! trees/KEY/       the trees of its layers, to which their slots are symlinks for good
 //! ```
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -25,9 +27,10 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::record::{ImageRecord, LayerRecord, VERSION};
-use crate::Digest;
 use crate::error::{Error, Result};
 use crate::layer::recipe::Parts;
+use crate::lazy::Site;
+use crate::{Arrival, Digest};
 
 const BLOBS: &str = "blobs";
 const IMAGES: &str = "images";
@@ -154,6 +157,11 @@ impl Disk {
         self.0.join(format!("{IMAGES}/{}.json", id.hex()))
     }
 
+    fn place_of(&self, record: &ImageRecord) -> PathBuf {
+        let site = record.arrival.as_ref().and_then(Arrival::site);
+        site.map_or_else(|| self.image_record(&record.id), Site::record)
+    }
+
     pub fn make_scratch(&self) -> Result<PathBuf> {
         let parent = self.0.join(SCRATCH);
         let made = self.make_directories().and_then(|()| tempfile::tempdir_in(&parent));
@@ -235,12 +243,33 @@ impl Disk {
     /// `parts` must be on stable storage already.
     pub fn add_layer(&self, slot: Slot, parts: &Parts, record: &LayerRecord) -> Result<()> {
         let place = self.layer(slot);
-        let add = || {
-            fs::rename(&parts.recipe, &place.recipe)?;
-            if_present(fs::rename(&parts.spares, &place.spares))?;
-            fs::rename(&parts.tree, &place.tree)
+        step("move the layer into place", || move_layer(parts, &place))
+            .map_err(|error| Error::storage("create", &place.tree, error))?;
+        self.write_layer(slot, record)
+    }
+
+    pub fn reserve_layer(&self, slot: Slot, target: &str) -> Result<()> {
+        let place = self.tree(slot);
+        symlink(target, &place).map_err(|error| Error::storage("create", &place, error))
+    }
+
+    /// Whether a slot is reserved, and its tree has not come.
+    pub fn is_unfilled(&self, slot: Slot) -> bool {
+        self.tree(slot).is_symlink() && self.tree(slot).try_exists().is_ok_and(|exists| !exists)
+    }
+
+    /// As [`Self::add_layer`], for a reserved slot. A tree that an earlier try has put there stays,
+    /// as containers may be using it.
+    pub fn fill_layer(&self, slot: Slot, parts: &Parts, record: &LayerRecord) -> Result<()> {
+        let place = self.layer(slot);
+        let fill = || {
+            let tree = self.0.join(LAYERS).join(fs::read_link(&place.tree)?);
+            if !tree.try_exists()? {
+                move_layer(parts, &Parts { tree: tree.clone(), ..self.layer(slot) })?;
+            }
+            tree.ancestors().skip(1).take(3).try_for_each(sync)
         };
-        step("move the layer into place", add)
+        step("move the arrived layer into place", fill)
             .map_err(|error| Error::storage("create", &place.tree, error))?;
         self.write_layer(slot, record)
     }
@@ -253,6 +282,12 @@ impl Disk {
     pub fn remove_layer(&self, slot: Slot) -> Result<()> {
         let (record, Parts { tree, recipe, spares }) = (self.layer_record(slot), self.layer(slot));
         remove_record("forget the layer", &record)?;
+        if let Some(target) = fs::read_link(&tree).ok().filter(|it| it.starts_with("../trees")) {
+            let target = self.0.join(LAYERS).join(target);
+            remove_all(&target)?;
+            // It goes with the last tree in it.
+            target.parent().map(fs::remove_dir);
+        }
         [torn(&record), recipe, spares, tree].iter().try_for_each(|path| remove_all(path))
     }
 
@@ -262,12 +297,12 @@ impl Disk {
         for dir in dirs.collect::<BTreeSet<_>>() {
             if_present(sync(&dir)).map_err(|error| Error::storage("write", &dir, error))?;
         }
-        let path = self.image_record(&record.id);
+        let path = self.place_of(record);
         self.write_record("record the image", &path, record.version(), record)
     }
 
-    pub fn remove_image(&self, id: &Digest) -> Result<()> {
-        remove_record("forget the image", &self.image_record(id))
+    pub fn remove_image(&self, record: &ImageRecord) -> Result<()> {
+        remove_record("forget the image", &self.place_of(record))
     }
 
     pub fn set_image_aside(&self, id: &Digest, why: &str) {
@@ -297,7 +332,13 @@ impl Disk {
     }
 }
 
-fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+fn move_layer(from: &Parts, to: &Parts) -> io::Result<()> {
+    fs::rename(&from.recipe, &to.recipe)?;
+    if_present(fs::rename(&from.spares, &to.spares))?;
+    fs::rename(&from.tree, &to.tree)
+}
+
+pub(super) fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let bytes = if_present(fs::read(path)).map_err(|error| Error::storage("read", path, error))?;
     let Some(bytes) = bytes else { return Ok(None) };
     match serde_json::from_slice(&bytes) {

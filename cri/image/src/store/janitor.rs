@@ -12,6 +12,7 @@ use super::disk::{self, Disk, Slot};
 use super::{Shared, Store};
 use crate::Digest;
 use crate::error::Result;
+use crate::lazy::{self, Site};
 use crate::work::no_thread;
 
 /// The shortest and the longest pause before chores that failed are tried again.
@@ -21,6 +22,7 @@ const STACK: usize = 512 << 10;
 
 enum Chore {
     Discard(PathBuf),
+    Dismantle(Site),
     DeleteLayer(Slot),
     DeleteBlob(Digest, Weak<Shared>),
     /// Dropped when the chores before it are done.
@@ -68,6 +70,10 @@ impl Janitor {
         self.queue(Chore::Discard(path));
     }
 
+    pub fn dismantle(&self, site: Site) {
+        self.queue(Chore::Dismantle(site));
+    }
+
     pub(super) fn delete_layer(&self, slot: Slot) {
         self.queue(Chore::DeleteLayer(slot));
     }
@@ -98,6 +104,7 @@ impl Chore {
     fn run(&self, disk: &Disk) -> Result<()> {
         match self {
             Self::Discard(path) => disk::remove_all(path),
+            Self::Dismantle(site) => lazy::dismantle(site),
             Self::DeleteLayer(slot) => disk.remove_layer(*slot),
             Self::DeleteBlob(digest, store) => {
                 store.upgrade().map_or(Ok(()), |store| Store(store).delete_blob(digest))

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use super::catalog::Catalog;
 use super::disk::Slot;
 use super::{Held, Identity, Image, Store};
-use crate::Digest;
+use crate::error::{Error, Result};
 use crate::layer::Plain;
+use crate::{Arrival, Digest, Gated};
 
 /// Keeps an image's layers on disk. Dropping it deletes those that nothing else needs, so a process
 /// whose containers outlive it must exit without dropping their leases.
@@ -15,6 +16,8 @@ pub struct Lease {
     store: Store,
     /// Top-most first.
     slots: Vec<Slot>,
+    /// Those of the images that were still arriving when it was taken.
+    arrivals: Vec<Arrival>,
 }
 
 impl Store {
@@ -23,16 +26,42 @@ impl Store {
         let mut catalog = self.catalog();
         let record = catalog.find(name)?;
         let (image, slots) = (self.describe(record), catalog.slots(record));
-        Some((image, Lease::new(self, &mut catalog, slots)))
+        let (arrival, mut lease) = (record.arrival.clone(), Lease::new(self, &mut catalog, slots));
+        lease.arrivals.extend(arrival);
+        Some((image, lease))
     }
 
     /// Takes again the lease that had these [`Lease::keys`] before the store was last opened.
     pub fn restore_lease(&self, keys: &[String]) -> Lease {
-        let slots: Vec<_> = keys.iter().filter_map(|key| Slot::parse(key)).collect();
-        if slots.len() != keys.len() {
+        let mut lease = self.lease_slots(keys.iter().map(String::as_str));
+        if lease.slots.len() != keys.len() {
             tracing::warn!(?keys, "a restored lease has keys that name no layer");
         }
-        Lease::new(self, &mut self.catalog(), slots)
+        for slot in lease.slots.clone() {
+            let has_failed =
+                || self.catalog().record(slot).is_none() && self.0.disk.is_unfilled(slot);
+            let failure =
+                || Arrival::failed(Error::corrupt("its download ended before it was whole"));
+            let arrival = self.arrival_of(&slot.to_string()).or_else(|| has_failed().then(failure));
+            lease.arrivals.extend(arrival.filter(|new| {
+                lease
+                    .arrivals
+                    .iter()
+                    .all(|known| known.site().map(|it| &it.key) != new.site().map(|it| &it.key))
+            }));
+        }
+        lease
+    }
+
+    pub(crate) fn lease_slots<'a>(&self, keys: impl Iterator<Item = &'a str>) -> Lease {
+        Lease::new(self, &mut self.catalog(), keys.filter_map(Slot::parse).collect())
+    }
+
+    /// As [`Self::lease_layer`], for the tree of this tar. A configuration could give a chain id or
+    /// an artifact's key as a diff id, and so have its next layer finished over other files than
+    /// those that its chain id promises.
+    pub(crate) fn lease_tar(&self, identity: &Identity, diff_id: &Digest) -> Option<Lease> {
+        self.lease_layer(identity).filter(|it| it.plain().is_some_and(|it| it.digest == *diff_id))
     }
 
     /// Holds one layer, if the store has it undamaged and with its recipe.
@@ -54,7 +83,7 @@ impl Store {
 impl Lease {
     fn new(store: &Store, catalog: &mut Catalog, slots: Vec<Slot>) -> Self {
         catalog.hold(&slots);
-        Self { store: store.clone(), slots }
+        Self { store: store.clone(), slots, arrivals: Vec::new() }
     }
 
     pub(super) fn of_new_slot(store: &Store) -> (Slot, Self) {
@@ -82,6 +111,18 @@ impl Lease {
         self.slots.iter().map(|slot| disk.tree(*slot)).collect()
     }
 
+    /// What to mount in place of [`Self::dirs`] if its image is still arriving. Each mount needs a
+    /// `view` of its own, which is a file name. Fails if the image has.
+    pub fn gated(&self, view: &str) -> Result<Option<Gated>> {
+        let layers = || self.keys().into_iter().zip(self.dirs());
+        self.arrivals.first().map_or(Ok(None), |arrival| arrival.gated(view, layers()))
+    }
+
+    /// Its images that were still arriving when it was taken.
+    pub fn arrivals(&self) -> &[Arrival] {
+        &self.arrivals
+    }
+
     /// What [`Store::restore_lease`] needs.
     pub fn keys(&self) -> Vec<String> {
         self.slots.iter().map(Slot::to_string).collect()
@@ -90,7 +131,9 @@ impl Lease {
 
 impl Clone for Lease {
     fn clone(&self) -> Self {
-        Self::new(&self.store, &mut self.store.catalog(), self.slots.clone())
+        let mut lease = Self::new(&self.store, &mut self.store.catalog(), self.slots.clone());
+        lease.arrivals.clone_from(&self.arrivals);
+        lease
     }
 }
 

@@ -8,6 +8,7 @@ mod downloads;
 mod janitor;
 mod lease;
 mod names;
+mod provisional;
 mod record;
 mod shares;
 mod verify;
@@ -34,9 +35,10 @@ pub use self::verify::Damage;
 use crate::error::{Error, ErrorKind, Result, excerpt};
 use crate::json::Size;
 use crate::layer::Draft;
+use crate::lazy::{Arrivals, Resumed, Site};
 use crate::memory::Memory;
 use crate::turns::Turns;
-use crate::{Configuration, Digest, Options, RunConfig, limits};
+use crate::{Arrival, Configuration, Digest, Options, RunConfig, limits};
 
 /// The source whose share of the memory is drawn on by work that only reads the store.
 pub(crate) const SOURCE: &str = "the store";
@@ -44,7 +46,8 @@ pub(crate) const SOURCE: &str = "the store";
 /// An image, with the names it had when it was looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image {
-    /// The digest of its configuration, or of an artifact's manifest.
+    /// The digest of its configuration, or of the manifest of an artifact or of an image that is
+    /// still arriving.
     pub id: Digest,
     /// Its names of the form `registry/repository:tag`, sorted.
     pub tags: Vec<String>,
@@ -57,6 +60,8 @@ pub struct Image {
     pub pinned: bool,
     /// Whether it holds only files, and cannot be run.
     pub is_artifact: bool,
+    /// Whether some of its layers are still on their way.
+    pub is_arriving: bool,
     /// How to run it.
     pub config: Arc<RunConfig>,
 }
@@ -82,6 +87,7 @@ struct Shared {
     turns: Turns<(String, Identity)>,
     memory: Memory,
     downloads: Downloads,
+    arrivals: Arrivals,
     /// Never held across a disk operation.
     catalog: Mutex<Catalog>,
     /// Held while image records change, so that disk and catalog see changes in one order.
@@ -93,6 +99,8 @@ struct Shared {
     changes: OnceLock<broadcast::Sender<Change>>,
     /// What unfinished work had left in the scratch directory when the store was opened.
     leftovers: Mutex<Vec<PathBuf>>,
+    /// The same of lazy pulls that cannot go on.
+    deserted: Mutex<Vec<Site>>,
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -108,8 +116,21 @@ impl Store {
     /// layer.
     pub fn open(dir: &Path, options: Options) -> Result<Self> {
         let disk = Disk::open(dir)?;
-        Ok(Self(Arc::new(Shared {
-            catalog: Mutex::new(Catalog::read(&disk)?),
+        let (mut arriving, mut provisional, mut deserted) = (Vec::new(), Vec::new(), Vec::new());
+        for site in Site::all(disk.root()) {
+            let Some(resumed) = Resumed::read(&site)? else {
+                deserted.push(site);
+                continue;
+            };
+            let (record, arrival) =
+                (disk::read_record(&site.record())?, Some(resumed.arrival.clone()));
+            provisional.extend(record.map(|record| ImageRecord { arrival, ..record }));
+            arriving.push(resumed);
+        }
+        let store = Self(Arc::new(Shared {
+            catalog: Mutex::new(Catalog::read(&disk, provisional)?),
+            deserted: Mutex::new(deserted),
+            arrivals: Arrivals::default(),
             leftovers: Mutex::new(disk.leftovers()?),
             janitor: Janitor::start(disk.clone())?,
             turns: Turns::new(1),
@@ -121,7 +142,9 @@ impl Store {
             changes: OnceLock::new(),
             disk,
             options: Mutex::new(options.into()),
-        })))
+        }));
+        store.adopt_arrivals(arriving);
+        Ok(store)
     }
 
     /// Looks an image up by tag, repo digest, id or unique prefix of an id.
@@ -154,9 +177,16 @@ impl Store {
         .await?
     }
 
+    /// The digest of an image's configuration, which is its id unless it is still arriving. An
+    /// artifact has none.
+    pub fn configuration_digest(&self, id: &Digest) -> Option<Digest> {
+        let catalog = self.catalog();
+        let record = catalog.get(id).filter(|record| !record.is_artifact)?;
+        Some(record.arrival.as_ref().and_then(Arrival::config).unwrap_or(id).clone())
+    }
+
     fn configuration_blob(&self, id: &Digest) -> Option<Blob> {
-        let is_image = !self.catalog().get(id)?.is_artifact;
-        self.hold_blob(id).filter(|_| is_image)
+        self.hold_blob(&self.configuration_digest(id)?)
     }
 
     /// Every image, in the order of their ids.
@@ -166,7 +196,8 @@ impl Store {
 
     /// The space taken by images, and by layers that only a [`Lease`] still holds.
     pub fn usage(&self) -> Usage {
-        self.catalog().usage()
+        let usage = self.catalog().usage();
+        Usage { bytes: usage.bytes + self.reserved_bytes(), ..usage }
     }
 
     /// The damaged records that have been set aside. Blocks.
@@ -175,10 +206,13 @@ impl Store {
     }
 
     /// Deletes, in the background, the half-made layers found at opening and those that no image
-    /// or lease needs. Call it once the leases are restored.
+    /// or lease needs, and goes on with the images that were arriving. Call it once the leases are
+    /// restored.
     pub fn collect_garbage(&self) {
         lock(&self.0.leftovers).drain(..).for_each(|path| self.0.janitor.discard(path));
+        lock(&self.0.deserted).drain(..).for_each(|site| self.0.janitor.dismantle(site));
         self.change(Catalog::release_orphans);
+        self.resume_arrivals();
     }
 
     /// Waits until no layer is being unpacked or deleted, as after a pull that was dropped.
@@ -206,6 +240,10 @@ impl Store {
 
     pub(crate) fn turns(&self) -> &Turns<(String, Identity)> {
         &self.0.turns
+    }
+
+    pub(crate) fn arrivals(&self) -> &Arrivals {
+        &self.0.arrivals
     }
 
     pub(crate) fn memory(&self) -> &Memory {
@@ -281,6 +319,7 @@ impl Store {
             size: record.size,
             pinned: self.is_pinned(record),
             is_artifact: record.is_artifact,
+            is_arriving: record.arrival.is_some(),
             config: record.config.clone(),
         }
     }

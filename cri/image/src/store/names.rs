@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tokio::sync::broadcast;
 
-use super::{Image, ImageRecord, Store, no_such_image};
+use super::{Image, ImageRecord, Origin, Store, no_such_image};
 use crate::error::{Error, ErrorKind, Result};
 use crate::{Digest, Pointer, Reference};
 
@@ -105,15 +105,29 @@ impl Store {
     pub async fn remove(&self, name: &str) -> Result<()> {
         let name = name.to_owned();
         self.write(move |store| {
-            let Ok((record, _)) = store.record(&name) else { return Ok(()) };
-            store.0.disk.remove_image(&record.id)?;
-            store.change(|catalog| catalog.remove_image(&record.id));
-            store.tell(|| all_names(&record).map(Change::Unnamed).collect());
-            Ok(())
+            store.record(&name).map_or(Ok(()), |(record, _)| store.forget(&record))
         })
         .await?;
         self.0.janitor.catch_up().await;
         Ok(())
+    }
+
+    /// Only for [`Store::write`].
+    pub(super) fn forget(&self, record: &ImageRecord) -> Result<()> {
+        self.0.disk.remove_image(record)?;
+        self.change(|catalog| catalog.remove_image(&record.id));
+        self.tell(|| all_names(record).map(Change::Unnamed).collect());
+        Ok(())
+    }
+
+    /// Adds an origin to a record. Of an earlier one with its target, the blobs and signatures stay.
+    pub(crate) fn add_origin(&self, record: &mut ImageRecord, mut origin: Origin) {
+        if let Some(earlier) = record.origins.iter().find(|it| it.target() == origin.target()) {
+            let is_there = |blob: &&Digest| self.hold_blob(blob).is_some();
+            origin.blobs.extend(earlier.blobs.iter().filter(is_there).cloned());
+            origin.signatures = origin.signatures.or(earlier.signatures.clone());
+        }
+        record.set_origin(origin);
     }
 
     /// A copy of an image's record, and in full the name or id by which it was found.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::layer::Plain;
 use crate::layer::survey::Survey;
 use crate::manifest::{CONFIG_TYPE, MANIFEST_TYPES};
-use crate::{Digest, Pointer, RunConfig};
+use crate::{Arrival, Digest, Pointer, RunConfig};
 
 /// The newest version of both records. Version 1 knows no blobs, recipes or pins.
 pub(super) const VERSION: u32 = 2;
@@ -71,6 +71,9 @@ pub(crate) struct ImageRecord {
     /// The names that keep the kubelet from collecting the image, or else its id.
     #[serde(default)]
     pub pins: BTreeSet<String>,
+    /// Present while it is provisional.
+    #[serde(skip)]
+    pub arrival: Option<Arrival>,
 }
 
 /// One way in which an image has come.
@@ -112,6 +115,7 @@ impl ImageRecord {
             origins,
             targets,
             pins,
+            arrival: None,
         }
     }
 

@@ -1,5 +1,6 @@
 //! Generated stacks of layers give the tree that umoci gives, except where containerd's overlay
 //! snapshotter and umoci disagree. Those cases are listed at the end, with containerd's result.
+//! A lazy pull gives the tree of an ordinary one, both while it arrives and afterwards.
 
 use std::collections::BTreeMap;
 
@@ -8,9 +9,10 @@ use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 
+use crate::harness::chunked::is_isolated;
 use crate::harness::mount::Facts;
 use crate::harness::tar::MTIME;
-use crate::harness::{Fixture, Node, Tar, Tree, run};
+use crate::harness::{Fixture, Node, Scripted, Tar, Tree, noise, run};
 use crate::layers::CAPABILITY;
 
 /// Ours, as an overlay shows it, and umoci's.
@@ -45,6 +47,8 @@ struct Generator {
     touched: Vec<String>,
     /// Directories that have ever been hidden. Nothing unlisted is made where they were.
     buried: Vec<String>,
+    /// Whether to stay clear of what makes a pull an ordinary one, too.
+    is_for_an_index: bool,
     tar: Tar,
 }
 
@@ -85,7 +89,9 @@ impl Generator {
 
     fn step(&mut self, (action, path, other, seed): &Step) {
         let is_touched = self.touched.iter().any(|it| is_within(it, path));
-        if !self.can_hold(path) {
+        if !self.can_hold(path)
+            || (self.is_for_an_index && is_touched && (*action > 2 || self.touched.contains(path)))
+        {
             return;
         }
         let tar = self.tar.clone();
@@ -121,7 +127,7 @@ impl Generator {
     /// Links to a new file, or to one that has had only one name, in this layer or beneath.
     fn link(&mut self, path: &str, seed: u16) {
         let is_apart = |it: &str| !is_within(it, path) && !is_within(path, it);
-        let is_lower = |it: &String| !self.touched.contains(it);
+        let is_lower = |it: &String| !self.touched.contains(it) && !self.is_for_an_index;
         let lower =
             self.tree.iter().filter(|(it, is)| **is == Is::Leaf && is_apart(it) && is_lower(it));
         let lower: Vec<_> = lower.map(|(it, _)| it.clone()).collect();
@@ -146,19 +152,22 @@ impl Generator {
     }
 }
 
-/// `DAVIT_TEST_STACKS=2000` makes a longer run of it.
-#[tokio::test]
-async fn generated_stacks_give_the_same_tree_as_under_umoci() {
-    let stacks = std::env::var("DAVIT_TEST_STACKS").map_or(60, |count| count.parse().unwrap());
+/// The steps of each layer of so many stacks. `DAVIT_TEST_STACKS=2000` makes a longer run of it.
+fn stacks(usual: usize) -> impl Iterator<Item = Vec<Vec<Step>>> {
+    let count = std::env::var("DAVIT_TEST_STACKS").map_or(usual, |count| count.parse().unwrap());
     let path = || "[abc](/[abc]){0,2}";
     let strategy = prop::collection::vec(
         prop::collection::vec((0..12u8, path(), path(), any::<u16>()), 0..25),
         1..6,
     );
     let mut runner = TestRunner::deterministic();
-    for number in 0..stacks {
-        let (steps, mut generator) =
-            (strategy.new_tree(&mut runner).unwrap().current(), Generator::default());
+    (0..count).map(move |_| strategy.new_tree(&mut runner).unwrap().current())
+}
+
+#[tokio::test]
+async fn generated_stacks_give_the_same_tree_as_under_umoci() {
+    for (number, steps) in stacks(60).enumerate() {
+        let mut generator = Generator::default();
         let layers: Vec<_> = steps.iter().map(|steps| generator.layer(steps)).collect();
 
         let [ours, theirs] = both_trees(&layers).await.map(|Tree(tree)| tree);
@@ -176,6 +185,70 @@ async fn generated_stacks_give_the_same_tree_as_under_umoci() {
             assert_eq!(facts, theirs[&path], "{path} in stack {number}: {steps:?}");
         }
     }
+}
+
+/// The lowest `stored` layers are there already. Returns whether the pull was lazy.
+async fn assert_lazy_is_ordinary(layers: &[Tar], stored: usize) -> bool {
+    // Its content is held back, so that none of the others lands.
+    let layers = [layers, &[Tar::new().dir("last")]].concat();
+    let (ordinary, lazy) = (Node::new(), Node::lazy());
+    let expected = ordinary.mount(&ordinary.pull_layers(&layers).await.unwrap()).tree();
+    lazy.pull_layers(&layers[..stored]).await.unwrap();
+    let (registry, gate) = Scripted::holding_back(&Fixture::chunked(&layers));
+    if lazy.objection(&registry).await.is_some() {
+        return false;
+    }
+
+    let image = lazy.pull_to_run(&registry).await;
+    let (first, second) = (lazy.mount(&image), lazy.mount(&image));
+    assert_eq!(first.tree(), expected, "while it arrives");
+    let id = lazy.end_of(&image, &gate).await.unwrap();
+    lazy.store.settle().await;
+    assert_eq!(second.tree(), expected, "once its helpers have gone");
+    assert_eq!(
+        lazy.mount(&lazy.store.find(id.hex()).unwrap()).tree(),
+        expected,
+        "as an ordinary image"
+    );
+    assert_eq!(lazy.store.verify(id.hex()).await.unwrap(), []);
+    true
+}
+
+#[tokio::test]
+async fn generated_stacks_give_the_same_tree_when_they_are_pulled_lazily() {
+    if !is_isolated() {
+        return;
+    }
+    let (mut all, mut lazy) = (0, 0);
+    for (number, steps) in stacks(24).enumerate() {
+        eprintln!("stack {number}: {steps:?}");
+        let mut generator = Generator { is_for_an_index: true, ..Generator::default() };
+        let layers: Vec<_> = steps.iter().map(|steps| generator.layer(steps)).collect();
+        lazy += usize::from(assert_lazy_is_ordinary(&layers, number % layers.len()).await);
+        all += 1;
+    }
+    assert!(lazy * 3 >= all * 2, "only {lazy} of {all} were lazy");
+}
+
+#[tokio::test]
+async fn so_do_wide_directories_long_links_devices_and_files_of_many_chunks() {
+    if !is_isolated() {
+        return;
+    }
+    let name = |number: usize| format!("wide/{}{number}", ["!", "é", &"n".repeat(200)][number % 3]);
+    let wide = (0..600).fold(Tar::new(), |tar, number| tar.file(name(number), number.to_string()));
+    let device = |header: &mut tar::Header| {
+        header.set_device_major(300).and(header.set_device_minor(70_000)).unwrap()
+    };
+    let special = Tar::new()
+        .symlink("link", &"x/".repeat(1000))
+        .entry(b'3', "character", b"", b"")
+        .edit(device)
+        .entry(b'4', "block", b"", b"")
+        .edit(device)
+        .pax(&[("mtime", b"1500000000.25"), ("SCHILY.xattr.security.capability", CAPABILITY)])
+        .file("large", [noise(3 << 20), vec![0; 2 << 20], noise(99)].concat());
+    assert!(assert_lazy_is_ordinary(&[wide, special], 0).await);
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! The store as its users meet it: real registries, archives and overlay mounts.
 //!
-//! These need root, and Debian's docker-registry, apache2-utils, openssl, skopeo and umoci.
+//! These need root, and Debian's docker-registry, apache2-utils, openssl, skopeo and umoci. Those of
+//! lazy pulls also need `make tools` and `tests/get-judges`.
 
 #![cfg(test)]
 
@@ -10,6 +11,7 @@ mod artifacts;
 mod auth;
 mod differential;
 mod distribution;
+mod indexes;
 mod kept;
 mod layers;
 mod limits;
@@ -21,6 +23,7 @@ mod network;
 mod properties;
 mod proxies;
 mod pushes;
+mod ranges;
 mod recipes;
 mod saves;
 mod starved;

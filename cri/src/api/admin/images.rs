@@ -18,7 +18,7 @@ use tonic::Streaming;
 
 use crate::api::{Items, status_of};
 use crate::memory::{CLIENTS, Need, Share};
-use crate::node::{self, Node};
+use crate::node::{self, Node, Purpose};
 use crate::text::text;
 
 /// Reports that may wait for a slow client. It misses any more, and the work goes on.
@@ -30,8 +30,9 @@ pub fn pull(node: &'static Node, request: PullRequest) -> Items<ImportEvent> {
         let pod = Some(&request.pod).filter(|id| !id.is_empty());
         let pod = pod.and_then(|id| node.pods.find(id).ok().flatten());
         let namespace = pod.as_ref().map(|pod| pod.request.metadata.namespace.as_str());
+        let purpose = namespace.map_or(Purpose::Keep, |namespace| Purpose::Run(Some(namespace)));
         let (store, (reference, login)) = (&node.storage.images, parse(request)?);
-        Ok(vec![imported(node::pull(store, namespace, &reference, &login, tracer, watcher).await?)])
+        Ok(vec![imported(node::pull(store, purpose, &reference, &login, tracer, watcher).await?)])
     })
 }
 
@@ -117,7 +118,7 @@ pub async fn prune(
 pub async fn inspect(store: &Store, name: &str) -> Result<(InspectResponse, Share)> {
     let (image, path) = store.lineage(name)?;
     let manifest = path.last().and_then(|manifest| store.content(&manifest.digest));
-    let configuration = store.content(&image.id).filter(|_| !image.is_artifact);
+    let configuration = store.configuration_digest(&image.id).and_then(|it| store.content(&it));
     let size = [&manifest, &configuration].into_iter().flatten().map(|it| it.size).sum::<u64>();
     let share = CLIENTS.take(Need::List, size.try_into()?)?;
     let read = async |content: Option<davit_image::Content>| match content {
@@ -148,6 +149,17 @@ pub async fn judge(store: &Store, request: JudgeRequest) -> Result<JudgeResponse
     Ok(JudgeResponse { is_accepted: verdict.is_accepted, reasons: verdict.reasons })
 }
 
+pub async fn judge_lazy(store: &Store, request: PullRequest) -> Result<JudgeResponse> {
+    let verdict = if request.image.is_empty() {
+        store.probe_lazy_pulls().await.map(|()| "the kernel does all that lazy pulls need".into())
+    } else {
+        let (reference, login) = parse(request)?;
+        store.judge_lazy(&reference, &login).await
+    };
+    let (is_accepted, reason) = (verdict.is_ok(), verdict.unwrap_or_else(|why| why.to_string()));
+    Ok(JudgeResponse { is_accepted, reasons: vec![reason] })
+}
+
 pub async fn survey(store: &Store, request: PullRequest) -> Result<SurveyResponse> {
     let (reference, login) = parse(request)?;
     let answers = store.survey(&reference, &login).await?;
@@ -165,8 +177,8 @@ fn parse(request: PullRequest) -> Result<(Reference, Login)> {
     Ok((image.parse()?, Login { credentials, server: None }))
 }
 
-fn imported(Image { id, tags, digests, pinned, .. }: Image) -> Imported {
-    Imported { id: id.to_string(), tags, digests, pinned }
+fn imported(Image { id, tags, digests, pinned, is_arriving, .. }: Image) -> Imported {
+    Imported { id: id.to_string(), tags, digests, pinned, is_arriving }
 }
 
 fn answer(answer: davit_image::Answer) -> Answer {

@@ -63,6 +63,10 @@ impl Admin for Operator {
         reply(images::judge(&self.0.storage.images, request.into_inner()).await)
     }
 
+    async fn judge_lazy(&self, request: Request<PullRequest>) -> Reply<JudgeResponse> {
+        reply(images::judge_lazy(&self.0.storage.images, request.into_inner()).await)
+    }
+
     async fn tag(&self, request: Request<TagRequest>) -> Reply<TagResponse> {
         let (store, TagRequest { image, tag }) = (&self.0.storage.images, request.into_inner());
         let tag =

@@ -31,8 +31,8 @@ impl ImageService for Cri {
             PodSandboxMetadata { attempt: pod.attempt, ..trace.metadata.clone() } == pod
         });
         let (store, namespace) = (&node.storage.images, Some(&*pod.namespace));
-        let namespace = namespace.filter(|namespace| !namespace.is_empty());
-        let image = node::pull(store, namespace, &reference, &login, tracer, Box::new(drop)).await;
+        let purpose = node::Purpose::Run(namespace.filter(|namespace| !namespace.is_empty()));
+        let image = node::pull(store, purpose, &reference, &login, tracer, Box::new(drop)).await;
         reply(image.map(|image| PullImageResponse { image_ref: image.id.to_string() }))
     }
 

@@ -2,6 +2,7 @@
 
 use std::fmt::{Display, Write};
 
+use davit_image::LazyFigures;
 use futures_util::future::join_all;
 use tonic::Code;
 
@@ -19,6 +20,7 @@ pub async fn render(node: &Node) -> String {
     page.sample(concat!("version=\"", env!("CARGO_PKG_VERSION"), "\""), &1);
     page.counts(&lock(&COUNTS));
     page.objects(node);
+    page.lazy_pulls(node.storage.images.lazy_figures());
     page.family("davit_dropped_log_bytes_total", "counter", "Containers' output that was lost.");
     page.sample("", &dropped);
     page.process();
@@ -111,6 +113,21 @@ impl Page {
         self.sample("", &node.storage.images.list().len());
         self.family("davit_image_store_bytes", "gauge", "Disk space that images take.");
         self.sample("", &node.storage.images.usage().bytes);
+    }
+
+    fn lazy_pulls(&mut self, lazy: LazyFigures) {
+        self.family("davit_lazy_images", "gauge", "Images that are still arriving.");
+        self.sample("", &lazy.arriving);
+        self.family("davit_lazy_pulls_total", "counter", "Lazy pulls that have ended.");
+        self.outcomes("", &Outcomes { succeeded: lazy.completed, failed: lazy.failed });
+        self.sample("result=\"declined\"", &lazy.declined);
+        self.family("davit_lazy_waits", "gauge", "Opens that wait for a file to arrive.");
+        self.sample("", &lazy.waiting);
+        self.family("davit_lazy_waits_total", "counter", "Such waits that have ended.");
+        let (all, failed) = (lazy.waits, lazy.failed_waits);
+        self.outcomes("", &Outcomes { succeeded: all - failed, failed });
+        self.family("davit_lazy_wait_seconds_total", "counter", "The time that they took.");
+        self.sample("", &lazy.waited.as_secs_f64());
     }
 
     /// Under the names that Prometheus's own clients use.

@@ -2,6 +2,7 @@
 
 mod host;
 mod kubelet;
+mod lazy;
 mod leftovers;
 mod plugins;
 mod programs;
@@ -104,7 +105,10 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
             report.add("nri", finding)?;
         }
         let login = registry::check(daemon, logins, &mut report).await?;
-        signatures::verdicts(daemon, &options, login, &mut report).await?;
+        signatures::verdicts(daemon, &options, login.clone(), &mut report).await?;
+        if config.lazy_pulls {
+            report.add("lazy", lazy::check(daemon, login).await)?;
+        }
     } else {
         report.add("programs", host::programs())?;
         for check in ["leftovers", "container"].into_iter().chain(options.image.map(|_| "image")) {

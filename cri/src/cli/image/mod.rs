@@ -121,7 +121,7 @@ async fn inspect(mut admin: AdminClient<Daemon>, names: Vec<String>) -> Result<(
     for image in names {
         let InspectResponse { image, size, is_artifact, path, manifest, configuration } =
             admin.inspect(ImageRequest { image }).await?.into_inner();
-        let Imported { id, tags, digests, pinned } = image.unwrap_or_default();
+        let Imported { id, tags, digests, pinned, is_arriving } = image.unwrap_or_default();
         let document = |text: &[u8]| match text {
             [] => Ok(Value::Null),
             text => davit_lenient::parse::<Value>(text),
@@ -132,6 +132,7 @@ async fn inspect(mut admin: AdminClient<Daemon>, names: Vec<String>) -> Result<(
             "repoDigests": digests,
             "size": size,
             "pinned": pinned,
+            "arriving": is_arriving,
             "artifact": is_artifact,
             "digest": path.first(),
             "manifestDigest": path.last().filter(|_| !manifest.is_empty()),

@@ -1,5 +1,6 @@
 //! A node with a store, and the images, registries and mounts to try it with.
 
+pub mod chunked;
 pub mod image;
 pub mod mount;
 pub mod scripted;
@@ -80,7 +81,10 @@ impl Node {
     /// The image's root, as a container would see it.
     pub fn mount(&self, image: &Image) -> Mount {
         let (_, lease) = self.store.lease(&image.id.to_string()).unwrap();
-        Mount::overlay(&self.path("store"), &lease.dirs())
+        match lease.gated("test").unwrap() {
+            Some(gated) => Mount::gated(&self.path("store"), &gated),
+            None => Mount::overlay(&self.path("store"), &lease.dirs()),
+        }
     }
 
     /// How many layers and half-made things are on disk, once all work has ended.

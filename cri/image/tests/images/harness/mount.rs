@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use davit_image::Digest;
+use davit_image::{Digest, Gated};
 use tempfile::TempDir;
 
 pub struct Mount {
@@ -20,15 +20,23 @@ pub struct Mount {
 
 impl Mount {
     pub fn overlay(store: &Path, lowers: &[PathBuf]) -> Self {
-        let short = |dir: &PathBuf| dir.strip_prefix(store).unwrap().to_str().unwrap().to_owned();
-        let lowers = lowers.iter().map(short).collect::<Vec<_>>().join(":");
+        Self::stack(store, &format!("{},xino=off", joined(store, lowers, ":")))
+    }
+
+    pub fn gated(store: &Path, gated: &Gated) -> Self {
+        let (lowers, data) = (joined(store, &gated.layers, ":"), joined(store, &gated.data, "::"));
+        Self::stack(store, &format!("{lowers}::{data},{}", Gated::OPTIONS))
+    }
+
+    /// `lowers` may be followed by further options.
+    fn stack(store: &Path, lowers: &str) -> Self {
         // The upper directory is on tmpfs, because unmounting syncs its file system.
         Self::new(
             store,
             &format!(
                 "mount -t tmpfs none $0; mkdir $0/root $0/upper $0/work
              LIBMOUNT_FORCE_MOUNT2=always mount -t overlay none $0/root \
-                 -o lowerdir={lowers},upperdir=$0/upper,workdir=$0/work,xino=off"
+                 -o lowerdir={lowers},upperdir=$0/upper,workdir=$0/work"
             ),
         )
     }
@@ -81,6 +89,11 @@ impl Mount {
     }
 }
 
+fn joined(store: &Path, dirs: &[PathBuf], between: &str) -> String {
+    let short = |dir: &PathBuf| dir.strip_prefix(store).unwrap().to_str().unwrap().to_owned();
+    dirs.iter().map(short).collect::<Vec<_>>().join(between)
+}
+
 impl Drop for Mount {
     fn drop(&mut self) {
         drop(self.holder.stdin.take());
@@ -109,6 +122,16 @@ impl Tree {
         let mut tree = Self::default();
         tree.add(root, root, &mut HashMap::new());
         tree
+    }
+
+    /// Only the paths, so that no file is read.
+    pub fn paths(dir: &Path) -> Vec<PathBuf> {
+        let below = |entry: fs::DirEntry| {
+            let is_dir = entry.file_type().unwrap().is_dir();
+            [vec![entry.path()], if is_dir { Self::paths(&entry.path()) } else { Vec::new() }]
+                .concat()
+        };
+        fs::read_dir(dir).unwrap().flat_map(|entry| below(entry.unwrap())).collect()
     }
 
     fn add(&mut self, root: &Path, dir: &Path, names: &mut HashMap<(u64, u64), String>) {

@@ -195,13 +195,15 @@ impl State {
         let digest = if is_tag { fixture.digest() } else { name };
         let Some(blob) = fixture.blobs.get(digest) else { return Reply::new(404, "") };
         let range = request.header("range").strip_prefix("bytes=");
-        match range.map(|range| range.trim_end_matches('-').parse::<usize>().unwrap()) {
+        let range = range.map(|range| range.split_once('-').unwrap());
+        let last = |text: &str| text.parse().unwrap_or(blob.len() - 1);
+        match range.map(|(start, end)| (start.parse::<usize>().unwrap(), last(end))) {
             None if digest == fixture.digest() => Reply::new(200, &blob[..])
                 .with("Docker-Content-Digest", digest)
                 .with("Content-Type", fixture.top["mediaType"].as_str().unwrap()),
             None => Reply::new(200, &blob[..]).with("Docker-Content-Digest", digest),
-            Some(start) => Reply::new(206, &blob[start..])
-                .with("Content-Range", format!("bytes {start}-{}/{}", blob.len() - 1, blob.len())),
+            Some((start, end)) => Reply::new(206, &blob[start..=end])
+                .with("Content-Range", format!("bytes {start}-{end}/{}", blob.len())),
         }
     }
 }

@@ -1,0 +1,336 @@
+//! The daemon's task for one arriving image. It keeps the helpers running, lands the layers once
+//! they are downloaded, and then makes the image an ordinary one or withdraws it.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use davit_linux::process::Process;
+use serde::de::DeserializeOwned;
+use tokio::sync::{Notify, watch};
+
+use super::arrival::Ground;
+use super::helper::{self, Claim, Helper};
+use super::site::Plan;
+use super::{Arrival, LazyFigures, News, Role, Site, fetcher, gate, landing};
+use crate::error::{ErrorKind, Result};
+use crate::store::{Identity, lock};
+use crate::work::{Pauses, on_own_thread};
+use crate::{Digest, Lease, Login, Store};
+
+/// So many manifests that have failed are remembered.
+const FAULTY: usize = 64;
+
+pub(super) struct Steward {
+    pub store: Store,
+    pub ground: Arc<Ground>,
+    news: watch::Sender<News>,
+    /// The fetcher's latest.
+    report: watch::Sender<fetcher::Report>,
+    /// For a fetcher that has to be started again. An earlier daemon's is lost.
+    login: Mutex<Login>,
+    new_login: Notify,
+    _claim: Arc<Claim>,
+    _layers: Lease,
+}
+
+/// An image that an earlier daemon left arriving.
+pub(crate) struct Resumed {
+    pub arrival: Arrival,
+    news: watch::Sender<News>,
+}
+
+impl Resumed {
+    /// `None` if the site is only to be cleared away. Blocks.
+    pub fn read(site: &Site) -> Result<Option<Self>> {
+        Ok(site.read_plan()?.map(|plan| Self::new(site, plan)))
+    }
+
+    fn new(site: &Site, plan: Plan) -> Self {
+        let ground = Ground { site: site.clone(), plan, claim: Default::default() };
+        let (news, receiver) = watch::channel(News::default());
+        Self { arrival: Arrival { news: receiver, ground: Some(ground.into()) }, news }
+    }
+
+    fn steward(&self, store: &Store, claim: Arc<Claim>, login: Login) -> Option<Arc<Steward>> {
+        let ground = self.arrival.ground.clone()?;
+        ground.claim.set(Arc::downgrade(&claim)).ok();
+        Some(Arc::new(Steward {
+            store: store.clone(),
+            _layers: store.lease_slots(self.arrival.keys()),
+            ground,
+            news: self.news.clone(),
+            report: watch::Sender::default(),
+            login: login.into(),
+            new_login: Notify::new(),
+            _claim: claim,
+        }))
+    }
+}
+
+impl Store {
+    /// Lists the images that were found arriving. They go on once leases have been restored.
+    pub(crate) fn adopt_arrivals(&self, found: Vec<Resumed>) {
+        for resumed in found {
+            let claim = resumed.arrival.site().map(|site| Claim::new(site.clone(), self).into());
+            let Some(steward) = claim.and_then(|it| resumed.steward(self, it, Login::default()))
+            else {
+                continue;
+            };
+            lock(&self.arrivals().stewards)
+                .insert(steward.plan().manifest.clone(), steward.clone());
+            lock(&self.arrivals().restored).push((steward, resumed.arrival));
+        }
+    }
+
+    pub(crate) fn resume_arrivals(&self) {
+        let restored = std::mem::take(&mut *lock(&self.arrivals().restored));
+        restored.into_iter().for_each(|(steward, _)| drop(steward.take_office(())));
+    }
+
+    /// The arriving image that this slot was reserved for.
+    pub(crate) fn arrival_of(&self, key: &str) -> Option<Arrival> {
+        let restored = lock(&self.arrivals().restored);
+        restored.iter().map(|(_, arrival)| arrival).find(|it| it.stand_in(key).is_some()).cloned()
+    }
+
+    /// The space that arriving images have set aside.
+    pub(crate) fn reserved_bytes(&self) -> u64 {
+        lock(&self.arrivals().stewards).values().map(|steward| steward.plan().bytes).sum()
+    }
+
+    /// What lazy pulls have come to.
+    pub fn lazy_figures(&self) -> LazyFigures {
+        let arriving = lock(&self.arrivals().stewards).len() as u64;
+        LazyFigures { arriving, ..*lock(&self.arrivals().figures) }
+    }
+
+    /// Whoever starts, joins or ends the arrival of a manifest must have this.
+    pub(crate) async fn turn_of(&self, manifest: &Digest) -> impl Send + use<> {
+        self.turns().take(("lazy pulls".into(), Identity::DiffId(manifest.clone()))).await
+    }
+}
+
+impl Steward {
+    /// Starts both helpers. Blocks.
+    pub fn launch(store: &Store, claim: Arc<Claim>, plan: Plan, login: Login) -> Result<Arc<Self>> {
+        let steward = Resumed::new(&claim.site, plan).steward(store, claim, login);
+        let steward = steward.ok_or_else(|| crate::Error::corrupt("there is no plan"))?;
+        [Role::Fetcher, Role::Gate]
+            .into_iter()
+            .try_for_each(|role| steward.start(role).map(drop))?;
+        Ok(steward)
+    }
+
+    /// `download` is its place among the downloads, if it has one.
+    pub fn take_office(self: Arc<Self>, download: impl Send + 'static) -> Arrival {
+        let arrival = self.arrival();
+        lock(&self.store.arrivals().stewards).insert(self.plan().manifest.clone(), self.clone());
+        tokio::spawn(self.run(download));
+        arrival
+    }
+
+    /// For a further pull, whose login the registry has just accepted.
+    pub fn join(&self, login: &Login) -> Arrival {
+        *lock(&self.login) = login.clone();
+        if self.report.borrow().is_refused {
+            self.new_login.notify_one();
+        }
+        self.arrival()
+    }
+
+    pub fn arrival(&self) -> Arrival {
+        Arrival { news: self.news.subscribe(), ground: Some(self.ground.clone()) }
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.ground.plan
+    }
+
+    async fn run(self: Arc<Self>, download: impl Send) {
+        let image = &self.plan().reference;
+        let end = tokio::select! {
+            end = self.finish(download) => end,
+            () = self.abandon() => return tracing::info!(image, "nothing needs the rest of the image"),
+            never = self.tend_gate() => match never {},
+            never = self.tend_fetcher() => match never {},
+        };
+        match end {
+            Ok(id) => tracing::info!(image, %id, "the image has arrived"),
+            Err(error) => tracing::error!(image, %error, "the image has failed"),
+        }
+    }
+
+    async fn finish(self: &Arc<Self>, download: impl Send) -> Result<Digest> {
+        self.report.subscribe().wait_for(|report| report.is_done).await.ok();
+        drop(download);
+        let landed = self.persevere(|| landing::land(self)).await;
+        let arrivals = self.store.arrivals();
+        if let Err(error) = &landed {
+            let mut faulty = lock(&arrivals.faulty);
+            faulty.push_front((self.plan().manifest.clone(), error.to_string()));
+            faulty.truncate(FAULTY);
+        }
+        let conclude = || async {
+            let turn = self.store.turn_of(&self.plan().manifest).await;
+            let end = match landed.clone() {
+                Ok(()) => landing::commit(self).await,
+                failed => failed,
+            };
+            if end.as_ref().is_err_and(|error| error.kind() == ErrorKind::Storage) {
+                return end.map(|()| (Ok(()), turn));
+            }
+            self.store.withdraw(&self.plan().manifest).await.map(|()| (end, turn))
+        };
+        let (end, _turn) = self.persevere(conclude).await?;
+        let end = end.map(|()| self.plan().config.clone());
+        let mut figures = lock(&arrivals.figures);
+        *(if end.is_ok() { &mut figures.completed } else { &mut figures.failed }) += 1;
+        self.news.send_replace(News { end: Some(end.clone()), ..News::default() });
+        lock(&arrivals.stewards).remove(&self.plan().manifest);
+        end
+    }
+
+    /// Returns when the image has been removed, and no container has it.
+    async fn abandon(&self) {
+        loop {
+            self.news.closed().await;
+            let _turn = self.store.turn_of(&self.plan().manifest).await;
+            if self.news.is_closed() {
+                lock(&self.store.arrivals().stewards).remove(&self.plan().manifest);
+                return;
+            }
+        }
+    }
+
+    /// What the node's disk or its shortages fail is tried again, as the containers need it.
+    async fn persevere<T, F: Future<Output = Result<T>>>(&self, work: impl Fn() -> F) -> Result<T> {
+        let mut pauses = Pauses::up_to(Duration::from_secs(60));
+        loop {
+            let outcome = work().await;
+            match &outcome {
+                Err(error) if error.kind() == ErrorKind::Storage => {
+                    self.tell(Some(error.to_string()))
+                }
+                _ => return outcome,
+            }
+            pauses.wait().await;
+        }
+    }
+
+    /// Containers that were made under a gate that has died get errors for what has not arrived.
+    /// A new one serves those that are made from then on.
+    async fn tend_gate(self: &Arc<Self>) -> Infallible {
+        struct Tally<'a>(&'a Steward, gate::Report);
+        impl Tally<'_> {
+            fn take(&mut self, new: gate::Report) {
+                let (old, mut figures) = (&self.1, lock(&self.0.store.arrivals().figures));
+                figures.waiting = figures.waiting + new.waiting() - old.waiting();
+                figures.waits += new.ended.saturating_sub(old.ended);
+                figures.failed_waits += new.failed.saturating_sub(old.failed);
+                figures.waited += new.waited.saturating_sub(old.waited);
+                self.0.news.send_if_modified(|news| {
+                    std::mem::replace(&mut news.waits, new.listed.clone()) != new.listed
+                });
+                self.1 = new;
+            }
+        }
+        impl Drop for Tally<'_> {
+            fn drop(&mut self) {
+                self.take(gate::Report::default());
+            }
+        }
+        let mut pauses = Pauses::up_to(Duration::from_secs(10));
+        loop {
+            let mut tally = Tally(self, gate::Report::default());
+            self.follow(Role::Gate, std::future::pending(), |report| tally.take(report)).await;
+            drop(tally);
+            pauses.wait().await;
+        }
+    }
+
+    /// A kubelet pulls no image that is listed. So one that the registry refuses is withdrawn, and
+    /// the next container's pull brings a new login.
+    async fn tend_fetcher(self: &Arc<Self>) -> Infallible {
+        let follow = async {
+            let mut pauses = Pauses::up_to(Duration::from_secs(10));
+            loop {
+                let heard = |report: fetcher::Report| {
+                    self.tell(report.trouble.clone());
+                    self.report.send_replace(report);
+                };
+                self.follow(Role::Fetcher, self.new_login.notified(), heard).await;
+                pauses.wait().await;
+            }
+        };
+        let withdraw = async {
+            let mut report = self.report.subscribe();
+            loop {
+                report.wait_for(|report| report.is_refused).await.ok();
+                if let Err(error) = self.store.withdraw(&self.plan().manifest).await {
+                    tracing::warn!(%error, "an image that cannot arrive is still listed");
+                }
+                report.changed().await.ok();
+            }
+        };
+        tokio::select! { never = follow => never, never = withdraw => never }
+    }
+
+    /// Starts a helper unless it runs, and hears it until it has ended or is `dismissed`.
+    async fn follow<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        role: Role,
+        dismissed: impl Future<Output = ()>,
+        mut heard: impl FnMut(T),
+    ) {
+        let (own, helper) = (self.clone(), Helper(&self.ground.site, role));
+        let process = on_own_thread("image-helper", move || {
+            let helper = Helper(&own.ground.site, role);
+            let process = helper.find()?.map_or_else(|| own.start(role), Ok)?;
+            helper.move_out(&process, own.store.options().lazy.cgroups);
+            Ok(process)
+        });
+        let process = match process.await {
+            Ok(process) => process,
+            Err(error) => return self.tell(Some(error.to_string())),
+        };
+        let hear = async {
+            loop {
+                helper.hear(&mut heard).await.ok();
+                tokio::time::sleep(helper::PAUSE).await;
+            }
+        };
+        tokio::select! {
+            () = process.exited() => self.tell(Some(format!("the {role} has ended"))),
+            () = dismissed => {}
+            () = hear => {}
+        }
+        tokio::task::spawn_blocking(move || helper::end(&process)).await.ok();
+    }
+
+    /// Blocks.
+    fn start(&self, role: Role) -> Result<Process> {
+        let (site, options) = (&self.ground.site, self.store.options());
+        let (helper, program) = (Helper(site, role), &options.lazy.program);
+        match role {
+            Role::Gate => helper.start(
+                program,
+                gate::mount(site)?,
+                &gate::Orders { patience: options.lazy.patience },
+            ),
+            Role::Fetcher => {
+                let orders = fetcher::Orders::new(lock(&self.login).clone(), &options);
+                helper.start(program, helper::listen(&site.wants())?, &orders)
+            }
+        }
+    }
+
+    fn tell(&self, trouble: Option<String>) {
+        self.news.send_if_modified(|news| {
+            if let Some(trouble) = trouble.as_ref().filter(|_| news.trouble.is_none()) {
+                tracing::warn!(image = self.plan().reference, trouble, "the image is held up");
+            }
+            std::mem::replace(&mut news.trouble, trouble) != news.trouble
+        });
+    }
+}
