@@ -50,6 +50,7 @@ pub use lazy::{
     Arrival, Gated, HelperCgroups, LazyFigures, LazyOptions, News, Role, Wait, run_helper,
 };
 pub use limits::Limits;
+pub use listing::NAME_KEYS;
 pub use load::Loading;
 pub use login::{Credentials, Login};
 pub use login_file::LoginFile;

@@ -11,8 +11,7 @@ use crate::manifest::{self, Descriptor};
 use crate::{Digest, Reference, limits};
 
 /// The annotations that name an entry of `index.json`, the first of which counts.
-pub(crate) const NAME_KEYS: [&str; 2] =
-    ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
+pub const NAME_KEYS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 /// On an entry that davit has saved: what the image's name stood for in its registry.
 pub(crate) const ORIGIN_KEY: &str = "davit.image.origin";
 /// Likewise, the blob of its signatures.

@@ -8,6 +8,7 @@ mod call;
 mod containerd;
 mod cri;
 pub mod metrics;
+mod pipe;
 mod socket;
 
 use std::convert::Infallible;

@@ -1,7 +1,7 @@
 //! The operator's calls on images.
 
 use std::collections::HashSet;
-use std::io::{self, Write};
+use std::io;
 
 use anyhow::Result;
 use davit_image::{
@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use tonic::Streaming;
 
+use crate::api::pipe::Pipe;
 use crate::api::{Items, status_of};
 use crate::memory::{CLIENTS, Need, Share};
 use crate::node::{self, Node, Purpose};
@@ -57,24 +58,11 @@ pub fn load(store: &'static Store, mut messages: Streaming<LoadRequest>) -> Item
 
 /// It runs only while the client reads.
 pub fn save(store: &'static Store, images: Vec<String>) -> Items<Piece> {
-    struct Sink(mpsc::Sender<Piece>);
-
-    impl Write for Sink {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            let piece = &bytes[..bytes.len().min(128 << 10)];
-            let sent = self.0.blocking_send(Piece { data: piece.into() });
-            sent.map(|()| piece.len()).map_err(|_| io::ErrorKind::BrokenPipe.into())
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-
-    let (sender, mut receiver) = mpsc::channel(2);
-    let failure = store.save(images, Sink(sender)).into_stream();
+    let (pipe, mut pieces) = Pipe::new(128 << 10);
+    let failure = store.save(images, pipe).into_stream();
     let failure = failure.filter_map(async |saved| Some(Err(status_of(saved.err()?.into()))));
-    Box::pin(stream::select(stream::poll_fn(move |cx| receiver.poll_recv(cx)).map(Ok), failure))
+    let pieces = stream::poll_fn(move |cx| pieces.poll_recv(cx)).map(|data| Ok(Piece { data }));
+    Box::pin(stream::select(pieces, failure))
 }
 
 pub fn push(store: &'static Store, request: PushRequest) -> Items<ImportEvent> {

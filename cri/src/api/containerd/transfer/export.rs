@@ -1,16 +1,14 @@
 //! From the store to a client's stream.
 
-use std::io::{self, Write};
-
 use anyhow::Result;
 use davit_image::{Digest, Name, Store};
 use davit_proto::containerd::{ImageExportStream, ImageStore};
 use serde::Deserialize;
-use tokio::sync::mpsc;
 
 use super::{Audience, TURNS, check_platforms, refuse_if, whole_names};
 use crate::api::containerd::images;
 use crate::api::containerd::streams::{Channel, Outflow, PIECE};
+use crate::api::pipe::Pipe;
 use crate::memory::{CLIENTS, Need};
 
 /// It tells of no single layer, since ctr would print that into an archive on its standard output.
@@ -39,14 +37,14 @@ pub async fn export(
 
     let _turn = TURNS.acquire().await?;
     audience.announce("Exporting");
-    let (sender, mut pieces) = mpsc::channel::<Vec<u8>>(2);
+    let (pipe, mut pieces) = Pipe::new(PIECE);
     let send = async {
         while let Some(piece) = pieces.recv().await {
             outflow.send(&piece).await?;
         }
         Ok(())
     };
-    tokio::try_join!(async { anyhow::Ok(store.save(names, Pipe(sender)).await?) }, send)?;
+    tokio::try_join!(async { anyhow::Ok(store.save(names, pipe).await?) }, send)?;
     outflow.finish().await?;
     audience.announce("Completed export");
     Ok(())
@@ -66,19 +64,4 @@ async fn lacks_platforms(store: &Store, Name { target, .. }: &Name) -> Result<bo
     let _room = CLIENTS.take(Need::Bulk, 3 * size)?;
     let index: Index = serde_json::from_slice(&store.read_content(&target.digest, 0, size).await?)?;
     Ok(index.manifests.iter().any(|entry| store.content(&entry.digest).is_none()))
-}
-
-/// The end that the store's thread writes to. It fails once the transfer has ended.
-struct Pipe(mpsc::Sender<Vec<u8>>);
-
-impl Write for Pipe {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let piece = &bytes[..bytes.len().min(PIECE)];
-        self.0.blocking_send(piece.into()).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(piece.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

@@ -88,8 +88,10 @@ type Naming = Box<dyn Fn(&BTreeMap<String, String>, &Digest) -> Vec<String> + Se
 /// have no such index, and keep their tags whatever the rules say.
 fn naming(rules: Vec<ImageReference>, stray: Arc<OnceLock<String>>) -> Naming {
     Box::new(move |annotations, digest| {
-        let keys = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
-        let given = keys.iter().find_map(|key| annotations.get(*key)).filter(|it| !it.is_empty());
+        let given = davit_image::NAME_KEYS
+            .iter()
+            .find_map(|key| annotations.get(*key))
+            .filter(|it| !it.is_empty());
         // An image's id is no name.
         let given = given.filter(|name| name.parse::<Digest>().is_err());
         let whole = given.filter(|name| name.contains(['/', ':', '@']));
