@@ -50,12 +50,21 @@ impl Image {
         self.lying_layer(layer, |_| {})
     }
 
+    /// As BuildKit writes it: the tar keeps its end marker, and the index comes after that.
+    pub fn lossless_estargz_layer(self, layer: Layer) -> Self {
+        self.indexed_layer(&layer.into_tar(), 0, |_| {})
+    }
+
     /// An eStargz layer whose index has been changed.
-    pub fn lying_layer(mut self, layer: Layer, change: impl FnOnce(&mut Vec<Value>)) -> Self {
-        let tar = layer.into_tar();
-        let mut writer = Writer { tar: tar[..tar.len() - 1024].into(), ..Writer::default() };
+    pub fn lying_layer(self, layer: Layer, change: impl FnOnce(&mut [Value])) -> Self {
+        self.indexed_layer(&layer.into_tar(), 1024, change)
+    }
+
+    /// `cut` bytes at the end of the tar are left out.
+    fn indexed_layer(mut self, tar: &[u8], cut: usize, change: impl FnOnce(&mut [Value])) -> Self {
+        let mut writer = Writer { tar: tar[..tar.len() - cut].into(), ..Writer::default() };
         let mut entries = Vec::new();
-        for entry in tar::Archive::new(&tar[..]).entries().unwrap() {
+        for entry in tar::Archive::new(tar).entries().unwrap() {
             entries.extend(describe(entry.unwrap(), &mut writer));
         }
         change(&mut entries);

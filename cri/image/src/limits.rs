@@ -92,7 +92,7 @@ impl Limit {
 }
 
 /// How much the layers that one pull unpacks may come to.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Limits {
     /// Bytes of uncompressed tar, with the holes of sparse files.
     pub unpacked_bytes: u64,

@@ -69,10 +69,9 @@ impl Store {
             let contents = import.configure(manifest).await?;
             if is_lazy {
                 let manifest = &import.manifest()?;
-                let _turn = self.turn_of(manifest).await;
                 let attempt =
                     Attempt { store: self, registry: &registry, manifest, contents: &contents };
-                if let Some(arrival) = attempt.run(login).await {
+                if let Some((arrival, _turn)) = attempt.run(login).await {
                     return import.commit(provisional(manifest, contents, arrival), entry).await;
                 }
             }

@@ -13,6 +13,18 @@ async fn hindered_again() {
     until("another try", async || valve().hindered > before).await;
 }
 
+async fn with_failure_points(node: &mut Node) -> std::path::PathBuf {
+    std::fs::create_dir_all(node::failure_points()).unwrap();
+    node.build = davit_tests::debug_build();
+    node.restart().await;
+    node::failure_points()
+}
+
+/// Has the index say that `/data/a` is a set-id program.
+fn set_id(entries: &mut [serde_json::Value]) {
+    entries[1]["mode"] = 0o4755.into();
+}
+
 async fn pull_with(node: &Node, password: &str) -> String {
     let auth =
         cri::AuthConfig { username: "me".into(), password: password.into(), ..Default::default() };
@@ -69,10 +81,7 @@ fn files_arrive_while_the_daemon_is_down_and_the_next_one_finishes_the_image() {
 #[test]
 fn the_daemon_can_crash_at_every_step_of_the_landing() {
     lazy_story(async |node| {
-        let points = node::failure_points();
-        std::fs::create_dir_all(&points).unwrap();
-        node.build = davit_tests::debug_build();
-        node.restart().await;
+        let points = with_failure_points(node).await;
         let app = App::estargz(&base().estargz_layer(data())).await;
         for step in [
             "move the arrived layer into place",
@@ -164,7 +173,7 @@ fn an_open_that_makes_no_progress_fails_in_the_end_and_the_next_may_work() {
 
 #[test]
 fn an_image_whose_login_has_expired_is_absent_until_a_pull_brings_a_new_one() {
-    lazy_story(async |node| {
+    lazy_story_with(Host::Private, "max_downloads = 1", async |node| {
         let app = App::chunked().await;
         valve().password = Some("old");
         pull_with(node, "old").await;
@@ -186,7 +195,6 @@ fn an_image_whose_login_has_expired_is_absent_until_a_pull_brings_a_new_one() {
 #[test]
 fn an_image_whose_index_lies_fails_and_leaves_its_twin_alone() {
     lazy_story(async |node| {
-        let set_id = |entries: &mut Vec<serde_json::Value>| entries[1]["mode"] = 0o4755.into();
         let app = App::estargz(&base().lying_layer(data(), set_id)).await;
         let id = app.run(node).await;
         assert_eq!(node.sh(&id, "stat -c %a /data/a").await, "4755\n");
@@ -224,5 +232,48 @@ fn a_container_whose_image_can_no_longer_arrive_is_stopped_at_a_restart() {
         assert_shows(&node.exit_of(&id).await.message, &["its download ended before it was whole"]);
         no_trace_of_helpers(node).await;
         assert!(node.image(NAME).await.is_none());
+    });
+}
+
+#[test]
+fn a_container_that_shares_a_landed_layer_of_a_liar_outlives_it_across_a_restart() {
+    lazy_story(async |node| {
+        let points = with_failure_points(node).await;
+        let middle = base().estargz_layer(Layer::default().file("middle", "m"));
+        let liars = App::estargz(&middle.lying_layer(data(), set_id)).await.run(node).await;
+        let stall = async |point: &str, then: &dyn Fn()| {
+            std::fs::write(points.join(format!("{point}.stall")), "").unwrap();
+            then();
+            until(point, async || points.join(format!("{point}.stalled")).exists()).await;
+        };
+        stall("after 'record the layer'", &|| turn(Flow::Open)).await;
+        let go_on =
+            || std::fs::remove_file(points.join("after 'record the layer'.stalled")).unwrap();
+        stall("before 'move the arrived layer into place'", &go_on).await;
+        node.registry.push("base:1", &base()).await;
+        assert_eq!(node.pull("127.0.0.1:5000/base:1").await, base().id());
+        let config = sleeper("b").with(|it| it.image = Some(image(&base().id())));
+        let other = node.launch(&node.run_pod(host_pod("b")).await, config).await;
+
+        node.restart().await;
+
+        node.exit_of(&liars).await;
+        no_trace_of_helpers(node).await;
+        assert_eq!(node.sh(&other, "cat /mark").await, "lazy");
+    });
+}
+
+#[test]
+fn a_creation_does_not_wait_long_for_a_file_as_its_pod_cannot_be_stopped_meanwhile() {
+    lazy_story(async |node| {
+        let app = App::estargz(&base()).await;
+        node.pull(NAME).await;
+        let (pod, config) = (
+            node.run_pod(host_pod("a")).await,
+            sleeper("a").with(|it| it.image = Some(image(NAME))),
+        );
+        let refusal = node.try_create(&pod, config).await.unwrap_err();
+        assert_shows(&refusal.message().to_lowercase(), &["/etc/passwd", "input/output error"]);
+        app.arrive(node).await;
     });
 }

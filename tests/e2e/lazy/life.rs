@@ -1,3 +1,5 @@
+use davit_tests::operator::{assert_fails, attempt, in_background, shown};
+
 use super::*;
 use crate::security::user_namespace;
 
@@ -6,11 +8,7 @@ async fn starts_early_and_ends_ordinary(node: &Node, app: App) {
     assert_eq!(node.sh(&id, "stat -c '%s %a' /data/a; ls /data").await, "400000 644\na\nb\nc\n");
     assert_eq!(node.status(&id).await.image_id, app.provisional_id);
     assert!(node.image(&app.id).await.is_none(), "its configuration is only a claim so far");
-    davit_tests::operator::assert_fails(
-        &format!("davit image save {NAME} >/dev/null"),
-        1,
-        "still arriving",
-    );
+    assert_fails(&format!("davit image save {NAME} >/dev/null"), 1, "still arriving");
     assert_shows(
         &operator(&format!("davit image inspect {NAME}")),
         &["\"arriving\": true", "diff_ids"],
@@ -45,8 +43,11 @@ fn a_container_of_a_zstd_chunked_image_starts_before_its_layers_are_there() {
 #[test]
 fn so_does_one_of_an_estargz_image() {
     lazy_story(async |node| {
-        starts_early_and_ends_ordinary(node, App::estargz(&base().estargz_layer(data())).await)
-            .await;
+        starts_early_and_ends_ordinary(
+            node,
+            App::estargz(&base().lossless_estargz_layer(data())).await,
+        )
+        .await;
     });
 }
 
@@ -172,8 +173,7 @@ fn the_signature_policy_comes_before_any_index() {
 #[test]
 fn the_doctor_says_why_a_pull_is_an_ordinary_one() {
     lazy_story(async |node| {
-        let doctor =
-            |name| davit_tests::operator::attempt(&format!("{} {name}", crate::operator::DOCTOR)).1;
+        let doctor = |name| attempt(&format!("{} {name}", crate::operator::DOCTOR)).1;
         let app = App::chunked().await;
         assert_shows(&doctor(""), &["lazy", "the kernel does all that lazy pulls need"]);
         assert_shows(
@@ -185,6 +185,18 @@ fn the_doctor_says_why_a_pull_is_an_ordinary_one() {
             &doctor(plain),
             &["would be pulled in full", "it has no zstd:chunked or eStargz index"],
         );
+
+        operator(
+            "cp $(command -v sh) kubelet; echo 'imagePullCredentialsVerificationPolicy: AlwaysVerify' >strict",
+        );
+        for (flags, warns) in [("", true), ("--config $PWD/strict", false)] {
+            let _kubelet = in_background("out", &format!("./kubelet -c 'echo up; read x' {flags}"));
+            shown("out", "up").await;
+            assert_eq!(
+                attempt("davit doctor").1.contains("lets any pod on this node use it"),
+                warns
+            );
+        }
 
         // As on a kernel without FUSE.
         shell("mount --bind /dev/null /dev/fuse");

@@ -19,20 +19,23 @@ use crate::work::Cancel;
 struct Comparison<'a> {
     /// The digest that a file of the metadata promises, by its path in the layer.
     promised: &'a dyn Fn(&Path) -> Result<Digest>,
+    unshown: Option<&'a str>,
     cancel: &'a Cancel,
     /// For each file of the metadata that has several names, its inode in the tree.
     linked: HashMap<u64, u64>,
 }
 
-/// Fails with the first difference between `tree` and `shown`, which has no data.
+/// Fails with the first difference between `tree` and `shown`, which has no data. Only the
+/// regular file `unshown` may be in the first alone.
 pub(crate) fn compare(
     tree: &Path,
     shown: &Path,
     promised: &dyn Fn(&Path) -> Result<Digest>,
+    unshown: Option<&str>,
     cancel: &Cancel,
 ) -> Result<()> {
     let open = |root| RootDir::open(root)?.open_with("", DIRECTORY);
-    let mut comparison = Comparison { promised, cancel, linked: HashMap::new() };
+    let mut comparison = Comparison { promised, unshown, cancel, linked: HashMap::new() };
     comparison.directory(&open(tree)?, &open(shown)?, Path::new(""))
 }
 
@@ -49,7 +52,12 @@ impl Comparison<'_> {
         node::for_each(real, |node, stat| {
             self.cancel.check()?;
             let (twin, path) = (Node::new(shown, node.name), path.join(node.name));
-            let twins = twin.stat()?.ok_or_else(|| differs(&path, "is only in the tar"))?;
+            let Some(twins) = twin.stat()? else {
+                let is_plain = stat.st_mode & !0o644 == FileType::RegularFile.as_raw_mode()
+                    && stat.st_nlink == 1;
+                let is_excused = is_plain && self.unshown.is_some_and(|name| path == *name);
+                return if is_excused { Ok(()) } else { Err(differs(&path, "is only in the tar")) };
+            };
             match self.difference((node, stat), (twin, &twins), &path)? {
                 Some(what) => Err(differs(&path, &format!("differs in its {what}"))),
                 None => Ok(()),

@@ -104,6 +104,12 @@ impl<'a> Node<'a> {
             Err(Errno::NOTSUP) => Ok(false),
             // Only regular files and directories can have them.
             Err(Errno::PERM) if name.starts_with(b"user.") => Ok(false),
+            // ext4 says so of a value that does not fit into a block, which no room would mend.
+            Err(Errno::NOSPC) if fs::fstatvfs(self.dir).is_ok_and(|disk| disk.f_bavail > 1024) => {
+                Err(Error::corrupt(
+                    "its extended attributes are too large for the node's file system",
+                ))
+            }
             Err(errno) => {
                 let name = excerpt(name.escape_ascii());
                 Err(Error::from(errno).during(format!("cannot set the attribute {name}")))

@@ -19,7 +19,7 @@ use crate::manifest::Descriptor;
 use crate::registry::Registry;
 use crate::store::{Identity, lock};
 use crate::work::{CancelOnDrop, on_own_thread};
-use crate::{Digest, Lease, Login, Reference, Store, limits};
+use crate::{Digest, Lease, Limits, Login, Reference, Store, limits};
 
 /// So many indexes are fetched at a time.
 const SIDE_BY_SIDE: usize = 8;
@@ -42,6 +42,7 @@ struct Prepared {
     claim: Arc<Claim>,
     parts: Vec<Part>,
     bytes: u64,
+    limits: Limits,
 }
 
 impl Store {
@@ -72,15 +73,25 @@ impl Store {
 }
 
 impl Attempt<'_> {
-    /// `None` if the pull is to be an ordinary one. The caller must have the manifest's turn until
-    /// it has recorded the image.
-    pub async fn run(self, login: &Login) -> Option<Arrival> {
+    /// `None` if the pull is to be an ordinary one. Otherwise the caller must keep the second value
+    /// until it has recorded the image, so that the arrival cannot end meanwhile.
+    pub async fn run(self, login: &Login) -> Option<(Arrival, impl Send + use<>)> {
         let begin = async {
-            if let Some(steward) = self.steward()? {
-                return Ok(Some(steward.join(login)));
+            // Pulls from one repository prepare once, but the manifest's turn waits for no registry.
+            let key = (self.by_digest(), Identity::DiffId(self.manifest.clone()));
+            let (_first, mut prepared) = (self.store.turns().take(key).await, None);
+            loop {
+                let turn = self.store.turn_of(self.manifest).await;
+                if let Some(steward) = self.steward()? {
+                    return Ok(Some((steward.join(login), turn)));
+                } else if let Some((prepared, download)) = prepared {
+                    let steward = self.launch(prepared, login).await?;
+                    return Ok(Some((steward.take_office(download), turn)));
+                }
+                drop(turn);
+                let Some(site) = self.prepare().await? else { return Ok(None) };
+                prepared = Some((site, self.store.admit_download().await));
             }
-            let Some(prepared) = self.prepare().await? else { return Ok(None) };
-            self.launch(prepared, login).await.map(Some)
         };
         begin.await.unwrap_or_else(|why: Error| {
             lock(&self.store.arrivals().figures).declined += 1;
@@ -93,15 +104,18 @@ impl Attempt<'_> {
         &self.registry.repository.reference
     }
 
+    fn by_digest(&self) -> String {
+        self.reference().at(self.manifest.clone()).to_string()
+    }
+
     /// One that fetches from elsewhere is not joined, or a slow registry could hold up others' images.
     fn steward(&self) -> Result<Option<Arc<Steward>>> {
         let arrivals = self.store.arrivals();
         if let Some((_, why)) = lock(&arrivals.faulty).iter().find(|(it, _)| it == self.manifest) {
             return Err(Error::corrupt(format!("a lazy pull of it has failed: {why}")));
         }
-        let by_digest = self.reference().at(self.manifest.clone()).to_string();
         match lock(&arrivals.stewards).get(self.manifest) {
-            Some(other) if other.plan().reference != by_digest => {
+            Some(other) if other.plan().reference != self.by_digest() => {
                 Err(Error::unavailable("it is arriving from another repository"))
             }
             found => Ok(found.cloned()),
@@ -142,35 +156,35 @@ impl Attempt<'_> {
                 (missing.0.landmark, bytes) = (landmark, bytes + missing.0.blob.size);
             }
         }
-        Ok(Some(Prepared { claim, parts, bytes: bytes + summary.bytes }))
+        Ok(Some(Prepared { claim, parts, bytes: bytes + summary.bytes, limits: summary.limits }))
     }
 
     /// Bottom first.
     fn parts(&self) -> Result<Vec<Part>> {
-        let Contents { layers, indexes, .. } = self.contents;
         if self.contents.run.is_none() {
             return Err(Error::corrupt("it is an artifact"));
         }
-        let keeps_blobs = self.store.options().keep_layer_blobs;
-        let part = |((blob, index), (diff_id, chain_id)): (
-            (&Descriptor, &Result<Locator>),
-            (Digest, Digest),
-        )| {
-            let identities =
-                [Identity::ChainId(chain_id.clone()), Identity::DiffId(diff_id.clone())];
-            let part = match identities.iter().find_map(|id| self.store.lease_tar(id, &diff_id)) {
-                Some(_) if keeps_blobs && self.store.hold_blob(&blob.digest).is_none() => Err(
-                    Error::corrupt("the node has its tree, but not the blob that it is to keep"),
-                ),
-                Some(lease) => Ok(Part::Stored(lease)),
-                None => index.clone().map(|locator| {
-                    let missing = Missing { blob: blob.bare(), diff_id, chain_id, landmark: 0 };
-                    Part::Missing((missing, locator).into())
-                }),
-            };
-            part.map_err(|error| error.during(format!("layer {}", blob.digest)))
+        let part = |(number, (diff_id, chain_id)): (usize, _)| {
+            let blob = &self.contents.layers[number].digest;
+            self.part(number, diff_id, chain_id).map_err(|it| it.during(format!("layer {blob}")))
         };
-        layers.iter().zip(indexes).zip(self.contents.ids()).map(part).collect()
+        self.contents.ids().enumerate().map(part).collect()
+    }
+
+    fn part(&self, number: usize, diff_id: Digest, chain_id: Digest) -> Result<Part> {
+        let (store, blob) = (self.store, self.contents.layers[number].bare());
+        let identities = [Identity::ChainId(chain_id.clone()), Identity::DiffId(diff_id.clone())];
+        if let Some(lease) = identities.iter().find_map(|id| store.lease_tar(id, &diff_id)) {
+            if store.options().keep_layer_blobs && store.hold_blob(&blob.digest).is_none() {
+                return Err(Error::corrupt("the node has its tree, but not the blob to keep"));
+            }
+            return Ok(Part::Stored(lease));
+        }
+        let locator = self.contents.indexes[number].clone()?;
+        let (landmark, is_estargz) = (0, locator.is_estargz());
+        Ok(Part::Missing(
+            (Missing { blob, diff_id, chain_id, landmark, is_estargz }, locator).into(),
+        ))
     }
 
     /// Makes room for a missing layer's blob, and fetches the index to its place there.
@@ -206,17 +220,13 @@ impl Attempt<'_> {
         self.registry.repository.read_range(blob, index.range.clone(), write).await
     }
 
-    async fn launch(
-        &self,
-        Prepared { claim, parts, bytes }: Prepared,
-        login: &Login,
-    ) -> Result<Arrival> {
-        let download = self.store.admit_download().await;
+    async fn launch(&self, prepared: Prepared, login: &Login) -> Result<Arc<Steward>> {
+        let Prepared { claim, parts, bytes, limits } = prepared;
         let (store, login) = (self.store.clone(), login.clone());
         let (manifest, config) = (self.manifest.clone(), self.contents.config.clone());
-        let reference = self.reference().at(manifest.clone()).to_string();
+        let reference = self.by_digest();
         let blobs: Vec<_> = self.contents.layers.iter().map(|blob| blob.digest.clone()).collect();
-        let steward = on_own_thread("image-launch", move || {
+        on_own_thread("image-launch", move || {
             let (mut layers, mut leases) = (Vec::new(), Vec::new());
             for (number, (part, blob)) in parts.into_iter().zip(blobs).enumerate() {
                 let (lease, missing) = match part {
@@ -228,12 +238,12 @@ impl Attempt<'_> {
                 layers.push(Planned { slot: lease.keys().swap_remove(0), blob, missing });
                 leases.push(lease);
             }
-            let plan = Plan { reference, manifest, config, layers, bytes };
+            let plan = Plan { reference, manifest, config, layers, bytes, limits };
             claim.site.write_plan(&plan)?;
             claim.site.mount_metadata()?;
             Steward::launch(&store, claim, plan, login)
-        });
-        Ok(steward.await?.take_office(download))
+        })
+        .await
     }
 }
 

@@ -37,6 +37,9 @@ use crate::work::on_own_thread;
 pub(super) const FAIL: &str = "fail";
 /// How often a waiter is checked for having been killed. A wait that is shorter is only counted.
 const TICK: Duration = Duration::from_millis(50);
+/// The longest wait of a process outside any container. The daemon reads a new container's users and
+/// volumes, and its pod cannot be stopped meanwhile.
+const OF_THE_HOST: Duration = Duration::from_secs(20);
 /// A report names so many waits.
 const LISTED: usize = 64;
 /// No directory ever changes.
@@ -202,6 +205,7 @@ impl Waiters {
         };
         let has_given_up = tokio::select! {
             () = watch => false,
+            () = sleep(OF_THE_HOST), if is_of_the_host(thread) => true,
             is_there = self.ask_until_answered(path) => !is_there,
         };
         self.report.send_modify(|report| {
@@ -231,6 +235,11 @@ impl Waiters {
             () = async { while timeout(self.patience, progress.notified()).await.is_ok() {} } => false,
         }
     }
+}
+
+fn is_of_the_host(thread: u32) -> bool {
+    let mounts = |task: &str| std::fs::read_link(format!("/proc/{task}/ns/mnt")).ok();
+    mounts(&thread.to_string()) == mounts("self")
 }
 
 /// The kernel makes even a killed thread wait for the answer to a request that we have read.

@@ -160,11 +160,18 @@ impl Helper<'_> {
         start().map_err(|error| self.error("start", error))
     }
 
+    /// One that has exited is reaped.
     pub fn find(self) -> Result<Option<Process>> {
         let find = || {
             let text = davit_linux::error::found(fs::read(self.path("pid")))?.unwrap_or_default();
             match serde_json::from_slice::<(String, _, _)>(&text) {
-                Ok((boot, pid, time)) if boot == boot_id()? => Process::find(pid, time),
+                Ok((boot, pid, time)) if boot == boot_id()? => {
+                    let found = Process::open(pid)
+                        .ok()
+                        .filter(|it| it.start_time().is_ok_and(|it| it == time));
+                    found.filter(Process::has_exited).iter().for_each(end);
+                    Process::find(pid, time)
+                }
                 _ => Ok(None),
             }
         };

@@ -5,7 +5,8 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::metadata::Source;
+use super::metadata::{ESTARGZ_INDEX, Source};
+use super::site::Missing;
 use super::steward::Steward;
 use crate::Progress;
 use crate::error::{Error, Result};
@@ -20,7 +21,7 @@ const NICENESS: i32 = 10;
 /// Lands the layers that have not landed yet, from the bottom up.
 pub(super) async fn land(steward: &Arc<Steward>) -> Result<()> {
     let (store, cancel) = (&steward.store, CancelOnDrop::default());
-    let budget = Arc::new(Budget::new(store.options().limits));
+    let budget = Arc::new(Budget::new(steward.plan().limits));
     for (number, missing) in steward.plan().missing() {
         if store.identity_in(&steward.plan().layers[number].slot).is_some() {
             continue;
@@ -35,23 +36,14 @@ pub(super) async fn land(steward: &Arc<Steward>) -> Result<()> {
             progress: Progress::default().of_layer(&missing.blob.digest, missing.blob.size),
             _place: store.memory().admit_layer(SOURCE).await.into(),
         };
-        let ids = [
-            Identity::DiffId(missing.diff_id.clone()),
-            Identity::ChainId(missing.chain_id.clone()),
-        ];
-        let steward = steward.clone();
-        let landed = on_own_thread("image-land", move || land_layer(&steward, number, job, ids));
+        let (steward, own) = (steward.clone(), missing.clone());
+        let landed = on_own_thread("image-land", move || land_layer(&steward, number, own, job));
         landed.await.map_err(|error| error.during(format!("layer {}", missing.blob.digest)))?;
     }
     Ok(())
 }
 
-fn land_layer(
-    steward: &Steward,
-    number: usize,
-    job: Job,
-    [alone, leaning]: [Identity; 2],
-) -> Result<()> {
+fn land_layer(steward: &Steward, number: usize, layer: Missing, job: Job) -> Result<()> {
     let (store, site, layers) = (&steward.store, &steward.ground.site, &steward.plan().layers);
     // It holds for this thread and for those that it starts.
     rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICENESS).ok();
@@ -63,13 +55,13 @@ fn land_layer(
     let survey = draft.finish(&lowers.dirs())?;
     let shown = site.meta().join(site.name(number));
     let promised = |path: &Path| Ok(Source::of(&shown.join(path))?.digest);
-    likeness::compare(&draft.parts().tree, &shown, &promised, &cancel)?;
-    store.fill_slot(
-        &layers[number].slot,
-        &draft,
-        if draft.leans() { leaning } else { alone },
-        survey,
-    )
+    let unshown = layer.is_estargz.then_some(ESTARGZ_INDEX);
+    likeness::compare(&draft.parts().tree, &shown, &promised, unshown, &cancel)?;
+    let identity = match draft.leans() {
+        true => Identity::ChainId(layer.chain_id),
+        false => Identity::DiffId(layer.diff_id),
+    };
+    store.fill_slot(&layers[number].slot, &draft, identity, survey)
 }
 
 /// Records the image under its true id, with the names that it has by now, if it is still listed.

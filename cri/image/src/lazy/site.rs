@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 
 use super::gate::FAIL;
 use crate::error::{Error, Result};
-use crate::{Digest, Pointer};
+use crate::{Digest, Limits, Pointer};
 
 /// Of the plan, and of all that the daemon and the helpers say to each other.
 const VERSION: u32 = 1;
@@ -50,6 +50,8 @@ pub(super) struct Plan {
     pub layers: Vec<Planned>,
     /// The space that has been set aside.
     pub bytes: u64,
+    /// What the missing layers may unpack to, by their indexes.
+    pub limits: Limits,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,6 +69,7 @@ pub(super) struct Missing {
     pub chain_id: Digest,
     /// The files that its builder expects to be needed first end at this byte of the blob.
     pub landmark: u64,
+    pub is_estargz: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -213,11 +216,17 @@ impl Site {
     }
 }
 
-/// Makes a file whose blocks are set aside.
+/// Makes a file whose blocks are set aside. It leaves a twentieth of the disk free, as an attempt
+/// that failed would leave none.
 pub(super) fn allocate(path: &Path, bytes: u64) -> Result<File> {
     let allocate = || -> io::Result<_> {
         let file = File::options().read(true).write(true).create_new(true).open(path)?;
-        rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes.max(1))?;
+        let disk = rustix::fs::fstatvfs(&file)?;
+        if disk.f_bavail.saturating_sub(disk.f_blocks / 20).saturating_mul(disk.f_frsize) < bytes {
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
+        let allocated = rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes.max(1));
+        allocated.inspect_err(|_| drop(file.set_len(0)))?;
         Ok(file)
     };
     allocate().map_err(|error| Error::storage(&format!("reserve {bytes} bytes in"), path, error))

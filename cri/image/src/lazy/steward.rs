@@ -88,10 +88,16 @@ impl Store {
         restored.into_iter().for_each(|(steward, _)| drop(steward.take_office(())));
     }
 
-    /// The arriving image that this slot was reserved for.
-    pub(crate) fn arrival_of(&self, key: &str) -> Option<Arrival> {
-        let restored = lock(&self.arrivals().restored);
-        restored.iter().map(|(_, arrival)| arrival).find(|it| it.stand_in(key).is_some()).cloned()
+    /// The images found arriving that have no slots but these. One that only shares a slot that has
+    /// landed is another's.
+    pub(crate) fn arrivals_within(&self, keys: &[String]) -> Vec<Arrival> {
+        let is_within = |it: &&Arrival| it.keys().all(|key| keys.iter().any(|own| own == key));
+        lock(&self.arrivals().restored)
+            .iter()
+            .map(|(_, it)| it)
+            .filter(is_within)
+            .cloned()
+            .collect()
     }
 
     /// The space that arriving images have set aside.
@@ -162,8 +168,11 @@ impl Steward {
     }
 
     async fn finish(self: &Arc<Self>, download: impl Send) -> Result<Digest> {
-        self.report.subscribe().wait_for(|report| report.is_done).await.ok();
+        // A download that is held up may last for ever, and may need another pull to go on.
+        let mut report = self.report.subscribe();
+        report.wait_for(|report| report.is_done || report.trouble.is_some()).await.ok();
         drop(download);
+        report.wait_for(|report| report.is_done).await.ok();
         let landed = self.persevere(|| landing::land(self)).await;
         let arrivals = self.store.arrivals();
         if let Err(error) = &landed {
@@ -171,24 +180,25 @@ impl Steward {
             faulty.push_front((self.plan().manifest.clone(), error.to_string()));
             faulty.truncate(FAULTY);
         }
-        let conclude = || async {
-            let turn = self.store.turn_of(&self.plan().manifest).await;
-            let end = match landed.clone() {
-                Ok(()) => landing::commit(self).await,
-                failed => failed,
-            };
-            if end.as_ref().is_err_and(|error| error.kind() == ErrorKind::Storage) {
-                return end.map(|()| (Ok(()), turn));
-            }
-            self.store.withdraw(&self.plan().manifest).await.map(|()| (end, turn))
-        };
-        let (end, _turn) = self.persevere(conclude).await?;
-        let end = end.map(|()| self.plan().config.clone());
+        let _turn = self.persevere(|| self.conclude(landed.is_ok())).await?;
+        let end = landed.map(|()| self.plan().config.clone());
         let mut figures = lock(&arrivals.figures);
         *(if end.is_ok() { &mut figures.completed } else { &mut figures.failed }) += 1;
         self.news.send_replace(News { end: Some(end.clone()), ..News::default() });
         lock(&arrivals.stewards).remove(&self.plan().manifest);
         end
+    }
+
+    /// Takes the provisional image off the list, and returns the manifest's turn. If there is no room
+    /// to list the whole one, its containers are none the worse.
+    async fn conclude(self: &Arc<Self>, has_landed: bool) -> Result<impl Send + use<>> {
+        let turn = self.store.turn_of(&self.plan().manifest).await;
+        match if has_landed { landing::commit(self).await } else { Ok(()) } {
+            Err(error) if error.kind() == ErrorKind::Storage => return Err(error),
+            Err(error) => tracing::warn!(%error, "an image that has arrived cannot be listed"),
+            Ok(()) => {}
+        }
+        self.store.withdraw(&self.plan().manifest).await.map(|()| turn)
     }
 
     /// Returns when the image has been removed, and no container has it.

@@ -21,7 +21,6 @@ pub(super) struct Download<'a> {
     pub left: Range<u64>,
     /// Whether the last answer was a range, and not the whole blob.
     pub is_partial: bool,
-    has_begun: bool,
     body: Option<Body>,
     /// How many bytes at the front of the body are not wanted.
     skip: u64,
@@ -36,9 +35,9 @@ impl<'a> Download<'a> {
         left: Range<u64>,
         is_last: bool,
     ) -> Self {
-        let (is_partial, has_begun, body, skip, gained) = Default::default();
+        let (is_partial, body, skip, gained) = Default::default();
         let backoff = session.backoff(is_last);
-        Self { session, blob, backoff, left, is_partial, has_begun, body, skip, gained }
+        Self { session, blob, backoff, left, is_partial, body, skip, gained }
     }
 
     /// Asks the endpoint, unless it has answered already.
@@ -83,7 +82,6 @@ impl<'a> Download<'a> {
         }
         chunk.truncate(at_most(self.left.end - self.left.start, &chunk));
         self.left.start += chunk.len() as u64;
-        self.has_begun = true;
         self.gained += chunk.len() as u64;
         if self.gained >= STRIDE {
             self.gained = 0;
@@ -96,7 +94,7 @@ impl<'a> Download<'a> {
         let response = match self.session.blob(self.blob, self.left.clone()).await {
             // A registry that was there a moment ago may be restarting.
             Err(Fault::Final(error))
-                if self.has_begun && error.kind() == ErrorKind::Unavailable =>
+                if self.left.start > 0 && error.kind() == ErrorKind::Unavailable =>
             {
                 return Err(Fault::Passing(error, None));
             }

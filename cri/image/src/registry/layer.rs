@@ -39,11 +39,15 @@ pub(super) struct Layer<'a> {
     pub spare_place: &'a (dyn Fn() -> Option<Place> + Sync),
 }
 
-/// The ranges that are fetched ahead, in order, and where they end.
+/// The ranges that are fetched ahead, each with its start, and where they end.
+#[derive(Default)]
 struct Ahead {
-    ranges: VecDeque<AbortOnDropHandle<Result<Bytes>>>,
+    ranges: VecDeque<(u64, Fetching)>,
     end: u64,
 }
+
+/// It yields nothing if the endpoint has ignored the range.
+type Fetching = AbortOnDropHandle<Result<Option<Bytes>>>;
 
 /// A range in memory, which keeps its place until the unpacker has read it.
 struct Held(Vec<u8>, #[expect(dead_code)] Place);
@@ -59,11 +63,8 @@ impl Layer<'_> {
     pub async fn unpack(self, job: Job) -> Result<Draft> {
         let size = self.blob.size;
         job.budget.bytes.foresee(size)?;
-        let mut first = self.download(0..if size < LARGE { size } else { RANGE });
-        first.begin().await?;
-        if !first.is_partial {
-            first.left.end = size;
-        }
+        let mut ahead = Ahead::default();
+        let first = self.stream(&mut ahead, if size < LARGE { size } else { RANGE }).await?;
 
         let (sender, mut receiver) = mpsc::channel::<Bytes>(1);
         let (hashed, chunks) = sync_channel(0);
@@ -79,7 +80,7 @@ impl Layer<'_> {
             digest.finish()
         });
         let unpacking = job.start(Chunks::new(chunks.into_iter()));
-        let fed = self.feed(first, sender).await;
+        let fed = self.feed(first, ahead, sender).await;
         let (hashed, draft) = (hashing.await, unpacking.await);
 
         // A broken download is the cause of whatever the unpacker then stumbled over.
@@ -94,16 +95,25 @@ impl Layer<'_> {
     }
 
     /// Sends the blob in order, until it ends or is no longer wanted.
-    async fn feed(&self, mut head: Download<'_>, sender: mpsc::Sender<Bytes>) -> Result<()> {
-        let mut ahead = Ahead { ranges: VecDeque::new(), end: head.left.end };
+    async fn feed<'a>(
+        &'a self,
+        mut head: Download<'a>,
+        mut ahead: Ahead,
+        sender: mpsc::Sender<Bytes>,
+    ) -> Result<()> {
         loop {
             self.top_up(&mut ahead);
             let chunk = if let Some(chunk) = head.chunk().await? {
                 chunk
-            } else if let Some(range) = ahead.ranges.pop_front() {
-                range.await??
+            } else if let Some((start, range)) = ahead.ranges.pop_front() {
+                let Some(chunk) = range.await?? else {
+                    ahead = Ahead { ranges: VecDeque::new(), end: start };
+                    head = self.stream(&mut ahead, self.blob.size).await?;
+                    continue;
+                };
+                chunk
             } else if ahead.end < self.blob.size {
-                head = self.download(self.claim(&mut ahead, STRETCH));
+                head = self.stream(&mut ahead, STRETCH).await?;
                 continue;
             } else {
                 return Ok(());
@@ -114,6 +124,17 @@ impl Layer<'_> {
         }
     }
 
+    /// Begins the next so many bytes, or all the rest if the endpoint sends that anyway.
+    async fn stream(&self, ahead: &mut Ahead, length: u64) -> Result<Download<'_>> {
+        let range = self.claim(ahead, length);
+        let mut download = Download::new(self.session, self.blob, range, self.is_last);
+        download.begin().await?;
+        if !download.is_partial {
+            (download.left.end, ahead.end) = (self.blob.size, self.blob.size);
+        }
+        Ok(download)
+    }
+
     fn top_up(&self, ahead: &mut Ahead) {
         while ahead.end < self.blob.size
             && ahead.ranges.len() < MAX_AHEAD
@@ -121,24 +142,26 @@ impl Layer<'_> {
         {
             let (session, blob, is_last) = (self.session.clone(), self.blob.clone(), self.is_last);
             let range = self.claim(ahead, RANGE);
-            ahead.ranges.push_back(AbortOnDropHandle::new(tokio::spawn(async move {
-                let mut bytes = Vec::with_capacity(RANGE.try_into().unwrap_or(0));
+            let start = range.start;
+            let fetch = async move {
                 let mut download = Download::new(&session, &blob, range, is_last);
+                download.begin().await?;
+                if !download.is_partial {
+                    return Ok(None);
+                }
+                let mut bytes = Vec::with_capacity(RANGE.try_into().unwrap_or(0));
                 while let Some(chunk) = download.chunk().await? {
                     bytes.extend_from_slice(&chunk);
                 }
-                Ok(Bytes::from_owner(Held(bytes, place)))
-            })));
+                Ok(Some(Bytes::from_owner(Held(bytes, place))))
+            };
+            ahead.ranges.push_back((start, AbortOnDropHandle::new(tokio::spawn(fetch))));
         }
     }
 
     /// The next range that nobody fetches yet.
     fn claim(&self, ahead: &mut Ahead, length: u64) -> Range<u64> {
-        let end = self.blob.size.min(ahead.end + length);
+        let end = self.blob.size.min(ahead.end.saturating_add(length));
         std::mem::replace(&mut ahead.end, end)..end
-    }
-
-    fn download(&self, range: Range<u64>) -> Download<'_> {
-        Download::new(self.session, self.blob, range, self.is_last)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
 
@@ -16,6 +17,8 @@ use crate::{Login, Options, Reference};
 pub(crate) struct Repository {
     pub reference: Reference,
     pub(super) sessions: Vec<Arc<Session>>,
+    /// How many have been put behind the others.
+    rotation: AtomicUsize,
 }
 
 impl Repository {
@@ -27,7 +30,7 @@ impl Repository {
             let visitor = logins.visitor_of(&endpoint);
             sessions.push(Session::new(endpoint, &reference, visitor, options).into());
         }
-        Ok(Self { reference, sessions })
+        Ok(Self { reference, sessions, rotation: 0.into() })
     }
 
     /// Hands each piece of a range to `sink`, with its offset. Nothing is checked, and after a
@@ -51,12 +54,23 @@ impl Repository {
             Ok(())
         })
         .await
+        .inspect_err(|_| self.forgive())
     }
 
-    /// Puts the endpoint that is asked first behind the others, as it has sent wrong bytes.
-    pub fn distrust(&self) {
-        let mut live = self.sessions.iter().filter(|one| one.serves(Need::Pull) && !one.was_down());
-        live.next().into_iter().for_each(|session| session.note_down());
+    /// Names the order in which the endpoints are asked now.
+    pub fn order(&self) -> usize {
+        self.rotation.load(Relaxed)
+    }
+
+    /// Puts the endpoint that was first in an order behind the others, as one has sent wrong bytes.
+    pub fn distrust(&self, order: usize) {
+        self.rotation.fetch_max(order + 1, Relaxed);
+        self.forgive();
+    }
+
+    /// What was down long ago says nothing of now.
+    fn forgive(&self) {
+        self.sessions.iter().for_each(|session| session.note_up());
     }
 
     /// Puts a question to each endpoint until one answers. One that was down comes last.
@@ -69,6 +83,8 @@ impl Repository {
         F: Future<Output = Result<T>>,
     {
         let mut sessions: Vec<_> = self.sessions.iter().filter(|one| one.serves(need)).collect();
+        let behind = self.order().checked_rem(sessions.len());
+        sessions.rotate_left(behind.unwrap_or(0));
         sessions.sort_by_cached_key(|session| session.was_down());
         let last_live = sessions.iter().rposition(|session| !session.was_down()).unwrap_or(0);
         let (mut kind, mut answers) = (ErrorKind::Unavailable, Vec::new());

@@ -109,6 +109,10 @@ impl Session {
         self.was_down.store(true, Relaxed);
     }
 
+    pub fn note_up(&self) {
+        self.was_down.store(false, Relaxed);
+    }
+
     pub fn backoff(&self, is_last_endpoint: bool) -> Backoff {
         Backoff::new(self.retry_delay, is_last_endpoint)
     }

@@ -37,18 +37,15 @@ impl Store {
         if lease.slots.len() != keys.len() {
             tracing::warn!(?keys, "a restored lease has keys that name no layer");
         }
-        for slot in lease.slots.clone() {
-            let has_failed =
-                || self.catalog().record(slot).is_none() && self.0.disk.is_unfilled(slot);
-            let failure =
-                || Arrival::failed(Error::corrupt("its download ended before it was whole"));
-            let arrival = self.arrival_of(&slot.to_string()).or_else(|| has_failed().then(failure));
-            lease.arrivals.extend(arrival.filter(|new| {
-                lease
-                    .arrivals
-                    .iter()
-                    .all(|known| known.site().map(|it| &it.key) != new.site().map(|it| &it.key))
-            }));
+        lease.arrivals = self.arrivals_within(keys);
+        let is_lost = |slot: &Slot| {
+            self.catalog().record(*slot).is_none()
+                && self.0.disk.is_unfilled(*slot)
+                && !lease.arrivals.iter().any(|it| it.stand_in(&slot.to_string()).is_some())
+        };
+        if lease.slots.iter().any(is_lost) {
+            let why = Error::corrupt("its download ended before it was whole");
+            lease.arrivals.push(Arrival::failed(why));
         }
         lease
     }

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::harness::chunked::is_isolated;
 use crate::harness::mount::xattrs;
+use crate::harness::scripted::Trouble;
 use crate::harness::{Fixture, Node, Reply, Scripted, Tar, Tree, assert_fails, run};
 use crate::properties::seeded;
 
@@ -57,6 +58,7 @@ async fn what_is_odd_in_an_index_makes_the_pull_an_ordinary_one() {
                 as Box<dyn FnOnce(&mut Value)>,
         ),
         ("malformed", Box::new(|index| index["entries"] = 7.into())),
+        ("bytes in an entry", Box::new(|index| index["version"] = "\"\\".repeat(10_000).into())),
         ("bytes of memory for an image's indexes", Box::new(wide)),
         ("malformed", set(1, "size", json!(-1))),
         ("malformed", set(1, "modtime", json!("yesterday"))),
@@ -155,6 +157,62 @@ async fn an_image_whose_index_and_tar_disagree_fails_and_leaves_no_such_layer() 
     }
     node.store.settle().await;
     assert_eq!(run("find store/l store/lazy store/trees -mindepth 1", node.home.path()), "");
+}
+
+#[tokio::test]
+async fn a_tar_cannot_put_the_comparison_off_by_filling_the_disk_or_seeming_to() {
+    if !is_isolated() {
+        return;
+    }
+    let node = Node::lazy();
+    let large = Tar::new().file("f", vec![0; 9 << 20]);
+    let laden = Tar::new().pax(&[("SCHILY.xattr.user.a", &[1; 60_000])]).file("f", "f");
+    for (tar, change) in [(large, set(0, "size", json!(1))), (laden, set(0, "xattrs", json!({})))] {
+        let (registry, gate) = Scripted::holding_back(&Fixture::chunked(&[tar]).with_index(change));
+        let image = node.pull_to_run(&registry).await;
+        let error = node.end_of(&image, &gate).await.unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::LimitExceeded | ErrorKind::Corrupt), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_mirror_that_sends_wrong_bytes_is_passed_over() {
+    if !is_isolated() {
+        return;
+    }
+    let (node, sample) = (Node::lazy(), sample());
+    let (registry, gate) = Scripted::holding_back(&sample);
+    let mirror = Scripted::serving(&sample).script(|request, mut reply| {
+        if request.is_for("/blobs/") && request.header("range").is_empty() {
+            reply.body[0] ^= 1;
+        }
+        reply
+    });
+    node.configure(&registry.host, &format!("[host.{:?}]", mirror.url()));
+    let image = node.pull_to_run(&registry).await;
+    assert_eq!(node.end_of(&image, &gate).await.unwrap(), sample.id);
+    assert!(mirror.requests(&sample.layers[1]).iter().any(|it| it.header("range").is_empty()));
+}
+
+#[tokio::test]
+async fn a_registry_that_withholds_an_index_holds_up_no_other_with_that_manifest() {
+    if !is_isolated() {
+        return;
+    }
+    let (node, sample) = (Node::lazy(), sample());
+    let slow = Scripted::serving(&sample).script(|request, reply| {
+        if request.header("range").is_empty() { reply } else { reply.after(0, Trouble::Stall) }
+    });
+    let (honest, gate) = Scripted::holding_back(&sample);
+    let second = async {
+        slow.has_seen(1, &sample.layers[1]).await;
+        node.pull_to_run(&honest).await
+    };
+    let image = tokio::select! {
+        image = second => image,
+        _ = node.pull_to_run(&slow) => panic!("the stalled pull has ended"),
+    };
+    node.end_of(&image, &gate).await.unwrap();
 }
 
 #[tokio::test]

@@ -53,14 +53,28 @@ async fn later_ranges_are_fetched_while_the_first_is_held_up_but_only_three() {
 }
 
 #[tokio::test]
-async fn a_registry_that_ignores_ranges_is_asked_once() {
+async fn a_registry_that_ignores_a_range_is_asked_for_no_more() {
+    for (honoured, at_most) in [(0, 1), (1, 6)] {
+        let (node, fixture) = (Node::new(), large());
+        let (layer, blob) = (fixture.layers[0].clone(), fixture.blobs[&fixture.layers[0]].clone());
+        let registry = Scripted::serving(&fixture).script(move |request, reply| {
+            let is_ignored = request.is_for(&layer) && request.repeat >= honoured;
+            if is_ignored { Reply::new(200, blob.clone()) } else { reply }
+        });
+        node.pull(&registry.name()).await.unwrap();
+        assert!(ranges(&registry, &fixture).len() <= at_most);
+    }
+}
+
+#[tokio::test]
+async fn a_later_range_is_tried_again_when_it_gets_no_connection() {
     let (node, fixture) = (Node::new(), large());
-    let (layer, blob) = (fixture.layers[0].clone(), fixture.blobs[&fixture.layers[0]].clone());
-    let registry = Scripted::serving(&fixture).script(move |request, reply| {
-        if request.is_for(&layer) { Reply::new(200, blob.clone()) } else { reply }
+    let closed = Scripted::serving(&fixture).url().replace("127.0.0.1", "127.0.0.2");
+    let registry = Scripted::serving(&fixture).script(move |request, reply| match request.repeat {
+        2 => Reply::new(307, "").with("Location", &closed),
+        _ => reply,
     });
     node.pull(&registry.name()).await.unwrap();
-    assert_eq!(ranges(&registry, &fixture).len(), 1);
 }
 
 #[tokio::test]

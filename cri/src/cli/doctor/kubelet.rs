@@ -96,14 +96,26 @@ fn endpoint(words: &[String]) -> (String, String) {
     if let Some(endpoint) = flag(words, FLAG) {
         return (endpoint.into(), format!("its flag {FLAG}"));
     }
+    setting(words, "containerRuntimeEndpoint")
+        .unwrap_or((format!("unix://{CONTAINERD}"), "default".into()))
+}
+
+/// Whether there is a kubelet that lets any pod use an image which it does not remember pulling.
+pub fn trusts_preloaded_images() -> bool {
+    running_kubelet().or_else(kubeadm_words).is_some_and(|words| {
+        let policy = setting(&words, "imagePullCredentialsVerificationPolicy");
+        policy.is_none_or(|(policy, _)| policy == "NeverVerifyPreloadedImages")
+    })
+}
+
+/// A key of its configuration, and the file that sets it.
+fn setting(words: &[String], key: &str) -> Option<(String, String)> {
     let drop_ins = flag(words, "--config-dir").and_then(|dir| std::fs::read_dir(dir).ok());
     let mut files: Vec<_> = drop_ins.into_iter().flatten().flatten().map(|e| e.path()).collect();
     files.retain(|file| file.extension().is_some_and(|kind| kind == "conf"));
     files.sort();
     let mut files = files.into_iter().rev().chain(flag(words, "--config").map(PathBuf::from));
-    files
-        .find_map(|file| Some((endpoint_in(&read(&file)?)?, file.display().to_string())))
-        .unwrap_or((format!("unix://{CONTAINERD}"), "default".into()))
+    files.find_map(|file| Some((value_in(&read(&file)?, key)?, file.display().to_string())))
 }
 
 /// The last of `--name=value` and `--name value`.
@@ -114,9 +126,9 @@ fn flag<'a>(words: &'a [String], name: &str) -> Option<&'a str> {
     })
 }
 
-fn endpoint_in(text: &str) -> Option<String> {
+fn value_in(text: &str, key: &str) -> Option<String> {
     let settings: serde_json::Value = serde_norway::from_str(text).ok()?;
-    settings["containerRuntimeEndpoint"].as_str().filter(|text| !text.is_empty()).map(Into::into)
+    settings[key].as_str().filter(|text| !text.is_empty()).map(Into::into)
 }
 
 fn read(path: &Path) -> Option<String> {

@@ -23,3 +23,13 @@ pub async fn check(daemon: &Daemon, image: Option<PullRequest>) -> Finding {
     };
     warning(format!("{name} would be pulled in full: {why}"), remedy)
 }
+
+/// The kubelet remembers a pull by the id that it gave, and an image gets another when it has arrived.
+pub fn credentials() -> Option<Finding> {
+    super::kubelet::trusts_preloaded_images().then(|| {
+        warning(
+            "once a private image has arrived, the kubelet lets any pod on this node use it",
+            "set the kubelet's imagePullCredentialsVerificationPolicy to AlwaysVerify, or to NeverVerify if that is meant",
+        )
+    })
+}

@@ -108,6 +108,7 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
         signatures::verdicts(daemon, &options, login.clone(), &mut report).await?;
         if config.lazy_pulls {
             report.add("lazy", lazy::check(daemon, login).await)?;
+            lazy::credentials().into_iter().try_for_each(|finding| report.add("lazy", finding))?;
         }
     } else {
         report.add("programs", host::programs())?;

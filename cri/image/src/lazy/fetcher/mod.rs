@@ -226,6 +226,7 @@ impl Fetcher {
             (&self.spools[layer], self.board.subscribe());
         let mut pauses = Pauses::up_to(Duration::from_secs(300));
         while !self.board.borrow().is_sound(layer) {
+            let order = self.repository.order();
             board.wait_for(|board| board.is_whole(layer)).await.ok();
             let verdict = spawn_blocking(move || -> Result<()> {
                 let content = blob.digest.checked(Span(file, 0..blob.size));
@@ -240,7 +241,7 @@ impl Fetcher {
                 if error.kind() != ErrorKind::Corrupt {
                     continue;
                 }
-                self.repository.distrust();
+                self.repository.distrust(order);
             }
             self.board.send_modify(|board| board.judge(layer, verdict.is_ok()));
         }

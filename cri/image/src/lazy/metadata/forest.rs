@@ -28,6 +28,8 @@ pub(super) struct Forest {
     pub nodes: Vec<Node>,
     /// The space that the trees will take on disk, roughly.
     pub bytes: u64,
+    /// How many entries the indexes have had, with the directories that they leave out.
+    pub entries: u64,
     /// The newest layer's root and name. All later nodes are that layer's.
     root: Id,
     name: PathBuf,
@@ -97,7 +99,7 @@ impl Forest {
         let ((shape, attributes), name) = (plain_directory(false), PathBuf::new());
         let top = Node { shape, attributes, path: name.clone().into(), parent: 0, links: 2 };
         let budget = Budget::new(limits);
-        Self { nodes: vec![top], bytes: 0, root: 0, name, weight: 0, room, budget }
+        Self { nodes: vec![top], bytes: 0, entries: 0, root: 0, name, weight: 0, room, budget }
     }
 
     pub fn add_layer(&mut self, name: &str) -> Result<Id> {
@@ -210,6 +212,7 @@ impl Forest {
 
     /// Makes what is missing of a path's parent. Returns that and the last name, if there is one.
     fn enter<'p>(&mut self, path: &'p Path) -> Result<Option<(Id, &'p str)>> {
+        self.count()?;
         let (mut names, mut parent) = (names(path), self.root);
         let Some(last) = names.next_back() else { return Ok(None) };
         for (depth, name) in (1..).zip(names) {
@@ -217,12 +220,18 @@ impl Forest {
             parent = match self.child(parent, name) {
                 Some(child) => child,
                 None => {
+                    self.count()?;
                     let (shape, attributes) = plain_directory(true);
                     self.make(parent, name, shape, attributes)?
                 }
             };
         }
         Ok(Some((parent, last)))
+    }
+
+    fn count(&mut self) -> Result<()> {
+        self.entries += 1;
+        self.budget.entries.spend(1)
     }
 
     fn whiteout(&mut self, parent: Id, hidden: &str, shape: &Shape) -> Result<()> {
@@ -259,7 +268,6 @@ impl Forest {
 
     fn name_in(&mut self, parent: Id, name: &str, id: Id) -> Result<()> {
         limits::INDEX_NAME.check(name.len())?;
-        self.budget.entries.spend(1)?;
         self.weigh(name.len() + 80)?;
         match self.directory(parent)?.children.insert(name.into(), id) {
             Some(_) => Err(odd("its layer has that name twice")),

@@ -9,11 +9,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::fs::FileType;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
 
 use super::Source;
 use super::forest::{Forest, Shape};
-use super::locator::{ESTARGZ_INDEX, Locator};
 use crate::error::{Error, Result, excerpt};
 use crate::limits;
 use crate::tarball::{Attributes, clean};
@@ -56,10 +54,10 @@ struct Reader<'a> {
     fault: Option<Error>,
 }
 
-/// Fills the forest's newest layer. Returns the landmark's offset, or 0.
-pub(super) fn read(text: &[u8], locator: &Locator, forest: &mut Forest) -> Result<u64> {
-    let (start, end) = (locator.range.start, locator.range.end);
-    let mut reader = Reader { forest, end: start, offsets: vec![start], landmark: 0, fault: None };
+/// Fills the forest's newest layer, whose content ends at this byte of its blob. Returns the landmark's offset, or 0.
+pub(super) fn read(text: &[u8], end: u64, forest: &mut Forest) -> Result<u64> {
+    check_parts(text)?;
+    let mut reader = Reader { forest, end, offsets: vec![end], landmark: 0, fault: None };
     let mut parser = serde_json::Deserializer::from_slice(text);
     let parsed = parser.deserialize_map(&mut reader).and_then(|()| parser.end());
     parsed.map_err(|error| reader.fault.take().unwrap_or_else(|| malformed(error)))?;
@@ -69,12 +67,34 @@ pub(super) fn read(text: &[u8], locator: &Locator, forest: &mut Forest) -> Resul
     for source in reader.forest.sources() {
         source.end = reader.offsets[reader.offsets.partition_point(|offset| *offset <= source.end)];
     }
-    if locator.is_estargz() {
-        let source = Source { start, end, skip: 512, digest: locator.digest.clone() };
-        let shape = Shape::File(text.len() as u64, Some(source.into()));
-        reader.forest.add(Path::new(ESTARGZ_INDEX), shape, Attributes::default())?;
-    }
     Ok(reader.landmark)
+}
+
+/// The parser copies and quotes what it meets, so no entry and no string may be long.
+fn check_parts(text: &[u8]) -> Result<()> {
+    /// An entry lies in the list, in the top object.
+    const OUTSIDE: usize = 2;
+    let (mut depth, mut start, mut at) = (0_usize, 0, 0);
+    while let Some(byte) = text.get(at) {
+        match byte {
+            b'"' => loop {
+                let rest = text.get(at + 1..).unwrap_or_default();
+                at += 1 + rest.iter().position(|byte| b"\"\\".contains(byte)).unwrap_or(rest.len());
+                if text.get(at) != Some(&b'\\') {
+                    break;
+                }
+                at += 1;
+            },
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        at += 1;
+        if depth <= OUTSIDE {
+            limits::INDEX_ENTRY.check(at - std::mem::replace(&mut start, at))?;
+        }
+    }
+    limits::INDEX_ENTRY.check(at - start)
 }
 
 fn malformed(error: impl fmt::Display) -> Error {
@@ -101,9 +121,9 @@ impl<'de> Visitor<'de> for &mut Reader<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
-        while let Some(text) = entries.next_element::<&RawValue>()? {
-            if let Err(fault) = self.entry(text.get()) {
-                self.fault = Some(fault);
+        while let Some(entry) = entries.next_element::<Entry<'_>>()? {
+            if let Err(fault) = self.add(&entry) {
+                self.fault = Some(fault.during(excerpt(&entry.name)));
                 return Err(de::Error::custom(""));
             }
         }
@@ -129,12 +149,6 @@ impl<'de> DeserializeSeed<'de> for &mut Reader<'_> {
 }
 
 impl Reader<'_> {
-    fn entry(&mut self, text: &str) -> Result<()> {
-        limits::INDEX_ENTRY.check(text.len())?;
-        let entry: Entry<'_> = serde_json::from_str(text).map_err(malformed)?;
-        self.add(&entry).map_err(|error| error.during(excerpt(&entry.name)))
-    }
-
     fn add(&mut self, entry: &Entry<'_>) -> Result<()> {
         if entry.kind == "chunk" {
             let start = self.offset(entry)?;

@@ -11,15 +11,16 @@ use crate::Digest;
 use crate::error::{Error, Result, excerpt};
 use crate::layer::stream::Span;
 use crate::limits;
-use crate::tarball::{self, Attributes, Kind};
+use crate::tarball::{self, Entry, Kind};
 
 /// Older builders write the second.
 const CHUNKED: [&str; 2] = ["io.github.containers.zstd-chunked", "io.containers.zstd-chunked"];
 const ESTARGZ: &str = "containerd.io/snapshot/stargz/toc.digest";
 /// An eStargz blob ends with an empty gzip member of this length, which says where the index is.
 const FOOTER: u64 = 51;
-/// eStargz's index is the last file of the tar.
-pub(super) const ESTARGZ_INDEX: &str = "stargz.index.json";
+/// eStargz's index is a file at the end of the tar or, from BuildKit, after its end marker. Which,
+/// no index says, so the file is not shown while the layer arrives.
+pub(crate) const ESTARGZ_INDEX: &str = "stargz.index.json";
 /// The largest zstd window that an index may need, as a power of two.
 const WINDOW_BITS: u32 = 23;
 /// The memory that decoding takes.
@@ -62,10 +63,6 @@ impl Locator {
         Ok(locator)
     }
 
-    pub(super) fn chunked_at(start: u64) -> Self {
-        Self { range: start..start, digest: Digest::of(b""), stated_size: Some(0) }
-    }
-
     pub fn is_estargz(&self) -> bool {
         self.stated_size.is_none()
     }
@@ -103,17 +100,12 @@ impl Locator {
         Ok(text)
     }
 
-    /// The text and its size. No digest covers its header, so that must be the usual one.
+    /// The text and its size.
     fn estargz<'a>(&self, file: &'a File) -> Result<(impl Read + use<'a>, u64)> {
-        let mut tar = tarball::Reader::new(BufReader::new(
-            MultiGzDecoder::new(self.bytes(file)).take(limits::INDEX.max + 512),
-        ));
+        let plain = MultiGzDecoder::new(self.bytes(file)).take(limits::INDEX.max + 512);
+        let mut tar = tarball::Reader::new(BufReader::new(plain));
         match tar.next_entry()? {
-            Some(tarball::Entry { path, kind: Kind::File(size), attributes })
-                if path == *ESTARGZ_INDEX
-                    && attributes == Attributes::default()
-                    && tar.position() == 512 =>
-            {
+            Some(Entry { path, kind: Kind::File(size), .. }) if path == *ESTARGZ_INDEX => {
                 Ok((tar, size))
             }
             _ => Err(Error::corrupt(format!("its footer does not lead to {ESTARGZ_INDEX}"))),

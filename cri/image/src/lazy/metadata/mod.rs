@@ -17,7 +17,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use self::forest::{Forest, Lower};
-pub(crate) use self::locator::Locator;
+pub(crate) use self::locator::{ESTARGZ_INDEX, Locator};
 use crate::Digest;
 use crate::error::{Error, Result};
 use crate::limits::{self, Limits};
@@ -80,6 +80,8 @@ pub(crate) struct Indexed {
 pub(crate) struct Summary {
     /// The space that the trees will take, roughly.
     pub bytes: u64,
+    /// The most that honest tars with these indexes come to.
+    pub limits: Limits,
     /// For each layer, where in its blob the files end that are expected to be needed first.
     pub landmarks: Vec<u64>,
 }
@@ -110,7 +112,7 @@ pub(crate) fn write(
                 let mut add = || {
                     let text = layer.locator.text(&layer.file)?;
                     let root = forest.add_layer(&layer.name)?;
-                    let landmark = index::read(&text, &layer.locator, &mut forest)?;
+                    let landmark = index::read(&text, layer.locator.range.start, &mut forest)?;
                     forest.inherit(&lowers, &lender.cancel)?;
                     Ok((Lower::Indexed(root), landmark))
                 };
@@ -124,7 +126,11 @@ pub(crate) fn write(
     let mut image = BufWriter::with_capacity(256 << 10, image);
     erofs::write(&forest, &mut image)?;
     image.flush()?;
-    Ok(Summary { bytes: forest.bytes, landmarks })
+    // A tar may list a directory again, has headers and padding, and may hold its index.
+    let (entries, texts) = (2 * forest.entries + 1024, sizes.iter().sum::<u64>());
+    let unpacked_bytes = limits.unpacked_bytes.min(forest.bytes + entries * 4096 + 2 * texts);
+    let limits = Limits { unpacked_bytes, entries: limits.entries.min(entries) };
+    Ok(Summary { bytes: forest.bytes, limits, landmarks })
 }
 
 /// The EROFS image of one layer with this index, as the text of a zstd:chunked blob of 1 TiB. For
@@ -133,7 +139,7 @@ pub fn of_index(name: &str, text: &[u8]) -> Result<Vec<u8>> {
     let (mut forest, mut image) =
         (Forest::new(limits::INDEX_ENTRIES, Limits::default()), Vec::new());
     forest.add_layer(name)?;
-    index::read(text, &Locator::chunked_at(1 << 40), &mut forest)?;
+    index::read(text, 1 << 40, &mut forest)?;
     erofs::write(&forest, &mut image)?;
     Ok(image)
 }

@@ -122,7 +122,9 @@ impl Node {
     pub async fn end_of(&self, image: &Image, gate: &Gate) -> Result<Digest, davit_image::Error> {
         let (_, lease) = self.store.lease(&image.id.to_string()).unwrap();
         gate.open();
-        lease.arrivals()[0].end().await
+        tokio::time::timeout(PATIENCE, lease.arrivals()[0].end())
+            .await
+            .expect("it goes on arriving")
     }
 
     /// Why a pull would be an ordinary one.
