@@ -16,16 +16,34 @@ use crate::error::Error;
 /// A hold on an arriving image. The download is abandoned when the last one is dropped.
 #[derive(Clone)]
 pub struct Arrival {
-    pub(super) news: watch::Receiver<News>,
+    news: watch::Receiver<News>,
     /// Absent if it had failed before the store was opened.
-    pub(super) ground: Option<Arc<Ground>>,
+    ground: Option<Arc<Ground>>,
 }
 
+/// What an image's steward and those who hold the image share.
 pub(super) struct Ground {
     pub site: Site,
     pub plan: Plan,
+    /// Each of its receivers is a hold on the image.
+    pub news: watch::Sender<News>,
     /// It can be had until the site is dismantled.
     pub claim: OnceLock<Weak<Claim>>,
+}
+
+impl Ground {
+    pub fn new(site: &Site, plan: Plan) -> Arc<Self> {
+        Arc::new(Self {
+            site: site.clone(),
+            plan,
+            news: Default::default(),
+            claim: OnceLock::new(),
+        })
+    }
+
+    pub fn arrival(self: &Arc<Self>) -> Arrival {
+        Arrival { news: self.news.subscribe(), ground: Some(self.clone()) }
+    }
 }
 
 /// How an arriving image stands.

@@ -55,7 +55,7 @@ impl Store {
         let manifest = &import.manifest()?;
         let attempt = Attempt { store: self, registry: &registry, manifest, contents: &contents };
         if let Some(steward) = attempt.steward()? {
-            let trouble = steward.arrival().news.borrow().trouble.clone();
+            let trouble = steward.ground.news.borrow().trouble.clone();
             let trouble = trouble.map(|trouble| format!(", but is held up: {trouble}"));
             return Ok(format!("it is arriving now{}", trouble.unwrap_or_default()));
         }
@@ -137,10 +137,13 @@ impl Attempt<'_> {
 
         let store = self.store.clone();
         let claim = Arc::new(spawn_blocking(move || Claim::create(&store)).await??);
+        // One place holds the buffers of all these connections.
+        let place = self.store.memory().admit_layer(self.reference().registry()).await;
         let layers =
             parts.iter().enumerate().map(|(number, part)| self.layer(&claim, number, part));
         let layers: Vec<_> =
             stream::iter(Vec::from_iter(layers)).buffered(SIDE_BY_SIDE).try_collect().await?;
+        drop(place);
 
         let (cancel, limits, own) =
             (CancelOnDrop::default(), self.store.options().limits, claim.clone());
@@ -215,8 +218,6 @@ impl Attempt<'_> {
             let file = file.clone();
             async move { Ok(spawn_blocking(move || file.write_all_at(&bytes, offset)).await??) }
         };
-        // Its connection has a buffer, as a layer's has.
-        let _place = self.store.memory().admit_layer(self.reference().registry()).await;
         self.registry.repository.read_range(blob, index.range.clone(), write).await
     }
 

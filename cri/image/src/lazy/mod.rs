@@ -16,6 +16,7 @@
 //! takes the image to its end. `docs/lazy-pulls.md` has the operator's view.
 
 mod arrival;
+mod arrivals;
 mod begin;
 mod fetcher;
 mod gate;
@@ -26,20 +27,15 @@ mod probe;
 mod site;
 mod steward;
 
-use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use self::arrival::{Arrival, Gated, News, Wait};
+pub(crate) use self::arrivals::{Arrivals, Resumed};
 pub(crate) use self::begin::Attempt;
 pub(crate) use self::helper::dismantle;
 pub use self::helper::{Role, run_helper};
 pub(crate) use self::site::Site;
-pub(crate) use self::steward::Resumed;
-use self::steward::Steward;
-use crate::Digest;
-use crate::error::Result;
 
 /// How lazy pulls are done.
 #[derive(Clone, Debug)]
@@ -91,18 +87,4 @@ pub struct LazyFigures {
     pub failed_waits: u64,
     /// The time that they all took.
     pub waited: Duration,
-}
-
-/// A store's lazy pulls.
-#[derive(Default)]
-pub(crate) struct Arrivals {
-    /// Whether the kernel does what is needed, and when that was found out.
-    probe: tokio::sync::Mutex<Option<(Instant, Result<()>)>>,
-    /// By the digest of the manifest. One is added or removed only in that manifest's turn.
-    stewards: Mutex<HashMap<Digest, Arc<Steward>>>,
-    /// Those found at opening. They are held until leases have been restored.
-    restored: Mutex<Vec<(Arc<Steward>, Arrival)>>,
-    /// The latest manifests that have failed, and why. They are pulled in full from then on.
-    faulty: Mutex<VecDeque<(Digest, String)>>,
-    figures: Mutex<LazyFigures>,
 }

@@ -12,9 +12,9 @@ use tokio::sync::{Notify, watch};
 use super::arrival::Ground;
 use super::helper::{self, Claim, Helper};
 use super::site::Plan;
-use super::{Arrival, LazyFigures, News, Role, Site, fetcher, gate, landing};
+use super::{Arrival, News, Role, fetcher, gate, landing};
 use crate::error::{ErrorKind, Result};
-use crate::store::{Identity, lock};
+use crate::store::lock;
 use crate::work::{Pauses, on_own_thread};
 use crate::{Digest, Lease, Login, Store};
 
@@ -24,7 +24,6 @@ const FAULTY: usize = 64;
 pub(super) struct Steward {
     pub store: Store,
     pub ground: Arc<Ground>,
-    news: watch::Sender<News>,
     /// The fetcher's latest.
     report: watch::Sender<fetcher::Report>,
     /// For a fetcher that has to be started again. An earlier daemon's is lost.
@@ -34,103 +33,29 @@ pub(super) struct Steward {
     _layers: Lease,
 }
 
-/// An image that an earlier daemon left arriving.
-pub(crate) struct Resumed {
-    pub arrival: Arrival,
-    news: watch::Sender<News>,
-}
-
-impl Resumed {
-    /// `None` if the site is only to be cleared away. Blocks.
-    pub fn read(site: &Site) -> Result<Option<Self>> {
-        Ok(site.read_plan()?.map(|plan| Self::new(site, plan)))
-    }
-
-    fn new(site: &Site, plan: Plan) -> Self {
-        let ground = Ground { site: site.clone(), plan, claim: Default::default() };
-        let (news, receiver) = watch::channel(News::default());
-        Self { arrival: Arrival { news: receiver, ground: Some(ground.into()) }, news }
-    }
-
-    fn steward(&self, store: &Store, claim: Arc<Claim>, login: Login) -> Option<Arc<Steward>> {
-        let ground = self.arrival.ground.clone()?;
+impl Steward {
+    pub fn new(store: &Store, ground: Arc<Ground>, claim: Arc<Claim>, login: Login) -> Arc<Self> {
         ground.claim.set(Arc::downgrade(&claim)).ok();
-        Some(Arc::new(Steward {
+        Arc::new(Self {
             store: store.clone(),
-            _layers: store.lease_slots(self.arrival.keys()),
+            _layers: store.lease_slots(ground.arrival().keys()),
             ground,
-            news: self.news.clone(),
             report: watch::Sender::default(),
             login: login.into(),
             new_login: Notify::new(),
             _claim: claim,
-        }))
-    }
-}
-
-impl Store {
-    /// Lists the images that were found arriving. They go on once leases have been restored.
-    pub(crate) fn adopt_arrivals(&self, found: Vec<Resumed>) {
-        for resumed in found {
-            let claim = resumed.arrival.site().map(|site| Claim::new(site.clone(), self).into());
-            let Some(steward) = claim.and_then(|it| resumed.steward(self, it, Login::default()))
-            else {
-                continue;
-            };
-            lock(&self.arrivals().stewards)
-                .insert(steward.plan().manifest.clone(), steward.clone());
-            lock(&self.arrivals().restored).push((steward, resumed.arrival));
-        }
+        })
     }
 
-    pub(crate) fn resume_arrivals(&self) {
-        let restored = std::mem::take(&mut *lock(&self.arrivals().restored));
-        restored.into_iter().for_each(|(steward, _)| drop(steward.take_office(())));
-    }
-
-    /// The images found arriving that have no slots but these. One that only shares a slot that has
-    /// landed is another's.
-    pub(crate) fn arrivals_within(&self, keys: &[String]) -> Vec<Arrival> {
-        let is_within = |it: &&Arrival| it.keys().all(|key| keys.iter().any(|own| own == key));
-        lock(&self.arrivals().restored)
-            .iter()
-            .map(|(_, it)| it)
-            .filter(is_within)
-            .cloned()
-            .collect()
-    }
-
-    /// The space that arriving images have set aside.
-    pub(crate) fn reserved_bytes(&self) -> u64 {
-        lock(&self.arrivals().stewards).values().map(|steward| steward.plan().bytes).sum()
-    }
-
-    /// What lazy pulls have come to.
-    pub fn lazy_figures(&self) -> LazyFigures {
-        let arriving = lock(&self.arrivals().stewards).len() as u64;
-        LazyFigures { arriving, ..*lock(&self.arrivals().figures) }
-    }
-
-    /// Whoever starts, joins or ends the arrival of a manifest must have this.
-    pub(crate) async fn turn_of(&self, manifest: &Digest) -> impl Send + use<> {
-        self.turns().take(("lazy pulls".into(), Identity::DiffId(manifest.clone()))).await
-    }
-}
-
-impl Steward {
     /// Starts both helpers. Blocks.
     pub fn launch(store: &Store, claim: Arc<Claim>, plan: Plan, login: Login) -> Result<Arc<Self>> {
-        let steward = Resumed::new(&claim.site, plan).steward(store, claim, login);
-        let steward = steward.ok_or_else(|| crate::Error::corrupt("there is no plan"))?;
-        [Role::Fetcher, Role::Gate]
-            .into_iter()
-            .try_for_each(|role| steward.start(role).map(drop))?;
-        Ok(steward)
+        let steward = Self::new(store, Ground::new(&claim.site, plan), claim, login);
+        steward.start(Role::Fetcher).and_then(|_| steward.start(Role::Gate)).map(|_| steward)
     }
 
     /// `download` is its place among the downloads, if it has one.
     pub fn take_office(self: Arc<Self>, download: impl Send + 'static) -> Arrival {
-        let arrival = self.arrival();
+        let arrival = self.ground.arrival();
         lock(&self.store.arrivals().stewards).insert(self.plan().manifest.clone(), self.clone());
         tokio::spawn(self.run(download));
         arrival
@@ -142,11 +67,7 @@ impl Steward {
         if self.report.borrow().is_refused {
             self.new_login.notify_one();
         }
-        self.arrival()
-    }
-
-    pub fn arrival(&self) -> Arrival {
-        Arrival { news: self.news.subscribe(), ground: Some(self.ground.clone()) }
+        self.ground.arrival()
     }
 
     pub fn plan(&self) -> &Plan {
@@ -184,7 +105,7 @@ impl Steward {
         let end = landed.map(|()| self.plan().config.clone());
         let mut figures = lock(&arrivals.figures);
         *(if end.is_ok() { &mut figures.completed } else { &mut figures.failed }) += 1;
-        self.news.send_replace(News { end: Some(end.clone()), ..News::default() });
+        self.ground.news.send_replace(News { end: Some(end.clone()), ..News::default() });
         lock(&arrivals.stewards).remove(&self.plan().manifest);
         end
     }
@@ -204,9 +125,9 @@ impl Steward {
     /// Returns when the image has been removed, and no container has it.
     async fn abandon(&self) {
         loop {
-            self.news.closed().await;
+            self.ground.news.closed().await;
             let _turn = self.store.turn_of(&self.plan().manifest).await;
-            if self.news.is_closed() {
+            if self.ground.news.is_closed() {
                 lock(&self.store.arrivals().stewards).remove(&self.plan().manifest);
                 return;
             }
@@ -239,7 +160,7 @@ impl Steward {
                 figures.waits += new.ended.saturating_sub(old.ended);
                 figures.failed_waits += new.failed.saturating_sub(old.failed);
                 figures.waited += new.waited.saturating_sub(old.waited);
-                self.0.news.send_if_modified(|news| {
+                self.0.ground.news.send_if_modified(|news| {
                     std::mem::replace(&mut news.waits, new.listed.clone()) != new.listed
                 });
                 self.1 = new;
@@ -336,7 +257,7 @@ impl Steward {
     }
 
     fn tell(&self, trouble: Option<String>) {
-        self.news.send_if_modified(|news| {
+        self.ground.news.send_if_modified(|news| {
             if let Some(trouble) = trouble.as_ref().filter(|_| news.trouble.is_none()) {
                 tracing::warn!(image = self.plan().reference, trouble, "the image is held up");
             }

@@ -122,8 +122,7 @@ impl Store {
                 deserted.push(site);
                 continue;
             };
-            let (record, arrival) =
-                (disk::read_record(&site.record())?, Some(resumed.arrival.clone()));
+            let (record, arrival) = (disk::read_record(&site.record())?, Some(resumed.arrival()));
             provisional.extend(record.map(|record| ImageRecord { arrival, ..record }));
             arriving.push(resumed);
         }

@@ -38,6 +38,9 @@ struct Layer {
     /// No block before this one is missing.
     front: usize,
     landmark: usize,
+    /// The ticket of the latest open, and where the download goes on from.
+    latest: u64,
+    cursor: usize,
     /// Whether the blob has been found to have its digest.
     is_sound: bool,
 }
@@ -54,12 +57,14 @@ impl Board {
     pub fn add(&mut self, size: u64, landmark: u64, is_sound: bool) {
         let (count, landmark) = (blocks(0..size).end, blocks(0..landmark).end);
         let (state, here) = if is_sound { (State::Here, count) } else { (State::Missing, 0) };
+        let states = vec![state; count];
         self.layers.push(Layer {
-            states: vec![state; count],
+            states,
             here,
             front: here,
             landmark,
             is_sound,
+            ..Layer::default()
         });
     }
 
@@ -67,6 +72,8 @@ impl Board {
         self.tickets += 1;
         let want = (run.blocks.len(), self.tickets, run.layer, run.blocks.start);
         self.wanted.insert(want);
+        let layer = &mut self.layers[run.layer];
+        (layer.latest, layer.cursor) = (self.tickets, run.blocks.start);
         Ticket(want)
     }
 
@@ -83,18 +90,23 @@ impl Board {
         Some(self.claim(layer, blocks))
     }
 
-    /// Takes blocks that nobody waits for yet: those before a landmark, and then those of the layer
-    /// that has most left, so that all end together.
+    /// Takes blocks that nobody waits for yet. Those before a landmark come first. Programs tend to
+    /// open what lies after their last file, so that is next. Of layers that nothing has been opened
+    /// in, the one with most left goes first.
     pub fn claim_any(&mut self) -> Option<Run> {
         for layer in &mut self.layers {
             let all = layer.states.len();
             layer.front = layer.first_missing(layer.front..all).unwrap_or(all);
         }
         let left = |layer: &Layer| layer.states.len() - layer.front;
-        let open = self.layers.iter().enumerate().filter(|(_, layer)| left(layer) > 0);
+        let open = self.layers.iter_mut().enumerate().filter(|(_, layer)| left(layer) > 0);
         let (number, layer) =
-            open.max_by_key(|(_, layer)| (layer.front < layer.landmark, left(layer)))?;
-        Some(self.claim(number, layer.front..layer.states.len()))
+            open.max_by_key(|(_, it)| (it.front < it.landmark, it.latest, left(it)))?;
+        let (all, is_free) = (layer.states.len(), layer.front >= layer.landmark);
+        let start =
+            layer.first_missing(layer.cursor..all).filter(|_| is_free).unwrap_or(layer.front);
+        layer.cursor = start;
+        Some(self.claim(number, start..all))
     }
 
     fn claim(&mut self, layer: usize, blocks: Range<usize>) -> Run {
@@ -190,6 +202,14 @@ mod tests {
             (0, 32..40),
         ];
         assert_eq!(order, expected.map(|(layer, blocks)| run(layer, blocks)));
+    }
+
+    #[test]
+    fn the_download_goes_on_after_the_file_that_was_opened_last() {
+        let mut board = board(&[(20, 0), (30, 0), (8, 0)]);
+        let _tickets = [board.want(&run(2, 0..1)), board.want(&run(0, 10..11))];
+        let order: Vec<_> = std::iter::from_fn(|| board.claim_any()).take(4).collect();
+        assert_eq!(order, [run(0, 10..20), run(0, 0..10), run(2, 0..8), run(1, 0..16)]);
     }
 
     #[test]
