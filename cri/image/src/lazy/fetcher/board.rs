@@ -137,6 +137,7 @@ impl Board {
         let layer = &mut self.layers[layer];
         layer.is_sound = is_sound;
         if !is_sound {
+            layer.cursor = 0;
             layer.change(0..layer.states.len(), State::Here, State::Missing);
         }
     }
