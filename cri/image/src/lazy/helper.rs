@@ -61,6 +61,9 @@ pub fn run_helper(role: Role, dir: &Path) -> Result<(), Error> {
     rustix::thread::set_name(if role == Role::Gate { c"davit-gate" } else { c"davit-fetcher" })?;
     if role == Role::Gate {
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).map_err(io::Error::from)?;
+    } else {
+        // An image decides how much memory it takes, and it can be started again.
+        fs::write("/proc/self/oom_score_adj", "0")?;
     }
     let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = executor.block_on(async {
