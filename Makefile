@@ -74,7 +74,7 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test test-native test-vm test-package test-power test-upgrade parity systemd soak conformance integration nri-plugins lint audit
+.PHONY: test test-native test-vm test-package test-power test-upgrade parity parity-vm systemd soak conformance integration nri-plugins lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
@@ -129,9 +129,13 @@ test-upgrade: tools ## Upgrade from the last release under running pods, and go 
 	$(E2E) -- $(UPGRADE_TESTS)
 	vagrant/vm run tests/in-vm $(VM_UPGRADE_TESTS)
 
-parity: tools ## Compare davit with containerd, natively and under systemd in the VM
-	@packaging/prerequisites test package vm
+parity: tools ## Compare davit with containerd, in private namespaces
+	@packaging/prerequisites test package
 	tests/compare
+
+parity-vm: tools ## The same under systemd in the VM, with stats and every controller
+	@packaging/prerequisites test package vm
+	tests/compare --vm
 
 systemd: tools ## Run the end-to-end stories under the systemd cgroup driver, in the VM
 	@packaging/prerequisites test vm
