@@ -2,7 +2,7 @@
 
 use crate::report::Report;
 
-const LABELS: f64 = 290.0;
+const LABELS: f64 = 330.0;
 const BAR: f64 = 330.0;
 const PITCH: usize = 26;
 
@@ -10,7 +10,7 @@ pub fn draw(report: &Report) -> String {
     let rows: Vec<_> = report.rows.iter().filter_map(|row| Some((row, row.medians()?))).collect();
     let height = 50 + PITCH * rows.len();
     let mut svg = format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" width="790" height="{height}" font-family="sans-serif" font-size="13" fill="#222">
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="830" height="{height}" font-family="sans-serif" font-size="13" fill="#222">
 <rect width="100%" height="100%" fill="#fff"/>
 <text x="{LABELS}" y="22"><tspan fill="#0b6bcb" font-weight="bold">davit</tspan> beside <tspan fill="#777" font-weight="bold">its best peer</tspan>. Shorter is better.</text>
 "##

@@ -7,15 +7,16 @@ use davit_tests::process::{self, Process};
 use davit_tests::request::pod;
 use futures_util::{StreamExt, stream};
 
-use crate::report::{CONTENDERS, Report};
+use crate::contender::{Contender, RUNNERS};
+use crate::report::Report;
 use crate::stack::{PAUSE_MARK, Stack, app};
 use crate::timed;
 
 const PODS: usize = 110;
 
 pub async fn measure(report: &mut Report) {
-    for name in CONTENDERS {
-        let Some(stack) = Stack::start(name).await else { continue };
+    for contender in RUNNERS {
+        let Some(stack) = Stack::start(contender).await else { continue };
         // A fresh daemon, whose memory does not depend on a pull, once its start is over.
         let (mut stack, _) = stack.restart().await;
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -24,23 +25,23 @@ pub async fn measure(report: &mut Report) {
         let starts =
             stream::iter(0..PODS).map(|index| stack.run(pod(&format!("pod-{index}")), app()));
         let (pods, time) = timed(starts.buffer_unordered(10).collect::<Vec<_>>()).await;
-        report.add_time("110 bridge pods, 10 clients", name, time);
+        report.add_time("110 bridge pods, 10 clients", contender, time);
         report.add(
             "Memory per pod, at 110 pods",
             "KiB",
-            name,
+            contender,
             (memory_kib(&stack) - idle) / PODS as f64,
         );
-        report.add("Idle daemon's memory", "KiB", name, idle);
+        report.add("Idle daemon's memory", "KiB", contender, idle);
 
         for _ in 0..30 {
             let mut runtime = stack.client.runtime();
             let (reply, time) =
                 timed(runtime.list_container_stats(ListContainerStatsRequest::default())).await;
             assert_eq!(reply.unwrap().get_ref().stats.len(), PODS);
-            report.add_time("ListContainerStats, 110 pods", name, time);
+            report.add_time("ListContainerStats, 110 pods", contender, time);
         }
-        if name == "davit" {
+        if contender == Contender::Davit {
             report.add_own(
                 "CPU of the whole stack, 110 idle pods",
                 idle_cpu(&stack).await,
@@ -50,11 +51,11 @@ pub async fn measure(report: &mut Report) {
         for _ in 0..5 {
             let (restarted, time) = stack.restart().await;
             stack = restarted;
-            report.add_time("Restart to first answer, 110 pods", name, time);
+            report.add_time("Restart to first answer, 110 pods", contender, time);
             assert_eq!(stack.client.containers(Default::default()).await.len(), PODS);
             tokio::time::sleep(Duration::from_millis(300)).await;
         }
-        stream::iter(&pods).for_each_concurrent(10, |(pod, _)| stack.client.delete_pod(pod)).await;
+        stream::iter(&pods).for_each_concurrent(10, |ids| stack.delete(ids)).await;
     }
 }
 
@@ -62,11 +63,12 @@ fn read(pid: i32, file: &str) -> String {
     std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default()
 }
 
-/// The daemon, its shims and its pause processes.
+/// The daemon, its shims or monitors, and its pause processes.
 fn overhead(stack: &Stack) -> impl Iterator<Item = i32> {
     let counts = |process: &Process| {
         process.pid == stack.daemon.pid()
             || process.name.contains("-shim")
+            || process.name == "conmon"
             || read(process.pid, "cmdline").contains(PAUSE_MARK)
     };
     process::all().into_iter().filter(counts).map(|process| process.pid)

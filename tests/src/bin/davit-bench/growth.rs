@@ -8,6 +8,7 @@ use davit_tests::request::{Config, host_pod, image, pod};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 
+use crate::contender::Contender;
 use crate::pulls::{Sample, time_pull};
 use crate::report::{Report, percentile};
 use crate::stack::{Stack, app};
@@ -16,11 +17,11 @@ use crate::timed;
 pub async fn measure(report: &mut Report, registry: &Registry) {
     // A plugin that does nothing, so that pods have namespaces but no plugin's cost can grow.
     davit_tests::node::set_network(&json!([davit_tests::node::script_plugin("none", "")]));
-    let stack = Stack::start("davit").await.unwrap();
+    let stack = Stack::start(Contender::Davit).await.unwrap();
     let (mut pods, mut first) = (Vec::new(), None);
     for place in [1, 250, 1000] {
         while pods.len() + 1 < place {
-            pods.push(stack.run(pod(&format!("pod-{}", pods.len())), app()).await.0);
+            pods.push(stack.run(pod(&format!("pod-{}", pods.len())), app()).await.pod);
         }
         let times = [median_start(&stack, host_pod).await, median_start(&stack, pod).await];
         let first = *first.get_or_insert(times);
@@ -47,7 +48,7 @@ pub async fn measure(report: &mut Report, registry: &Registry) {
 
 /// What grows with an image's settings and with the store. A linear cost gives 10 or less.
 pub async fn measure_images(report: &mut Report, registry: &Registry) {
-    let mut stack = Stack::start("davit").await.unwrap();
+    let mut stack = Stack::start(Contender::Davit).await.unwrap();
     let mut add = |what: &str, [usual, tenfold]: [Duration; 2]| {
         report.add_own(what, tenfold.as_secs_f64() * 1000.0, "ms");
         report.add_own(what, tenfold.div_duration_f64(usual), "× a tenth of them");
@@ -114,9 +115,9 @@ async fn median_start(
 ) -> f64 {
     let mut times = Vec::new();
     for _ in 0..50 {
-        let ((pod, _), time) = timed(stack.run(config("next"), app())).await;
+        let (ids, time) = timed(stack.run(config("next"), app())).await;
         times.push(time.as_secs_f64() * 1000.0);
-        stack.client.delete_pod(&pod).await;
+        stack.client.delete_pod(&ids.pod).await;
     }
     percentile(&times, 50).unwrap()
 }

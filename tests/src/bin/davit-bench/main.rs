@@ -5,8 +5,11 @@
 //! It prints a table, and writes `figures.json` and `chart.svg` in the directory.
 
 mod chart;
+mod cold;
+mod contender;
 mod full_node;
 mod growth;
+mod link;
 mod logs;
 mod pods;
 mod pulls;
@@ -24,8 +27,8 @@ use davit_tests::isolation::{self, Host};
 use crate::report::Report;
 
 /// What runs if no part is named.
-const NATIVE: [&str; 8] =
-    ["runtime", "pods", "node", "pull", "log", "growth", "images", "requests"];
+const NATIVE: [&str; 9] =
+    ["runtime", "pods", "node", "pull", "cold", "log", "growth", "images", "requests"];
 
 /// `make bench-vm` runs the first of these in the VM, and the second beside it.
 const OTHER: [&str; 2] = ["systemd", "rollout"];
@@ -61,6 +64,7 @@ async fn measure(parts: &[&str]) -> Report {
             "systemd" => pods::measure_under_systemd(&mut report).await,
             "node" => full_node::measure(&mut report).await,
             "pull" => pulls::measure(&mut report, &registry).await,
+            "cold" => cold::measure(&mut report, &registry).await,
             "log" => logs::measure(&mut report).await,
             "growth" => growth::measure(&mut report, &registry).await,
             "images" => growth::measure_images(&mut report, &registry).await,

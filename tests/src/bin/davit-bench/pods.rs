@@ -5,6 +5,7 @@ use std::time::Duration;
 use davit_proto::cri::{ContainerConfig, PodSandboxConfig};
 use davit_tests::request::{Config, host_pod, pod};
 
+use crate::contender::RUNNERS;
 use crate::report::Report;
 use crate::stack::{Stack, app};
 use crate::timed;
@@ -15,10 +16,10 @@ async fn life(
     config: PodSandboxConfig,
     container: ContainerConfig,
 ) -> [Duration; 3] {
-    let ((pod, container), start) = timed(stack.run(config, container)).await;
-    let (reply, exec) = timed(stack.client.try_exec(&container, &["echo", "hi"], 60)).await;
+    let (ids, start) = timed(stack.run(config, container)).await;
+    let (reply, exec) = timed(stack.client.try_exec(&ids.container, &["echo", "hi"], 60)).await;
     assert_eq!(reply.unwrap().stdout, b"hi\n");
-    [start, exec, timed(stack.client.delete_pod(&pod)).await.1]
+    [start, exec, timed(stack.delete(&ids)).await.1]
 }
 
 /// A stack lives one pod to warm up, and then `lives` more. `figures` names the times that are kept.
@@ -27,7 +28,7 @@ async fn turn(
     stack: &Stack,
     lives: usize,
     (config, container): &(PodSandboxConfig, ContainerConfig),
-    figures: &[&'static str],
+    figures: &[&str],
 ) {
     life(stack, config.clone(), container.clone()).await;
     for _ in 0..lives {
@@ -35,7 +36,7 @@ async fn turn(
         figures
             .iter()
             .zip(times)
-            .for_each(|(figure, time)| report.add_time(figure, stack.name, time));
+            .for_each(|(figure, time)| report.add_time(figure, stack.contender, time));
     }
 }
 
@@ -44,7 +45,7 @@ fn in_turn(stacks: &[Stack], turns: usize) -> impl Iterator<Item = &Stack> {
 }
 
 pub async fn measure(report: &mut Report) {
-    let (stacks, host) = (Stack::all().await, (host_pod("host"), app()));
+    let (stacks, host) = (Stack::all(&RUNNERS).await, (host_pod("host"), app()));
     let figures =
         ["Pod start, host network", "ExecSync of `echo`", "Pod stop and remove, host network"];
     for stack in in_turn(&stacks, 10) {
@@ -68,7 +69,7 @@ pub async fn measure_under_systemd(report: &mut Report) {
         limits.memory_limit_in_bytes = 256 << 20;
     });
     let figures = ["Pod start, systemd and limits", "ExecSync, systemd and limits"];
-    let (stacks, host) = (Stack::all().await, (host_pod("host"), limited));
+    let (stacks, host) = (Stack::all(&RUNNERS).await, (host_pod("host"), limited));
     for stack in in_turn(&stacks, 3) {
         turn(report, stack, 4, &host, &figures).await;
     }

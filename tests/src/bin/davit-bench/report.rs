@@ -5,13 +5,12 @@ use std::time::Duration;
 use davit_tests::process::{on_path, shell};
 use serde_json::{Value, json};
 
-/// The columns. A peer is the runtime alone in the first rows, and under containerd in the others.
-pub const CONTENDERS: [&str; 3] = ["davit", "runc", "crun"];
+use crate::contender::{COLUMNS, Contender, has_erofs};
 
 pub struct Row {
-    pub figure: &'static str,
+    pub figure: String,
     unit: &'static str,
-    samples: [Vec<f64>; 3],
+    samples: [Vec<f64>; COLUMNS.len()],
 }
 
 #[derive(Default)]
@@ -49,16 +48,16 @@ impl Row {
 }
 
 impl Report {
-    pub fn add(&mut self, figure: &'static str, unit: &'static str, contender: &str, sample: f64) {
+    pub fn add(&mut self, figure: &str, unit: &'static str, contender: Contender, sample: f64) {
         let index = self.rows.iter().position(|row| row.figure == figure).unwrap_or_else(|| {
-            self.rows.push(Row { figure, unit, samples: Default::default() });
+            self.rows.push(Row { figure: figure.into(), unit, samples: Default::default() });
             self.rows.len() - 1
         });
-        let column = CONTENDERS.iter().position(|name| *name == contender).unwrap();
+        let column = COLUMNS.iter().position(|(whose, _)| *whose == contender).unwrap();
         self.rows[index].samples[column].push(sample);
     }
 
-    pub fn add_time(&mut self, figure: &'static str, contender: &str, time: Duration) {
+    pub fn add_time(&mut self, figure: &str, contender: Contender, time: Duration) {
         self.add(figure, "ms", contender, time.as_secs_f64() * 1000.0);
     }
 
@@ -73,7 +72,9 @@ impl Report {
     pub fn table(&self) -> String {
         let mut lines = Vec::new();
         if !self.rows.is_empty() {
-            lines.push("| Figure | davit | With runc | With crun | davit ÷ best peer |\n|---|---|---|---|---|".into());
+            let headings = COLUMNS.map(|(_, heading)| heading).join(" | ");
+            lines.push(format!("| Figure | {headings} | davit ÷ best peer |"));
+            lines.push("|---".repeat(COLUMNS.len() + 2) + "|");
         }
         for row in &self.rows {
             let cells = row.samples.each_ref().map(|samples| row.cell(samples)).join(" | ");
@@ -96,9 +97,9 @@ impl Report {
     pub fn json(&self) -> Value {
         let row = |row: &Row| {
             let mut object = json!({"figure": row.figure, "unit": row.unit, "ratio": row.ratio()});
-            for (name, samples) in CONTENDERS.iter().zip(&row.samples) {
+            for ((contender, _), samples) in COLUMNS.iter().zip(&row.samples) {
                 let summary = |median| json!({"median": median, "p99": tail(samples), "samples": samples.len()});
-                object[name] = json!(percentile(samples, 50).map(summary));
+                object[contender.name()] = json!(percentile(samples, 50).map(summary));
             }
             object
         };
@@ -118,13 +119,18 @@ impl Report {
 /// The machine, and each peer's version.
 fn setting() -> Vec<String> {
     let machine = format!("Linux {}, {} cores", shell("uname -r").trim(), shell("nproc").trim());
-    let peers = ["runc", "crun", "containerd"].map(|peer| match on_path(peer) {
+    let peers = ["runc", "crun", "containerd", "crio", "conmon"].map(|peer| match on_path(peer) {
         Some(_) => {
             shell(&format!("{peer} --version")).lines().next().unwrap_or_default().trim().into()
         }
         None => format!("{peer} is not on PATH"),
     });
-    [machine].into_iter().chain(peers).collect()
+    let tuning = format!(
+        "Tuned containerd has EROFS: {}; igzip: {}",
+        has_erofs(),
+        on_path("igzip").is_some()
+    );
+    [machine].into_iter().chain(peers).chain([tuning]).collect()
 }
 
 /// The 99th percentile, if there are enough samples for one.
@@ -145,13 +151,17 @@ mod tests {
     #[test]
     fn the_ratio_is_to_the_best_peer_that_was_measured_and_absent_without_one() {
         let mut report = Report::default();
-        [1.0, 2.0, 90.0].iter().for_each(|time| report.add("a", "ms", "davit", *time));
-        report.add("a", "ms", "runc", 20.0);
-        report.add("a", "ms", "crun", 8.0);
-        report.add("b", "ms", "davit", 1.0);
+        [1.0, 2.0, 90.0].iter().for_each(|time| report.add("a", "ms", Contender::Davit, *time));
+        report.add("a", "ms", Contender::Runc, 20.0);
+        report.add("a", "ms", Contender::CriO, 8.0);
+        report.add("b", "ms", Contender::Davit, 1.0);
         let table = report.table();
-        assert!(table.contains("| a | 2.0 ms | 20.0 ms | 8.0 ms | 0.25 |"), "{table}");
-        assert!(table.contains("| b | 1.0 ms | not measured | not measured | not measured |"));
+        assert!(
+            table
+                .contains("| a | 2.0 ms | 20.0 ms | not measured | not measured | 8.0 ms | 0.25 |"),
+            "{table}"
+        );
+        assert!(table.contains(&format!("| b | 1.0 ms |{}\n", " not measured |".repeat(5))));
         assert_eq!(report.json()["compared"][1]["ratio"], Value::Null);
     }
 }

@@ -6,6 +6,7 @@ use davit_tests::node;
 use davit_tests::request::{Config, pod, volume};
 use serde_json::json;
 
+use crate::contender::Contender;
 use crate::report::{Report, percentile};
 use crate::stack::{Stack, app};
 use crate::timed;
@@ -60,7 +61,7 @@ const KINDS: [(&str, u16, Grow); 9] = [
 /// A linear cost gives 10 or less.
 pub async fn measure(report: &mut Report) {
     node::set_network(&json!([node::script_plugin("none", "")]));
-    let stack = Stack::start("davit").await.unwrap();
+    let stack = Stack::start(Contender::Davit).await.unwrap();
     for (kind, count, grow) in KINDS {
         let tenth = median_life(&stack, count / 10, grow).await;
         let whole = median_life(&stack, count, grow).await;

@@ -4,14 +4,16 @@ use std::time::Instant;
 
 use davit_tests::process::{on_path, shell};
 
-use crate::report::{CONTENDERS, Report};
+use crate::contender::Contender::{self, Crun, Davit, Runc};
+use crate::report::Report;
 
 const CLUSTER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../vagrant/cluster/cluster");
 
 pub fn measure(report: &mut Report) {
     let is_there =
-        |name: &&str| *name == "davit" || on_path("containerd").and(on_path(name)).is_some();
-    for name in CONTENDERS.into_iter().filter(is_there) {
+        |it: &Contender| *it == Davit || on_path("containerd").and(on_path(&it.name())).is_some();
+    for contender in [Davit, Runc, Crun].into_iter().filter(is_there) {
+        let name = contender.name();
         let cluster = |words: &str| {
             shell(&format!("VM_NAME=rollout CLUSTER_RUNTIME={name} '{CLUSTER}' {words}"))
         };
@@ -29,7 +31,7 @@ pub fn measure(report: &mut Report) {
         cluster("up");
         // This one pulls the image.
         roll_out(1);
-        (0..3).for_each(|_| report.add_time("Rollout of 10 nginx pods", name, roll_out(10)));
+        (0..3).for_each(|_| report.add_time("Rollout of 10 nginx pods", contender, roll_out(10)));
         cluster("down");
     }
 }
