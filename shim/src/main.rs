@@ -59,6 +59,8 @@ fn serve() -> Result<()> {
     let host_network = inherit(HOST_NETWORK_FD).ok().filter(|fd| {
         rustix::fs::readlink(path_of(fd), []).is_ok_and(|link| link.as_bytes().starts_with(b"net:"))
     });
+    // Namespaces of the pod, which its containers reach through our entries in `/proc`.
+    let _namespaces = told("--keep=").map(inherit).collect::<Result<Vec<_>, _>>()?;
     // Out of the daemon's process group, so that what ends the daemon does not end pods.
     rustix::process::setsid().context("start a session")?;
 
@@ -86,6 +88,11 @@ fn serve() -> Result<()> {
             ended = ending => ended,
         }
     })
+}
+
+/// The values that the runtime which started us has put in our arguments, after this prefix.
+fn told<T: std::str::FromStr>(prefix: &str) -> impl Iterator<Item = T> {
+    std::env::args_os().filter_map(move |arg| arg.to_str()?.strip_prefix(prefix)?.parse().ok())
 }
 
 /// Panics abort, so a lock is never poisoned. Only a log's is shared by two threads. The others

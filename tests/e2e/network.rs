@@ -132,6 +132,16 @@ fn pods_stop_and_free_their_addresses_after_a_chained_plugin_has_gone_or_forgott
 }
 
 #[test]
+fn what_the_directory_of_namespaces_already_holds_stays_in_sight() {
+    story(async |node| {
+        shell("mkdir /run/netns; touch /run/netns/other; unshare --net=/run/netns/other true");
+        let id = node.run_pod(pod("web")).await;
+        shell(&format!("ip netns exec other true; ip netns exec davit-{id} true"));
+        shell("umount /run/netns/other; rm /run/netns/other");
+    });
+}
+
+#[test]
 fn an_agent_that_mounts_only_var_run_netns_can_open_what_plugins_are_told() {
     story(async |node| {
         set_network(&json!([bridge(), script_plugin("mesh", "printf %s $CNI_NETNS >calls")]));

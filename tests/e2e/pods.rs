@@ -171,6 +171,36 @@ fn a_pod_is_one_shim_with_no_pause_process() {
 }
 
 #[test]
+fn a_running_pod_adds_only_its_network_and_its_shared_memory_to_the_hosts_mounts() {
+    story(async |node| {
+        let id = node.run_pod(pod("web")).await;
+        let app = node.launch(&id, sleeper("app")).await;
+        let mounts = || {
+            let points = davit_linux::mount::table().unwrap().into_iter().map(|mount| mount.point);
+            Vec::from_iter(points.filter(|point| point.contains(&id) || point.contains(&app)))
+        };
+        until("the root to leave the table", async || mounts().len() == 2).await;
+        assert!(mounts().contains(&format!("/run/netns/davit-{id}")));
+        assert!(mounts().contains(&format!("/run/davit/pods/{id}/shm")));
+    });
+}
+
+#[test]
+fn the_pods_namespaces_outlast_its_containers_and_the_daemon_and_reach_no_container_as_descriptors()
+{
+    story(async |node| {
+        let id = node.run_pod(pod("web")).await;
+        let script = "readlink /proc/self/ns/ipc; readlink /proc/self/ns/uts; hostname";
+        let first = node.output(&id, container("a", script)).await;
+        assert!(first.ends_with("web\n") && !first.contains(&shell("readlink /proc/self/ns/ipc")));
+        node.restart().await;
+        assert_eq!(node.output(&id, container("b", script)).await, first);
+        let open = node.output(&id, container("c", "ls -l /proc/1/fd; true")).await;
+        assert!(!open.contains("ipc:") && !open.contains("uts:"), "{open}");
+    });
+}
+
+#[test]
 fn a_shared_pid_namespace_has_a_reaper_that_shows_nothing_of_the_host() {
     story(async |node| {
         let id = node

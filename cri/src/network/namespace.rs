@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
+use rustix::mount::{MountFlags, MountPropagationFlags as Propagation};
 use tokio::net::{TcpSocket, TcpStream};
 
 use crate::{layout, task};
@@ -37,20 +38,24 @@ pub fn as_plugins_know_it(pin: &Path) -> PathBuf {
 
 /// Makes the directory of network namespaces a shared mount, as `ip netns` does on first use.
 /// If `ip` did so later, its recursive bind would hide our pins beneath copies of them.
+///
+/// A bind is a peer of `/run`, where each pin then shows a second time and slows every container's
+/// start. So a directory that has nothing to hide gets a file system of its own.
 pub fn prepare_directory(pin: &Path) -> Result<()> {
     static ONCE: std::sync::Mutex<bool> = std::sync::Mutex::new(false);
     let mut prepared = task::lock(&ONCE);
     let Some(dir) = pin.parent().filter(|_| !*prepared) else { return Ok(()) };
     std::fs::create_dir_all(dir)?;
-    let share = || {
-        rustix::mount::mount_change(
-            dir,
-            rustix::mount::MountPropagationFlags::SHARED
-                | rustix::mount::MountPropagationFlags::REC,
-        )
+    let share = || rustix::mount::mount_change(dir, Propagation::SHARED | Propagation::REC);
+    let mount = || match layout::entries(dir).next() {
+        Some(_) => rustix::mount::mount_bind_recursive(dir, dir),
+        None => {
+            let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+            rustix::mount::mount("netns", dir, "tmpfs", flags, c"mode=755")
+        }
     };
     share()
-        .or_else(|_| rustix::mount::mount_bind_recursive(dir, dir).and_then(|()| share()))
+        .or_else(|_| mount().and_then(|()| share()))
         .with_context(|| format!("share {}", dir.display()))?;
     *prepared = true;
     Ok(())

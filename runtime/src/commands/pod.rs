@@ -1,19 +1,21 @@
 //! `pod`, a hidden command: makes namespaces that outlive any one container, and starts the
 //! program that will look after them.
 //!
-//! It does what a pause container does elsewhere. The namespaces are pinned by bind mounts, so no
-//! process has to hold them, except for a shared PID namespace, which dies with its first process.
+//! It does what a pause container does elsewhere. No process has to live in the namespaces, except
+//! in a shared PID namespace, which dies with its first. Each is pinned at a path: by a bind mount,
+//! or if it is among [`KEPT`] by a link to a descriptor of the keeper.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use davit_linux::cgroup::{Cgroup, Tree};
 use davit_linux::spawn::{c_strings, own_environment};
 use nix::sched::CloneFlags;
+use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 
 use crate::channel::{Channel, Request};
 use crate::cli::INTERFACE;
@@ -28,6 +30,13 @@ use crate::{init, launch, sys};
 /// children that still wait for an answer.
 const DEADLINE_SECONDS: u32 = 70;
 
+/// Every mount in the host's table slows the start of every container. These namespaces do without
+/// one, as only the runtimes that the keeper starts enter them, so no link is used once it has gone.
+const KEPT: CloneFlags = CloneFlags::CLONE_NEWIPC.union(CloneFlags::CLONE_NEWUTS);
+
+/// Above the descriptors to which the keeper gives a meaning by their numbers.
+const FIRST_KEPT_FD: i32 = 16;
+
 #[derive(Default)]
 pub struct Options {
     /// The namespaces to make, and the file at which to pin each.
@@ -41,7 +50,7 @@ pub struct Options {
     pub cgroup: Option<PathBuf>,
     /// The keeper's path and arguments. It runs on the host, but in the pod's network namespace,
     /// and inherits our descriptors from 2 on. The reaper lives as long as it keeps descriptor 0 open.
-    /// It gets one more argument, which tells it the version of our interface.
+    /// It gets more arguments, which tell it the version of our interface and what it must keep open.
     pub keeper: Vec<OsString>,
 }
 
@@ -77,12 +86,17 @@ pub fn pod(options: &Options) -> Result<()> {
         }
         holder.channel.answer(None)?;
     }
-    pin(holder.pid, options)?;
+    let kept = pin(holder.pid, options)?;
     if reaps {
         become_reaper(&holder)?;
     }
 
-    let keeper = start_keeper(options, cgroup.as_ref(), &held_end)?;
+    let keeper = start_keeper(options, cgroup.as_ref(), &held_end, &kept)?;
+    for (path, namespace) in &kept {
+        let target = format!("/proc/{}/fd/{}", keeper.pid, namespace.as_raw_fd());
+        std::os::unix::fs::symlink(target, path)
+            .with_context(|| format!("create the link {}", path.display()))?;
+    }
     let children: Vec<Child> = [keeper].into_iter().chain(reaps.then_some(holder)).collect();
     // They live on only if our caller can learn of them. Until the keeper is let go it stays in our
     // process group, so a caller that gives up can always find it.
@@ -139,27 +153,39 @@ fn become_reaper(holder: &Child) -> Result<()> {
     holder.channel.next().map(drop)
 }
 
-fn pin(pid: i32, options: &Options) -> Result<()> {
+/// Returns those that the keeper must keep open, each with the path of its link.
+fn pin(pid: i32, options: &Options) -> Result<Vec<(&Path, OwnedFd)>> {
+    let mut kept = Vec::new();
     for (kind, name) in KINDS {
         for (_, path) in options.pins.iter().filter(|(pinned, _)| *pinned == kind) {
-            let pin = || {
+            let namespace = format!("/proc/{pid}/ns/{name}");
+            let mut pin = || -> std::io::Result<()> {
+                if KEPT.contains(kind) {
+                    let open = fcntl_dupfd_cloexec(File::open(&namespace)?, FIRST_KEPT_FD)?;
+                    kept.push((path.as_path(), open));
+                    return Ok(());
+                }
                 File::create(path)?;
-                Ok::<_, std::io::Error>(rustix::mount::mount_bind(
-                    format!("/proc/{pid}/ns/{name}"),
-                    path,
-                )?)
+                Ok(rustix::mount::mount_bind(&namespace, path)?)
             };
             pin().with_context(|| format!("pin the {name} namespace at {}", path.display()))?;
         }
     }
-    Ok(())
+    Ok(kept)
 }
 
 /// It waits for an answer before it runs its program.
-fn start_keeper(options: &Options, cgroup: Option<&Cgroup>, lifeline: &OwnedFd) -> Result<Child> {
+fn start_keeper(
+    options: &Options,
+    cgroup: Option<&Cgroup>,
+    lifeline: &OwnedFd,
+    kept: &[(&Path, OwnedFd)],
+) -> Result<Child> {
     ensure!(!options.keeper.is_empty(), "no program was given");
-    let interface = format!("--runtime-interface={INTERFACE}").into();
-    let args = c_strings(&[&options.keeper[..], &[interface]].concat())?;
+    let mut args = options.keeper.clone();
+    args.push(format!("--runtime-interface={INTERFACE}").into());
+    args.extend(kept.iter().map(|(_, fd)| format!("--keep={}", fd.as_raw_fd()).into()));
+    let args = c_strings(&args)?;
     let env = c_strings(&own_environment())?;
     let program = &args[0];
     let network = options.pins.iter().find(|(kind, _)| *kind == CloneFlags::CLONE_NEWNET);
@@ -170,6 +196,7 @@ fn start_keeper(options: &Options, cgroup: Option<&Cgroup>, lifeline: &OwnedFd) 
         rustix::process::chdir("/")?;
         rustix::stdio::dup2_stdin(lifeline)?;
         rustix::stdio::dup2_stdout(std::io::stderr())?;
+        kept.iter().try_for_each(|(_, fd)| fcntl_setfd(fd, FdFlags::empty()))?;
         sys::reset_signals()?;
         channel.ask(&Request::Ready, None)?;
         let Err(error) = nix::unistd::execve(program, &args, &env);

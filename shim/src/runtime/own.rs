@@ -26,8 +26,7 @@ pub struct Own(Mutex<(OwnedFd, u32)>);
 impl Own {
     /// The runtime that started us is the one that we inherit, and has left word in our arguments.
     pub fn inherited(program: OwnedFd) -> Self {
-        let told = std::env::args_os()
-            .find_map(|arg| arg.to_str()?.strip_prefix("--runtime-interface=")?.parse().ok());
+        let told = crate::told("--runtime-interface=").next();
         Self(Mutex::new((program, told.unwrap_or(FIRST_INTERFACE))))
     }
 

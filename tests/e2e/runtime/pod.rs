@@ -19,7 +19,8 @@ fn pod_story(body: impl Fn(&mut Bundle)) {
                 bundle.add_user_namespace();
                 bundle.set_namespace("user", Some("/run/pod/user"));
             }
-            bundle.shell(&format!("mkdir -p /run/pod; $OCI pod {flags} /bin/true"));
+            let keeper = "/bin/sh -c 'exec sleep 1000 >&- 2>&-'";
+            let started = bundle.shell(&format!("mkdir -p /run/pod; $OCI pod {flags} {keeper}"));
             shell(&format!(
                 "{IN_POD} ip link add eth0 type veth peer name cni
                  ip link add card type veth peer name wire; ip address add 10.9.8.7/24 dev card"
@@ -27,7 +28,10 @@ fn pod_story(body: impl Fn(&mut Bundle)) {
             bundle.set_namespace("network", Some("/run/pod/net"));
             bundle.set_namespace("ipc", Some("/run/pod/ipc"));
             body(bundle);
-            shell("ip link delete wire; umount /run/pod/*");
+            let keeper = started.split(' ').next().unwrap();
+            shell(&format!(
+                "ip link delete wire; rm /run/pod/ipc; umount /run/pod/*; kill {keeper}"
+            ));
         }
     });
 }
