@@ -112,8 +112,8 @@ impl Child {
         let (outside, inside) = Channel::pair()?;
         // A time namespace takes its offsets only while empty, so the child makes that one itself.
         let new = new - CLONE_NEWTIME;
-        let late = entered_after_birth(new);
-        let forked = if joins.0.is_empty() {
+        let late = entered_after_birth(joins.kinds(), new);
+        let forked = if late.contains(joins.kinds()) {
             clone(new, cgroup)?
         } else {
             clone_through(|| joins.enter(joins.kinds() - late), new, cgroup)?
@@ -153,9 +153,17 @@ impl Drop for Child {
 /// cgroup that we come from is out of sight. In a user namespace root loses its right to a cgroup
 /// that the container owns, so that one comes first only where it must: to own new namespaces, or
 /// to let a user enter any.
-fn entered_after_birth(new: CloneFlags) -> CloneFlags {
-    if new.is_empty() && !is_rootless() {
+///
+/// Those that a pod usually shares come late as well, if that spares the go-between. They say
+/// nothing of who can see the child, which enters them before it does anything else.
+fn entered_after_birth(joined: CloneFlags, new: CloneFlags) -> CloneFlags {
+    let shared = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
+    if is_rootless() {
+        CloneFlags::CLONE_NEWCGROUP
+    } else if new.is_empty() {
         CloneFlags::CLONE_NEWCGROUP | CloneFlags::CLONE_NEWUSER
+    } else if shared.contains(joined) && !new.contains(CloneFlags::CLONE_NEWUSER) {
+        shared
     } else {
         CloneFlags::CLONE_NEWCGROUP
     }

@@ -193,6 +193,9 @@ fn the_pods_namespaces_outlast_its_containers_and_the_daemon_and_reach_no_contai
         let script = "readlink /proc/self/ns/ipc; readlink /proc/self/ns/uts; hostname";
         let first = node.output(&id, container("a", script)).await;
         assert!(first.ends_with("web\n") && !first.contains(&shell("readlink /proc/self/ns/ipc")));
+        let shim = node.pod_details(&id).await["pid"].to_string();
+        let namespaces = |of: &str| shell(&format!("cd /proc/{of}/ns; readlink ipc uts"));
+        assert_eq!(namespaces(&shim), namespaces("self"), "the shim must stay in the host's");
         node.restart().await;
         assert_eq!(node.output(&id, container("b", script)).await, first);
         let open = node.output(&id, container("c", "ls -l /proc/1/fd; true")).await;

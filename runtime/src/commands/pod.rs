@@ -7,7 +7,9 @@
 
 use std::convert::Infallible;
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
@@ -36,6 +38,9 @@ const KEPT: CloneFlags = CloneFlags::CLONE_NEWIPC.union(CloneFlags::CLONE_NEWUTS
 
 /// Above the descriptors to which the keeper gives a meaning by their numbers.
 const FIRST_KEPT_FD: i32 = 16;
+
+/// The namespaces that the keeper must keep open, each with the path of its link.
+type Kept<'a> = Vec<(&'a Path, OwnedFd)>;
 
 #[derive(Default)]
 pub struct Options {
@@ -71,33 +76,19 @@ pub fn pod(options: &Options) -> Result<()> {
     let proc = Proc::open()?;
     let (lifeline, held_end) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
 
-    let reaps = kinds.contains(CloneFlags::CLONE_NEWPID);
-    let (flags, home) =
-        if reaps { (new | CloneFlags::CLONE_PARENT, cgroup.as_ref()) } else { (new, None) };
-    let holder = Child::start(&Joins::default(), flags, home.map(AsFd::as_fd), |channel| {
-        rustix::stdio::dup2_stdin(&lifeline)?;
-        hold(channel, &proc, options, kinds, &sysctls)
-    })?;
-    loop {
-        match holder.channel.next()?.context("killed while making the namespaces")?.0 {
-            Request::Begin => crate::rootless::map_ids(&proc, holder.pid, &options.ids)?,
-            Request::Ready => break,
-            other => bail!("unexpected request {other:?}"),
-        }
-        holder.channel.answer(None)?;
-    }
-    let kept = pin(holder.pid, options)?;
-    if reaps {
-        become_reaper(&holder)?;
-    }
-
+    let furnish = || furnish(&proc, options, kinds, &sysctls);
+    let (kept, reaper) = if KEPT.contains(new) {
+        (make_in_passing(options, new, furnish)?, None)
+    } else {
+        make_around_holder(options, new, &proc, cgroup.as_ref(), &lifeline, furnish)?
+    };
     let keeper = start_keeper(options, cgroup.as_ref(), &held_end, &kept)?;
     for (path, namespace) in &kept {
         let target = format!("/proc/{}/fd/{}", keeper.pid, namespace.as_raw_fd());
         std::os::unix::fs::symlink(target, path)
             .with_context(|| format!("create the link {}", path.display()))?;
     }
-    let children: Vec<Child> = [keeper].into_iter().chain(reaps.then_some(holder)).collect();
+    let children: Vec<Child> = [keeper].into_iter().chain(reaper).collect();
     // They live on only if our caller can learn of them. Until the keeper is let go it stays in our
     // process group, so a caller that gives up can always find it.
     for Child { pid, .. } in &children {
@@ -113,19 +104,54 @@ pub fn pod(options: &Options) -> Result<()> {
     children.into_iter().try_for_each(|child| child.release().map(drop))
 }
 
-/// The first process in the new namespaces.
-fn hold(
-    channel: &Channel,
-    proc: &Proc,
+/// Most pods need only namespaces that we can enter and leave again, which spares a fork.
+fn make_in_passing(
     options: &Options,
-    kinds: CloneFlags,
-    sysctls: &[Sysctl],
-) -> Result<Infallible> {
-    let program = File::open("/proc/self/exe")?;
-    if kinds.contains(CloneFlags::CLONE_NEWUSER) {
-        channel.ask(&Request::Begin, None)?;
-        init::become_root()?;
+    new: CloneFlags,
+    furnish: impl FnOnce() -> Result<()>,
+) -> Result<Kept<'_>> {
+    let left = KINDS.into_iter().filter(|(kind, _)| new.contains(*kind));
+    let open = |(kind, name)| Ok((File::open(format!("/proc/self/ns/{name}"))?, kind));
+    let homes: Vec<_> = left.map(open).collect::<Result<_>>()?;
+    nix::sched::unshare(new).map_err(io::Error::from).context("create the pod's namespaces")?;
+    furnish()?;
+    let kept = pin("self", options)?;
+    let returned = homes.into_iter().try_for_each(|(home, kind)| nix::sched::setns(home, kind));
+    returned.map(|()| kept).context("leave the pod's namespaces")
+}
+
+/// The others are made with a first process. In a PID namespace it stays, and is returned.
+fn make_around_holder<'a>(
+    options: &'a Options,
+    new: CloneFlags,
+    proc: &Proc,
+    cgroup: Option<&Cgroup>,
+    lifeline: &OwnedFd,
+    furnish: impl FnOnce() -> Result<()>,
+) -> Result<(Kept<'a>, Option<Child>)> {
+    let reaps = new.contains(CloneFlags::CLONE_NEWPID);
+    let (flags, home) = if reaps { (new | CloneFlags::CLONE_PARENT, cgroup) } else { (new, None) };
+    let holder = Child::start(&Joins::default(), flags, home.map(AsFd::as_fd), |channel| {
+        rustix::stdio::dup2_stdin(lifeline)?;
+        hold(channel, new, furnish)
+    })?;
+    loop {
+        match holder.channel.next()?.context("killed while making the namespaces")?.0 {
+            Request::Begin => crate::rootless::map_ids(proc, holder.pid, &options.ids)?,
+            Request::Ready => break,
+            other => bail!("unexpected request {other:?}"),
+        }
+        holder.channel.answer(None)?;
     }
+    let kept = pin(holder.pid, options)?;
+    if reaps {
+        become_reaper(&holder)?;
+    }
+    Ok((kept, reaps.then_some(holder)))
+}
+
+/// Sets up the namespaces that this process is in, of which `kinds` are the pod's.
+fn furnish(proc: &Proc, options: &Options, kinds: CloneFlags, sysctls: &[Sysctl]) -> Result<()> {
     if kinds.contains(CloneFlags::CLONE_NEWNET) {
         Netlink::open()?.raise_loopback()?;
     }
@@ -135,7 +161,21 @@ fn hold(
         rustix::system::sethostname(name.as_bytes())
             .with_context(|| format!("set the hostname {name:?}"))?;
     }
-    proc.set_sysctls(sysctls)?;
+    proc.set_sysctls(sysctls)
+}
+
+/// The first process in the new namespaces.
+fn hold(
+    channel: &Channel,
+    new: CloneFlags,
+    furnish: impl FnOnce() -> Result<()>,
+) -> Result<Infallible> {
+    let program = File::open("/proc/self/exe")?;
+    if new.contains(CloneFlags::CLONE_NEWUSER) {
+        channel.ask(&Request::Begin, None)?;
+        init::become_root()?;
+    }
+    furnish()?;
     channel.ask(&Request::Ready, None)?;
 
     // Only a reaper gets an answer. A fresh start rids it of arguments that describe the host.
@@ -153,13 +193,13 @@ fn become_reaper(holder: &Child) -> Result<()> {
     holder.channel.next().map(drop)
 }
 
-/// Returns those that the keeper must keep open, each with the path of its link.
-fn pin(pid: i32, options: &Options) -> Result<Vec<(&Path, OwnedFd)>> {
+/// `process` is a pid or `self`.
+fn pin(process: impl Display, options: &Options) -> Result<Kept<'_>> {
     let mut kept = Vec::new();
     for (kind, name) in KINDS {
         for (_, path) in options.pins.iter().filter(|(pinned, _)| *pinned == kind) {
-            let namespace = format!("/proc/{pid}/ns/{name}");
-            let mut pin = || -> std::io::Result<()> {
+            let namespace = format!("/proc/{process}/ns/{name}");
+            let mut pin = || -> io::Result<()> {
                 if KEPT.contains(kind) {
                     let open = fcntl_dupfd_cloexec(File::open(&namespace)?, FIRST_KEPT_FD)?;
                     kept.push((path.as_path(), open));
@@ -179,7 +219,7 @@ fn start_keeper(
     options: &Options,
     cgroup: Option<&Cgroup>,
     lifeline: &OwnedFd,
-    kept: &[(&Path, OwnedFd)],
+    kept: &Kept<'_>,
 ) -> Result<Child> {
     ensure!(!options.keeper.is_empty(), "no program was given");
     let mut args = options.keeper.clone();
@@ -195,11 +235,11 @@ fn start_keeper(
         }
         rustix::process::chdir("/")?;
         rustix::stdio::dup2_stdin(lifeline)?;
-        rustix::stdio::dup2_stdout(std::io::stderr())?;
+        rustix::stdio::dup2_stdout(io::stderr())?;
         kept.iter().try_for_each(|(_, fd)| fcntl_setfd(fd, FdFlags::empty()))?;
         sys::reset_signals()?;
         channel.ask(&Request::Ready, None)?;
         let Err(error) = nix::unistd::execve(program, &args, &env);
-        Err(std::io::Error::from(error)).with_context(|| format!("run {program:?}"))
+        Err(io::Error::from(error)).with_context(|| format!("run {program:?}"))
     })
 }
