@@ -28,7 +28,12 @@ static HANDY: Semaphore = Semaphore::const_new(STANDING / 2);
 /// Threads that last for one piece of work.
 static PASSING: Semaphore = Semaphore::const_new(512);
 
+/// Room for the descriptors of a node with a few hundred pods, within the usual limit.
+const DESCRIPTORS: i32 = 1000;
+
 pub fn executor() -> io::Result<Runtime> {
+    // Once there are threads, each doubling of their table stalls them for an RCU grace period.
+    drop(rustix::io::fcntl_dupfd_cloexec(io::stderr(), DESCRIPTORS));
     let executor = Builder::new_multi_thread()
         .worker_threads(SERVING)
         .max_blocking_threads(MAX_STANDING)

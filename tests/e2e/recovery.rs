@@ -1,5 +1,7 @@
 use std::time::{Duration, Instant};
 
+use davit_tests::operator::operator;
+
 use crate::prelude::*;
 use crate::reliability::look_around;
 use crate::stats::stats_of;
@@ -43,6 +45,27 @@ fn every_status_is_the_same_after_a_crash_and_every_container_still_obeys() {
         node.wait_for_log(&created, "late").await;
         node.try_stop(&running, 0).await.unwrap();
         assert_eq!(node.status(&running).await.exit_code, 137);
+    });
+}
+
+#[test]
+fn a_restart_leaves_the_record_of_a_running_container_alone() {
+    story(async |node| {
+        let web = node.run_pod(pod("web")).await;
+        let id = node.launch(&web, sleeper("app")).await;
+        until("the record of the start", async || {
+            operator("davit trace web").contains("record the start")
+        })
+        .await;
+        // This waits for the lock under which the record is written.
+        let settle = async |node: &Node| node.try_start(&id).await.unwrap_err();
+        settle(node).await;
+        let record = node.root.join("containers").join(&id).join("record");
+        let written = || record.metadata().unwrap().modified().unwrap();
+        let before = written();
+        node.restart().await;
+        settle(node).await;
+        assert_eq!(written(), before);
     });
 }
 

@@ -49,7 +49,7 @@ impl Container {
             }
             self.blocking(Self::announce_start).await?;
             self.launch().await?;
-            tokio::spawn(self.clone().monitor());
+            tokio::spawn(self.clone().monitor(false));
         }
         let State::Exited(Exit { run: None, cause, .. }) = self.state() else { return Ok(()) };
         let message = format!("start container {id}: {}", cause.message());
@@ -73,7 +73,8 @@ impl Container {
     }
 
     /// Follows a started container to its exit, and then frees what only a running one needs.
-    pub(super) async fn monitor(self: Arc<Self>) {
+    /// It `is_settled` if an earlier daemon has done [`Self::settle`].
+    pub(super) async fn monitor(self: Arc<Self>, is_settled: bool) {
         if let Some(run) = self.state().running() {
             let follow = async {
                 let mut state = self.task.wait(run).await;
@@ -82,7 +83,8 @@ impl Container {
                 }
                 self.advance(state);
             };
-            let ((), settled) = tokio::join!(follow, self.settle());
+            let settle = async { if is_settled { Ok(()) } else { self.settle().await } };
+            let ((), settled) = tokio::join!(follow, settle);
             report(&self.id, "record the start", settled);
         }
         self.announce(Told::Stopped).await;
@@ -125,7 +127,7 @@ impl Container {
         };
         self.advance(state.clone());
         if state != State::Created {
-            tokio::spawn(self.clone().monitor());
+            tokio::spawn(self.clone().monitor(false));
         }
     }
 

@@ -128,6 +128,7 @@ fn list_container(
     container.note_true_image_id();
     node.list_container(&container);
 
+    let recorded_start = container.state().running().is_some();
     let recorded_exit = container.state().exit().is_some();
     container.told.reach(if recorded_exit { Told::Stopped } else { Told::Made });
     if !same_boot {
@@ -141,7 +142,7 @@ fn list_container(
     match container.state() {
         State::Created | State::Unknown => drop(tokio::spawn(container.find_out())),
         _ if recorded_exit => {}
-        _ => drop(tokio::spawn(container.monitor())),
+        _ => drop(tokio::spawn(container.monitor(recorded_start))),
     }
     Ok(())
 }
