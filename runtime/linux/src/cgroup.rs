@@ -272,6 +272,10 @@ pub fn read_all(file: &File) -> io::Result<String> {
 fn children(dir: &OwnedFd) -> io::Result<Vec<PathBuf>> {
     use std::os::unix::ffi::OsStrExt;
     let mut names = Vec::new();
+    // Each directory in it is one more link, and most cgroups have none among their many files.
+    if rustix::fs::fstat(dir)?.st_nlink == 2 {
+        return Ok(names);
+    }
     for entry in Dir::read_from(dir)? {
         let entry = entry?;
         let name = entry.file_name().to_bytes();

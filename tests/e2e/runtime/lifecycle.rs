@@ -215,6 +215,11 @@ fn exec_can_name_a_cgroup_beneath_the_containers() {
         exec_in("..").fails_with("bad sub cgroup path");
         shell("mkdir /sys/fs/cgroup/box/below");
         assert_eq!(exec_in("below").ok(), "0::/below\n");
+
+        bundle.call(&["exec", "--cgroup", "below", "--detach", "box", "sleep", "999"]).ok();
+        let below = shell("cat /sys/fs/cgroup/box/below/cgroup.procs");
+        let listed = bundle.call(&["ps", "--format", "json", "box"]).ok();
+        assert!(listed.trim().ends_with(&format!(",{}]", below.trim())), "{listed}");
     });
 }
 
