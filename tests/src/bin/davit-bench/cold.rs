@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use davit_proto::cri::ImageSpec;
 use davit_tests::client::read_log;
-use davit_tests::process::shell;
+use davit_tests::process::{self, shell};
 use davit_tests::registry::{ADDRESS, Registry};
 use davit_tests::request::{Config, container, host_pod};
 
@@ -28,10 +28,13 @@ pub async fn measure(report: &mut Report, registry: &Registry) {
         for contender in (0..3).flat_map(|_| PULLERS.into_iter().chain([Contender::Lazy])) {
             let Some(stack) = Stack::start(contender).await else { continue };
             let form = if contender == Contender::Lazy { "chunked" } else { "gzip" };
-            let times = start(&stack, &format!("{}/cold:{form}", link.registry), bytes_read).await;
+            let name = format!("{}/cold:{form}", link.registry);
+            let (pulled_as, times) = start(&stack, &name, bytes_read).await;
             // The peers' one pull stands beside both of davit's.
             let (kinds, column) = match contender {
                 Contender::Davit => (&["Cold"][..], contender),
+                // Only an ordinary pull answers with the image's true id.
+                Contender::Lazy if pulled_as == image.id() => continue,
                 Contender::Lazy => (&["Lazy"][..], Contender::Davit),
                 _ => (&["Cold", "Lazy"][..], contender),
             };
@@ -44,15 +47,16 @@ pub async fn measure(report: &mut Report, registry: &Registry) {
     }
 }
 
-/// The time from PullImage to each of [`MOMENTS`]. As a kubelet does, it makes the pod first.
-async fn start(stack: &Stack, name: &str, bytes_read: usize) -> [Duration; 2] {
+/// PullImage's answer, and the time from that call to each of [`MOMENTS`]. As a kubelet does, it
+/// makes the pod first.
+async fn start(stack: &Stack, name: &str, bytes_read: usize) -> (String, [Duration; 2]) {
     let (client, pod) = (&stack.client, stack.run_pod(host_pod("cold")).await);
     shell("sync --file-system $SCRATCH");
     let began = Instant::now();
-    let image = client.pull(name).await;
+    let pulled_as = client.pull(name).await;
     let script = format!("xargs cat </{READ_AT_START} | wc -c");
     let config = container("app", &script).with(|config| {
-        let user_specified_image = name.into();
+        let (image, user_specified_image) = (pulled_as.clone(), name.into());
         config.image = Some(ImageSpec { image, user_specified_image, ..Default::default() });
     });
     let ids = stack.create_in(pod, config).await;
@@ -64,7 +68,12 @@ async fn start(stack: &Stack, name: &str, bytes_read: usize) -> [Duration; 2] {
     assert_eq!(String::from_utf8_lossy(&read_log(log.as_ref())), format!("{bytes_read}\n"));
     stack.delete(&ids).await;
     std::fs::remove_file(log).unwrap();
-    [started, ready]
+    if stack.contender == Contender::Lazy {
+        // Its helpers would outlive the daemon, and slow the next sample.
+        let is_done = async || process::all().iter().all(|one| one.parent != stack.daemon.pid());
+        davit_tests::until("the end of the download", is_done).await;
+    }
+    (pulled_as, [started, ready])
 }
 
 /// Has skopeo make `cold:chunked` of `cold:gzip`, whose manifest has this digest.
