@@ -221,6 +221,7 @@ bench-tools: build
 	cargo build --locked --profile measure -p davit-tests --bin davit-bench
 
 bench: bench-tools ## Measure davit beside the peers on PATH
+	@$(if $(filter cold,$(or $(ROWS),cold)),tests/get-judges)
 	@$(AS_ROOT) target/measure/davit-bench target/bench $(ROWS)
 
 bench-vm: bench-tools cluster-tools ## The same under systemd in the VM, and under a real kubelet
