@@ -208,3 +208,19 @@ fn the_default_profile_allows_calls_that_are_newer_than_libseccomp() {
         assert_eq!(node.output(&pod, confined).await, node.output(&pod, free).await);
     });
 }
+
+#[test]
+fn an_exit_leaves_no_state_in_the_runtime_with_or_without_a_poststop_hook() {
+    story(async |node| {
+        let pod = node.run_pod(host_pod("web")).await;
+        let with_hook = hooked(&["poststop"], &format!("touch {:?}", scratch().join("stopped")));
+        for config in [sleeper("plain"), with_hook] {
+            let id = node.launch(&pod, config).await;
+            let state = Path::new(node::STATE).join("runtimes/davit").join(&id);
+            assert!(state.exists());
+            node.try_stop(&id, 0).await.unwrap();
+            until("the end of the runtime's state", async || !state.exists()).await;
+        }
+        until("the hook", async || scratch().join("stopped").exists()).await;
+    });
+}

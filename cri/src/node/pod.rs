@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use anyhow::Result;
@@ -36,6 +37,7 @@ pub struct Pod {
     pub(super) record_path: PathBuf,
     /// Shared while a container is made or started, and held alone while the pod is torn down.
     pub(super) lifecycle: tokio::sync::RwLock<()>,
+    pub(super) is_torn_down: AtomicBool,
     pub(super) boot_id: String,
     sandbox_version: u32,
     phase: Mutex<Phase>,
@@ -71,6 +73,7 @@ impl Pod {
             files: PodFiles::new(&node.storage, &id),
             record_path: node.layout.pod_record(&id),
             lifecycle: Default::default(),
+            is_torn_down: false.into(),
             boot_id: node.host.boot_id.clone(),
             phase: Mutex::new(Phase::Starting),
             resized: Mutex::default(),

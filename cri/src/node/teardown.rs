@@ -2,6 +2,7 @@
 //! its steps looks at what is there, so it can be repeated after any failure.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -59,8 +60,12 @@ impl Pod {
         self.sandbox.end(&self.trace).await
     }
 
-    /// Frees everything but the records and the writable layers.
+    /// Frees everything but the records and the writable layers. A pod that is not ready gains
+    /// nothing, so one success is enough, however often the kubelet asks.
     async fn tear_down(self: &Arc<Self>, forgive_network: bool) -> Result<()> {
+        if self.is_torn_down.load(Ordering::Acquire) {
+            return Ok(());
+        }
         self.end_processes().await?;
         let _alone = self.lifecycle.write().await;
         let containers = self.containers();
@@ -81,7 +86,9 @@ impl Pod {
             pod.files.remove()?;
             pod.sandbox.remove()
         };
-        self.trace.blocking_step("remove the pod's namespaces and files", remove).await
+        self.trace.blocking_step("remove the pod's namespaces and files", remove).await?;
+        self.is_torn_down.store(true, Ordering::Release);
+        Ok(())
     }
 
     /// Deletes the record of a pod that has been torn down.
@@ -139,16 +146,16 @@ impl Container {
     }
 
     async fn free(self: &Arc<Self>) -> Result<()> {
-        self.task.delete_runtime_state().await?;
-        let own = self.clone();
-        let free = move || own.task.release().and_then(|()| own.root.detach());
+        let (own, state) = (self.clone(), self.state());
+        self.task.delete_runtime_state(&state).await?;
+        let free = move || own.task.release(&state).and_then(|()| own.root.detach());
         self.trace.blocking_step("remove the container's cgroup and mounts", free).await
     }
 
     /// The record goes first, so that a crash leaves only files, which recovery sweeps away.
     async fn erase(self: &Arc<Self>) -> Result<()> {
         self.announce(Told::Removed).await;
-        self.task.delete_runtime_state().await?;
+        self.task.delete_runtime_state(&self.state()).await?;
         let own = self.clone();
         let erase = move || {
             layout::remove_file(&own.record_path)?;

@@ -161,6 +161,11 @@ impl Spec {
         self.linux.intel_rdt.as_ref()
     }
 
+    /// Whether a runtime has more to do after the container's exit than to remove its cgroup.
+    pub fn outlasts_its_exit(&self) -> bool {
+        self.rdt().is_some() || self.hooks.contains_key(&oci::Stage::Poststop)
+    }
+
     /// Which of [`NEWER_FIELDS`] it uses.
     pub fn newer_fields(&self) -> [bool; NEWER_FIELDS.len()] {
         let rdt = self.rdt();

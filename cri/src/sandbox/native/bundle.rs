@@ -4,6 +4,7 @@ use std::fs::{File, Permissions};
 use std::io::Read;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
+use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
 use davit_linux::error::found;
@@ -54,6 +55,7 @@ impl Task {
             "the handler {:?} cannot pass environment values that are not UTF-8",
             self.sandbox.handler
         );
+        self.is_plain.store(own && !spec.outlasts_its_exit(), Ordering::Relaxed);
         let write = |name| {
             file::replace(&self.bundle.join(name), &json, 0o600)
                 .with_context(|| format!("write {name}"))

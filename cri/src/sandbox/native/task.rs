@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -34,13 +35,16 @@ pub struct Task {
     /// the records are lost.
     pub(super) cgroup: Option<PathBuf>,
     pub(super) trace: Tracer,
+    /// Whether this daemon has written its spec for our own runtime, with nothing in it that only
+    /// the runtime can undo.
+    pub(super) is_plain: AtomicBool,
 }
 
 impl Task {
     /// It makes nothing yet.
     pub fn new(id: &ContainerId, sandbox: Arc<Sandbox>, trace: Tracer) -> Self {
         let (bundle, cgroup) = (sandbox.all.layout.bundle(id), sandbox.cgroup_of(id));
-        Self { id: id.clone(), sandbox, bundle, cgroup, trace }
+        Self { id: id.clone(), sandbox, bundle, cgroup, trace, is_plain: false.into() }
     }
 
     pub(super) fn shim(&self) -> Result<&Shim> {
@@ -229,9 +233,20 @@ impl Task {
         Details { pid: run.map(|run| run.pid), cgroup, directory: self.bundle.clone() }
     }
 
+    /// Whether the runtime's `delete` would do nothing that [`Self::release`] does not. After any
+    /// other end it may yet find a first process that has left the cgroup.
+    fn needs_no_delete(&self, state: &State) -> bool {
+        let cause = state.exit().map(|exit| &exit.cause);
+        self.is_plain.load(Ordering::Relaxed)
+            && matches!(cause, Some(Cause::Ended | Cause::OutOfMemory))
+    }
+
     /// Has the runtime that knows it delete its state, and run its poststop hooks. A failure must
     /// not keep it from stopping, unless its cgroup is unknown and only the runtime can kill it.
-    pub async fn delete_runtime_state(&self) -> Result<()> {
+    pub async fn delete_runtime_state(&self, state: &State) -> Result<()> {
+        if self.needs_no_delete(state) {
+            return Ok(());
+        }
         let (all, id) = (self.sandbox.all, self.id.clone());
         let handlers = move || all.handlers.all().map(|(_, handler)| handler);
         let knowing = move || Ok(Vec::from_iter(handlers().filter(|handler| handler.knows(&id))));
@@ -251,8 +266,12 @@ impl Task {
     }
 
     /// Kills what is left, and removes the cgroup. Blocks.
-    pub fn release(&self) -> Result<()> {
-        self.sandbox.destroy_cgroup_of(&self.id)
+    pub fn release(&self, state: &State) -> Result<()> {
+        self.sandbox.destroy_cgroup_of(&self.id)?;
+        if self.needs_no_delete(state) {
+            layout::remove(&self.handler()?.root.join(&*self.id))?;
+        }
+        Ok(())
     }
 
     /// Deletes the bundle, and any state that a runtime has failed to. Blocks.
