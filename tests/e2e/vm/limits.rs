@@ -215,7 +215,12 @@ pub async fn lose_a_shim_to_the_oom_killer(node: &Node) {
         if is_oom {
             process::signal(shim, Signal::STOP);
             let cgroup = davit_linux::cgroup::name_of(shim).unwrap();
-            shell(&format!("cd /sys/fs/cgroup{}/..; echo 0 >memory.max", cgroup.display()));
+            let pods = cgroup.parent().unwrap();
+            // systemd would undo a limit that it did not set, and the kernel then retries for ever.
+            shell(&match pods.file_name().filter(|_| davit_linux::systemd::is_running()) {
+                Some(slice) => format!("systemctl set-property --runtime {slice:?} MemoryMax=1"),
+                None => format!("echo 0 >/sys/fs/cgroup{}/memory.max", pods.display()),
+            });
         } else {
             process::signal(shim, Signal::KILL);
         }
