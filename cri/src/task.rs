@@ -10,8 +10,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use davit_linux::job::Job;
 use futures_util::FutureExt;
-use nix::sched::CloneFlags;
-use rustix::mount::{MountPropagationFlags, mount_change};
 
 use crate::memory::{CLIENTS, Need};
 pub use crate::threads::blocking;
@@ -44,8 +42,7 @@ pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result
 /// As [`on_own_thread`], in a mount namespace that ends with the thread, even if we are killed.
 pub fn with_own_mounts<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     on_own_thread(|| {
-        nix::sched::unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
-        mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        davit_linux::mount::leave_shared_namespace().context("create a mount namespace")?;
         work()
     })
 }

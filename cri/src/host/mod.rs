@@ -62,7 +62,7 @@ impl Host {
         }
         let held = caps::read(None, caps::CapSet::Permitted)?;
         Ok(Self {
-            boot_id: read("/proc/sys/kernel/random/boot_id").context("read the boot id")?,
+            boot_id: davit_linux::clock::boot_id().context("read the boot id")?,
             capabilities: held
                 .iter()
                 .map(|capability| capability.to_string().replacen("CAP_", "", 1))

@@ -1,4 +1,4 @@
-//! Wall-clock time as Unix nanoseconds, and as RFC 3339 text.
+//! Wall-clock time as Unix nanoseconds, and as RFC 3339 text, and which boot this is.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -6,6 +6,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 pub fn now() -> i64 {
     let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     i64::try_from(since.as_nanos()).unwrap_or(i64::MAX)
+}
+
+/// The kernel's id of this boot. Pids and start times mean something only beside it.
+pub fn boot_id() -> std::io::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
 }
 
 /// Formats a time in UTC with nine decimals, always 30 bytes long.

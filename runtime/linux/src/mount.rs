@@ -37,6 +37,13 @@ pub fn set_propagation(mount: impl AsFd, flags: u64) -> io::Result<()> {
     set_attributes(mount.as_fd(), flags & libc::MS_REC != 0, [0, 0, flags & !libc::MS_REC, 0])
 }
 
+/// Moves this thread into a new mount namespace, from which no mount reaches the old one.
+pub fn leave_shared_namespace() -> io::Result<()> {
+    use mount::MountPropagationFlags as Propagation;
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS)?;
+    Ok(mount::mount_change("/", Propagation::DOWNSTREAM | Propagation::REC)?)
+}
+
 /// Makes a detached mount show its files' owners through a user namespace's mapping.
 pub fn map_ids(mount: impl AsFd, user_namespace: impl AsFd, recursive: bool) -> io::Result<()> {
     let namespace = u64::from(user_namespace.as_fd().as_raw_fd().unsigned_abs());

@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use davit_linux::cgroup::{self, Cgroup, Tree};
+use davit_linux::clock::boot_id;
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_linux::spawn::{self, Spawn};
@@ -25,7 +26,6 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 
-use super::site::boot_id;
 use super::{HelperCgroups, Site, fetcher, gate};
 use crate::Store;
 use crate::error::{Error, ErrorKind, Result};

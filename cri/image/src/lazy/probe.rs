@@ -11,10 +11,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use davit_linux::process::poll_until;
-use nix::sched::CloneFlags;
 use rustix::event::PollFlags;
 use rustix::fs::{Mode, OFlags, XattrFlags};
-use rustix::mount::{MountFlags, MountPropagationFlags};
+use rustix::mount::MountFlags;
 use serde_json::json;
 
 use super::helper::{self, Helper};
@@ -55,13 +54,7 @@ impl Store {
 
 /// It changes its thread, whose mounts end with it.
 fn probe(site: &Site, program: &Path) -> Result<()> {
-    step("make a mount namespace", || {
-        nix::sched::unshare(CloneFlags::CLONE_NEWNS)?;
-        Ok(rustix::mount::mount_change(
-            "/",
-            MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC,
-        )?)
-    })?;
+    step("make a mount namespace", davit_linux::mount::leave_shared_namespace)?;
     let (name, digest, size) = (site.name(0), Digest::of(CONTENT), CONTENT.len());
     let xattrs = json!({"user.probe": "", "security.capability": CAPABILITY});
     let file = |name| json!({"type": "reg", "name": name, "size": size, "digest": digest, "xattrs": xattrs});

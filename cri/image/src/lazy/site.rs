@@ -21,6 +21,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use davit_linux::clock::boot_id;
 use davit_linux::{file, mount};
 use rustix::fs::FallocateFlags;
 use serde::{Deserialize, Serialize};
@@ -230,8 +231,4 @@ pub(super) fn allocate(path: &Path, bytes: u64) -> Result<File> {
         Ok(file)
     };
     allocate().map_err(|error| Error::storage(&format!("reserve {bytes} bytes in"), path, error))
-}
-
-pub(super) fn boot_id() -> io::Result<String> {
-    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().into())
 }
