@@ -236,6 +236,22 @@ fn a_container_whose_image_can_no_longer_arrive_is_stopped_at_a_restart() {
 }
 
 #[test]
+fn a_daemon_that_is_killed_while_it_probes_the_kernel_leaves_no_process() {
+    lazy_story(async |node| {
+        let points = with_failure_points(node).await;
+        node.crash();
+        std::fs::write(points.join("during the probe of lazy pulls.stall"), "").unwrap();
+        node.restart().await;
+        let stalled = points.join("during the probe of lazy pulls.stalled");
+        until("the probe", async || stalled.exists() && helper("trial").is_some()).await;
+        node.crash();
+        until("its gate to go", async || helper("trial").is_none()).await;
+        node.restart().await;
+        no_trace_of_helpers(node).await;
+    });
+}
+
+#[test]
 fn a_container_that_shares_a_landed_layer_of_a_liar_outlives_it_across_a_restart() {
     lazy_story(async |node| {
         let points = with_failure_points(node).await;

@@ -48,6 +48,8 @@ const FOR_EVER: Duration = Duration::from_secs(1 << 30);
 #[derive(Serialize, Deserialize)]
 pub(super) struct Orders {
     pub patience: Duration,
+    /// The pid of the daemon whose probe it serves. Such a gate has no container to outlive it for.
+    pub probe_of: Option<u32>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -86,6 +88,13 @@ pub(super) async fn run(
     device: OwnedFd,
     reports: UnixListener,
 ) -> Result<()> {
+    rustix::thread::set_name(orders.probe_of.map_or(c"davit-gate", |_| c"davit-trial"))?;
+    if let Some(daemon) = orders.probe_of {
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+        if std::os::unix::process::parent_id() != daemon {
+            return Ok(());
+        }
+    }
     let (report, listener) = watch::channel(Report::default());
     let waiters = Arc::new(Waiters { site, patience: orders.patience, report });
     let gate = Gate { waiters, executor: Handle::current(), directories: Mutex::default() };

@@ -58,10 +58,10 @@ pub fn run_helper(role: Role, dir: &Path) -> Result<(), Error> {
     let (reports, work) = (spawn::inherit(REPORTS)?, spawn::inherit(REPORTS + 1)?);
     let orders = io::read_to_string(io::stdin())?;
     let site = Site::at(dir.into());
-    rustix::thread::set_name(if role == Role::Gate { c"davit-gate" } else { c"davit-fetcher" })?;
     if role == Role::Gate {
         nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).map_err(io::Error::from)?;
     } else {
+        rustix::thread::set_name(c"davit-fetcher")?;
         // An image decides how much memory it takes, and it can be started again.
         fs::write("/proc/self/oom_score_adj", "0")?;
     }

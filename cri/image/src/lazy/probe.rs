@@ -65,8 +65,10 @@ fn probe(site: &Site, program: &Path) -> Result<()> {
     let gate = Helper(site, Role::Gate).start(
         program,
         gate::mount(site)?,
-        &gate::Orders { patience: PATIENCE },
+        &gate::Orders { patience: PATIENCE, probe_of: Some(std::process::id()) },
     )?;
+
+    davit_linux::failure::point(format_args!("during the probe of lazy pulls"))?;
 
     let put = |dir: &Path, file| {
         fs::create_dir_all(dir.join(&name))?;

@@ -247,7 +247,7 @@ impl Steward {
             Role::Gate => helper.start(
                 program,
                 gate::mount(site)?,
-                &gate::Orders { patience: options.lazy.patience },
+                &gate::Orders { patience: options.lazy.patience, probe_of: None },
             ),
             Role::Fetcher => {
                 let orders = fetcher::Orders::new(lock(&self.login).clone(), &options);
