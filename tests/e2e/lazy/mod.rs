@@ -100,7 +100,8 @@ pub fn lazy_story_with(host: Host, settings: &str, body: impl AsyncFnOnce(&mut N
 
 async fn no_trace_of_helpers(node: &Node) {
     until("the site to go", async || entries(&node.root.join("images/lazy")).is_empty()).await;
-    assert_eq!((helper("gate"), helper("fetcher")), (None, None));
+    // Those of an earlier daemon are init's to reap.
+    until("the helpers to go", async || helper("gate").or(helper("fetcher")).is_none()).await;
 }
 
 pub fn helper(role: &str) -> Option<i32> {
