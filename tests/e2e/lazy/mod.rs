@@ -4,6 +4,7 @@ mod faults;
 mod life;
 pub mod valve;
 
+use davit_linux::process::Process;
 use davit_tests::dice::Dice;
 use davit_tests::image::digest;
 use davit_tests::isolation::Host;
@@ -100,7 +101,9 @@ pub fn lazy_story_with(host: Host, settings: &str, body: impl AsyncFnOnce(&mut N
 
 async fn no_trace_of_helpers(node: &Node) {
     until("the site to go", async || entries(&node.root.join("images/lazy")).is_empty()).await;
-    // Those of an earlier daemon are init's to reap.
+    // They have exited by now, but those of an earlier daemon are init's to reap.
+    let runs = |pid: &i32| Process::open(*pid).is_ok_and(|it| !it.has_exited());
+    assert_eq!((helper("gate").filter(runs), helper("fetcher").filter(runs)), (None, None));
     until("the helpers to go", async || helper("gate").or(helper("fetcher")).is_none()).await;
 }
 
