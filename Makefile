@@ -102,6 +102,8 @@ test: test-native test-vm test-package test-kubernetes test-power test-upgrade p
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test package
 	@tests/get-judges
+	@tests/get-criu
+	@tests/get-runsc
 	$(if $(FILTER),$(call check-filter,$(TEST),$(FILTER)))
 	$(TEST) --no-fail-fast -- $(FILTER)
 

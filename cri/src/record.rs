@@ -11,14 +11,28 @@ use davit_linux::file;
 use prost::Message;
 
 const MAGIC: &[u8] = b"davit";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
+
+/// The oldest version whose readers understand a record. A record has no higher one than it needs,
+/// so that a node which uses nothing new can go back to an earlier release.
+#[derive(Clone, Copy)]
+pub enum Version {
+    First = 1,
+    /// That of a pod in a sandboxed runtime, or of a container that starts from a checkpoint.
+    Second = 2,
+}
 
 pub fn save(path: &Path, record: &impl Message) -> Result<()> {
-    file::replace(path, &encode(record), 0o600).with_context(|| format!("write {}", path.display()))
+    save_as(Version::First, path, record)
+}
+
+pub fn save_as(version: Version, path: &Path, record: &impl Message) -> Result<()> {
+    file::replace(path, &encode(version, record), 0o600)
+        .with_context(|| format!("write {}", path.display()))
 }
 
 pub fn save_synced(path: &Path, record: &impl Message) -> Result<()> {
-    file::replace_synced(path, &encode(record), 0o600)
+    file::replace_synced(path, &encode(Version::First, record), 0o600)
         .with_context(|| format!("write {}", path.display()))
 }
 
@@ -61,9 +75,9 @@ pub fn read<R: Message + Default>(path: &Path) -> Result<Option<R>> {
     Ok(None)
 }
 
-fn encode(record: &impl Message) -> Vec<u8> {
+fn encode(version: Version, record: &impl Message) -> Vec<u8> {
     let body = record.encode_to_vec();
-    [MAGIC, &[VERSION], &crc32fast::hash(&body).to_le_bytes(), &body].concat()
+    [MAGIC, &[version as u8], &crc32fast::hash(&body).to_le_bytes(), &body].concat()
 }
 
 #[cfg(test)]
@@ -77,8 +91,8 @@ mod tests {
         let record = String::from("a message of one field");
         save(&path, &record).unwrap();
         assert_eq!(load(&path).unwrap(), Some(record.clone()));
-        for length in 0..encode(&record).len() {
-            std::fs::write(&path, &encode(&record)[..length]).unwrap();
+        for length in 0..encode(Version::First, &record).len() {
+            std::fs::write(&path, &encode(Version::First, &record)[..length]).unwrap();
             assert_eq!(load::<String>(&path).unwrap(), None, "cut at {length}");
             assert!(!path.exists() && path.with_extension("torn").exists());
         }
@@ -87,7 +101,7 @@ mod tests {
     #[test]
     fn a_newer_record_is_refused_untouched() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, b"davit\x02whatever comes").unwrap();
+        std::fs::write(&file, b"davit\x03whatever comes").unwrap();
         assert!(load::<String>(file.path()).unwrap_err().to_string().contains("newer davit"));
         assert!(file.path().exists());
     }

@@ -44,6 +44,30 @@ pub fn is_shortage(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
 }
 
+/// The loader and the libraries of this program, by the names under which they were found. A static
+/// program has none.
+pub fn libraries() -> Vec<std::path::PathBuf> {
+    use std::os::unix::ffi::OsStrExt;
+    unsafe extern "C" fn note(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        all: *mut libc::c_void,
+    ) -> libc::c_int {
+        // SAFETY: the C library passes a valid entry whose name is a string, and our own vector.
+        let (name, all) = unsafe {
+            (CStr::from_ptr((*object).dlpi_name), &mut *all.cast::<Vec<std::path::PathBuf>>())
+        };
+        all.push(std::ffi::OsStr::from_bytes(name.to_bytes()).into());
+        0
+    }
+    let mut all = Vec::<std::path::PathBuf>::new();
+    // SAFETY: `note` runs only during this call, while nothing else uses the vector.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut all).cast()) };
+    // The program itself and the vDSO have no path.
+    all.retain(|path| path.is_absolute());
+    all
+}
+
 /// Ends a forked child without running anything of its parent's.
 pub fn exit(code: i32) -> ! {
     // SAFETY: it has no preconditions.

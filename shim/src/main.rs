@@ -26,7 +26,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result};
 use davit_linux::spawn::{inherit, path_of};
 use davit_proto::shim::{CONTROL_FD, HOST_NETWORK_FD, RUNTIME_FD, SESSIONS_FD};
-use davit_proto::shim::{HOLD, PROCEED, SERVICE, START_IN_SCOPE};
+use davit_proto::shim::{HOLD, PROCEED, RESTORE, SERVICE, START_IN_SCOPE};
 use nix::sys::signal::Signal;
 
 const ABOUT: &str =
@@ -37,7 +37,7 @@ fn main() -> ExitCode {
     match std::env::args_os().nth(1).unwrap_or("--help".into()).to_str() {
         Some("--version") => {
             println!(
-                "davit-shim {}\nprotocols: {SERVICE} {START_IN_SCOPE} {HOLD} {PROCEED}",
+                "davit-shim {}\nprotocols: {SERVICE} {START_IN_SCOPE} {HOLD} {PROCEED} {RESTORE}",
                 env!("CARGO_PKG_VERSION")
             )
         }

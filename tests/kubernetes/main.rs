@@ -3,6 +3,7 @@
 //! These need the cluster of `vagrant/cluster/cluster` that `$VM_NAME` names, so they are ignored
 //! by default. `make e2e` brings one up and runs them, and `make e2e-kubeadm` those of `kubeadm`.
 
+mod checkpoints;
 mod cluster;
 mod debugging;
 mod deployment;
@@ -18,6 +19,7 @@ mod monitoring;
 mod namespace;
 mod nri;
 mod pods;
+mod sandboxed;
 mod service;
 mod streams;
 mod tracing;

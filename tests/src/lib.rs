@@ -52,6 +52,14 @@ pub fn judge(name: &str) -> PathBuf {
     path
 }
 
+/// The directory of CRIU and checkpointctl: `$DAVIT_CRIU`, or where `tests/get-criu` puts them.
+pub fn criu_dir() -> PathBuf {
+    let usual = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/criu/bin");
+    let dir = PathBuf::from(std::env::var_os("DAVIT_CRIU").unwrap_or(usual.into()));
+    dir.canonicalize()
+        .unwrap_or_else(|_| panic!("{} is missing: run tests/get-criu", dir.display()))
+}
+
 /// Asks until there is an answer.
 pub async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + PATIENCE;

@@ -16,11 +16,28 @@ pub const OWN_HANDLER: &str = "davit";
 /// The `path` that stands for our own runtime, wherever that is installed.
 const OWN_PROGRAM: &str = "davit-runtime";
 
+/// How a handler's program is driven. A pod's record has the number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, prost::Enumeration)]
+#[serde(rename_all = "kebab-case")]
+pub enum HandlerKind {
+    /// By runc's command line. Its containers run on the host's kernel.
+    Runc = 0,
+    /// By gVisor's command line.
+    Runsc = 1,
+    /// By containerd's shim protocol.
+    ShimV2 = 2,
+}
+
 /// In a file it is a table, or only its `path`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(remote = "Self", default, deny_unknown_fields)]
 pub struct HandlerSettings {
+    pub kind: HandlerKind,
     pub path: Option<PathBuf>,
+    /// What a handler of the kind `runsc` gets before its command.
+    pub flags: Vec<String>,
+    /// The file in which a handler of the kind `shim-v2` is told to find its own settings.
+    pub config_path: Option<PathBuf>,
     /// Patterns of the annotations that reach the runtime, which may read them as options.
     pub pod_annotations: Vec<String>,
     pub container_annotations: Vec<String>,

@@ -22,7 +22,7 @@ use davit_image::{HelperCgroups, LazyOptions, Reference, Trust};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use self::handler::{HandlerSettings, OWN_HANDLER, locate_handler};
+pub use self::handler::{HandlerKind, HandlerSettings, OWN_HANDLER, locate_handler};
 pub use self::nri::{NriValidator, names_plugin};
 pub use self::registries::Flaw;
 use self::rlimits::RlimitSettings;

@@ -99,7 +99,9 @@ impl Container {
             return Ok(());
         }
         let settled = self.blocking(|own| {
-            own.trace.step_here("detach the root from the host", || own.root.detach())?;
+            if !own.task.keeps_root() {
+                own.trace.step_here("detach the root from the host", || own.root.detach())?;
+            }
             own.save("record the start")
         });
         settled.await

@@ -26,6 +26,9 @@ pub const HOLD: &str = "Hold";
 /// The call that follows [`HOLD`], with a [`Verdict`].
 pub const PROCEED: &str = "Proceed";
 
+/// What `davit-shim --version` lists if it knows [`StartRequest::restore`].
+pub const RESTORE: &str = "Restore";
+
 /// The default of [`StartRequest::max_log_line`].
 pub const USUAL_LOG_LINE: u32 = 16 << 10;
 
@@ -101,6 +104,7 @@ mod tests {
             scope: false,
             max_log_line: 0,
             rotate_log: false,
+            restore: Vec::new(),
         };
         assert_eq!(
             start.encode_to_vec(),

@@ -10,7 +10,7 @@ use davit_linux::signal::Signal;
 
 use crate::commands::inspect::{self, Format};
 use crate::commands::{
-    create, events, exec, features, host, lifecycle, pod, print, reaper, spec, update,
+    create, events, exec, features, host, lifecycle, pod, print, reaper, sandbox, spec, update,
 };
 use crate::plan::namespaces::KINDS;
 use crate::state::{Container, OCI_VERSION};
@@ -132,6 +132,8 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
         "become" => plain(args).and_then(|()| host::become_program(&args.words)),
         "interface" => plain(args).and_then(|()| print(INTERFACE)),
         "reaper" => reaper::reaper(),
+        "sandbox" => sandbox::idle(),
+        "sandbox-root" => plain(args).and_then(|()| sandbox::furnish(&args.words)),
         "checkpoint" | "restore" => {
             args.flags(|_, _| Ok(true))?;
             bail!("{command} is not supported")

@@ -9,6 +9,7 @@ pub mod inspect;
 pub mod lifecycle;
 pub mod pod;
 pub mod reaper;
+pub mod sandbox;
 pub mod spec;
 pub mod update;
 

@@ -81,6 +81,11 @@ impl Runtime {
         let run = ["--debug", "run", "--bundle", bundle, "--detach"];
         let create = ["--debug", "create", "--bundle", bundle];
         match (container.runtime.is_empty(), hold) {
+            _ if !container.restore.is_empty() => {
+                let mut restore = vec!["restore", "--bundle", bundle, "--detach"];
+                restore.extend(container.restore.iter().map(String::as_str));
+                self.launch(&mut launch, &restore, streams, None).await
+            }
             (true, None) => self.launch(&mut launch, &run, streams, None).await,
             (true, Some(hold)) if self.own.holds() => {
                 // It outlives the call, or the runtime could be killed halfway through giving up.

@@ -9,7 +9,7 @@ use anyhow::Result;
 use davit_linux::cgroup::{self, Cgroup, Tree};
 use davit_linux::systemd::{self, Manager};
 
-use crate::config::CgroupDriver;
+use crate::config::{CgroupDriver, HandlerKind};
 use crate::fault::{Code, WithCode};
 use crate::id::PodId;
 use crate::text::text;
@@ -30,6 +30,9 @@ pub struct Placement {
     /// the slice, with plain cgroups inside, and a pod that was started so stays so.
     #[prost(bool, tag = 4)]
     scopes: bool,
+    /// That of its handler when it started, which the configuration may have changed since.
+    #[prost(enumeration = "HandlerKind", tag = 5)]
+    pub(super) kind: i32,
 }
 
 /// What a scope's name starts with.
@@ -55,6 +58,7 @@ impl Placement {
                 owned: parent.is_empty(),
                 slice: slice.into(),
                 scopes: true,
+                ..Self::default()
             },
             _ if Path::new(parent).file_name().is_none() && !parent.contains("..") => {
                 Self { parent: format!("/davit-pod-{half}"), owned: true, ..Self::default() }
@@ -77,7 +81,7 @@ impl Placement {
         let slice = if scopes { Some(parent) } else { parent.parent() };
         let slice = slice.and_then(Path::file_name).filter(|_| leaf.extension().is_some());
         let (parent, slice) = (text(parent), text(slice.unwrap_or_default().as_ref()));
-        Some(Self { owned: parent.contains(&pod[..32]), parent, slice, scopes })
+        Some(Self { owned: parent.contains(&pod[..32]), parent, slice, scopes, ..Self::default() })
     }
 
     /// Whether systemd makes the shim's cgroup and each container's.

@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use davit_linux::cgroup;
 use davit_linux::process::Process;
 
+use super::Run;
 use super::{Sandbox, Sandboxes, Task};
 use crate::fault::{fault, is_shortage};
-use crate::sandbox::Run;
 
 /// Where a process was found.
 pub struct Whereabouts(PathBuf);

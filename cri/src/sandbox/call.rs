@@ -32,6 +32,7 @@ impl Handler {
         let program = self.program().await?;
         let name = if self.own { "davit-runtime".into() } else { program.clone().into() };
         let mut args: Vec<OsString> = vec![name, "--root".into(), self.root.clone().into()];
+        args.extend(self.settings.flags.iter().map(Into::into));
         // Another's handler gets the flags that containerd's shim gives it at every call. Ours logs
         // to its standard error, which needs no space.
         let log = match about.filter(|_| !self.own) {

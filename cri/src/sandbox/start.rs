@@ -11,9 +11,9 @@ use davit_proto::shim::{HOLD, PROCEED, START_IN_SCOPE, StartRequest, Status, Ver
 use prost::Message;
 
 use super::Task;
+use super::{Cause, Exit, State};
 use crate::fault::{Code, Fault, report};
 use crate::request::{AWAIT_CLIENT, ROTATE_LOG};
-use crate::sandbox::{Cause, Exit, State};
 use crate::text::text;
 use crate::trace::Tracer;
 
@@ -81,6 +81,7 @@ impl Task {
             scope: self.sandbox.placement().has_scopes(),
             max_log_line: self.sandbox.all.max_log_line,
             rotate_log: config.annotations.contains_key(ROTATE_LOG),
+            restore: Vec::new(),
         })
     }
 

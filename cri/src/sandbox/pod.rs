@@ -10,14 +10,15 @@ use davit_linux::oom;
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 
+use super::Details;
 use super::interfaces::{self, Interface};
 use super::sample::Sample;
 use super::sysctls::NetworkSysctls;
 use super::{Placement, Sandboxes, Shim, keeper};
+use crate::config::HandlerKind;
 use crate::fault::require;
 use crate::id::PodId;
 use crate::request::{ContainerRequest, IdRanges, Isolation, PidMode, PodRequest};
-use crate::sandbox::Details;
 use crate::spec::{NEWER_FIELDS, Namespace, NamespaceKind, Spec};
 use crate::trace::Tracer;
 use crate::{layout, network, task};
@@ -74,6 +75,18 @@ impl Sandbox {
 
     pub fn placement(&self) -> Placement {
         self.placement.get().cloned().unwrap_or_default()
+    }
+
+    /// Refuses `what` unless the pod's processes are the host's, under a runtime with runc's
+    /// command line.
+    pub fn require_native(&self, what: &str) -> Result<()> {
+        let handler = &self.handler;
+        require!(
+            self.placement().kind() == HandlerKind::Runc,
+            Unimplemented,
+            "{what} is not possible in a sandbox of the runtime handler {handler:?}"
+        );
+        Ok(())
     }
 
     pub fn user_namespace(&self) -> Option<PathBuf> {

@@ -17,11 +17,11 @@ use tokio::time::timeout;
 use super::call::log_warnings;
 use super::handlers::Handler;
 use super::sample::Sample;
+use super::{Cause, Details, Exit, Run, State};
 use super::{Sandbox, Shim};
 use crate::fault::{fault, is_shortage, outlast_shortage, report};
 use crate::id::ContainerId;
 use crate::request::PidChoice;
-use crate::sandbox::{Cause, Details, Exit, Run, State};
 use crate::spec::{self, Namespace, NamespaceKind, Place, Resources};
 use crate::text::text;
 use crate::trace::Tracer;
@@ -218,6 +218,11 @@ impl Task {
     pub fn details(&self, run: Option<Run>) -> Details {
         let cgroup = text(&self.sandbox.placement().child(&self.id));
         Details { pid: run.map(|run| run.pid), cgroup, directory: self.bundle.clone() }
+    }
+
+    /// Whether its root must stay mounted on the host while it runs, where its runtime looks for it.
+    pub fn keeps_root(&self) -> bool {
+        self.sandbox.placement().kind() != crate::config::HandlerKind::Runc
     }
 
     /// Whether the runtime's `delete` would do nothing that [`Self::release`] does not. After any

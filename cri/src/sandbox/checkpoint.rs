@@ -1,0 +1,1 @@
+//! Dumping a container's processes, and starting one from such a dump.

@@ -1,0 +1,1 @@
+//! Checkpoints of containers and pods, by the real CRIU.

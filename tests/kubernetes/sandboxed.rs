@@ -1,0 +1,1 @@
+//! Pods under gVisor, and under another project's shim.
