@@ -103,7 +103,7 @@ test-native: tools ## Run the unit tests, and the end-to-end tests in private na
 	@packaging/prerequisites test package
 	@tests/get-judges
 	@tests/get-criu
-	@tests/get-runsc
+	@tests/get-sandboxes
 	$(if $(FILTER),$(call check-filter,$(TEST),$(FILTER)))
 	$(TEST) --no-fail-fast -- $(FILTER)
 

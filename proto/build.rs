@@ -10,6 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=nri.proto");
     println!("cargo::rerun-if-changed=otlp.proto");
     println!("cargo::rerun-if-changed=shim.proto");
+    println!("cargo::rerun-if-changed=task.proto");
     let files = protox::compile(
         ["cri.proto", "admin.proto", "containerd.proto", "containers.proto"],
         ["."],
@@ -38,7 +39,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build_client(false)
         .build_server(false)
         .skip_debug([".davit.shim.v1.Exec"])
-        .compile_fds(protox::compile(["shim.proto", "otlp.proto"], ["."])?)?;
+        .compile_fds(protox::compile(["shim.proto", "task.proto", "otlp.proto"], ["."])?)?;
     let files = protox::compile(["nri.proto"], ["."])?;
     with_oci_json(tonic_prost_build::configure(), &files)
         .btree_map(".")

@@ -18,6 +18,13 @@ pub fn random_hex() -> Result<String> {
     Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
+impl ContainerId {
+    /// That of a pod's sandbox container.
+    pub fn of_sandbox(pod: &PodId) -> Self {
+        Self(pod.0.clone())
+    }
+}
+
 impl<const KIND: char> Id<KIND> {
     pub fn random() -> Result<Self> {
         Ok(Self(random_hex()?.into()))

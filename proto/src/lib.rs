@@ -1,5 +1,6 @@
 //! The protocols that davit speaks: CRI v1 to the kubelet, NRI to plugins, OTLP to a collector
-//! of traces, and its own to each pod's shim and to the operator's commands.
+//! of traces, containerd's to other runtimes' shims, and its own to each pod's shim and to the
+//! operator's commands.
 
 #[cfg(feature = "cri")]
 pub mod admin;
@@ -15,3 +16,5 @@ pub mod nri;
 pub mod otlp;
 #[cfg(feature = "shim")]
 pub mod shim;
+#[cfg(feature = "shim")]
+pub mod task;

@@ -17,12 +17,13 @@ use rustix::io::Errno;
 use rustix::pty::OpenptFlags;
 use tokio::sync::{oneshot, watch};
 
+use crate::first::First;
 use crate::hold::Hold;
 use crate::log::Log;
 use crate::oom::Tally;
 use crate::output::{Output, Sources};
 use crate::pod::Pod;
-use crate::reaper::{Child, Handle};
+use crate::reaper::Handle;
 use crate::{lock, spare};
 
 /// How long a log may take to reopen. The daemon waits a little longer, and so hears why it failed.
@@ -47,7 +48,8 @@ pub struct Container {
 
 /// What is held from a successful start to the exit.
 pub struct Running {
-    process: Handle,
+    /// `None` if it is in a guest.
+    process: Option<Handle>,
     oom: Tally,
     pub stdin: Option<OwnedFd>,
     pub terminal: Option<OwnedFd>,
@@ -80,7 +82,10 @@ impl Container {
     pub async fn run(&self, pod: &Pod) -> bool {
         let mut report = Report::default();
         let lived = self.live(pod, &mut report).await;
-        let last = lived.unwrap_or_else(|error| self.never_started(&error));
+        let mut last = lived.unwrap_or_else(|error| self.never_started(&error));
+        if let Some((guest, exit)) = pod.guest().zip(last.exit.as_mut()) {
+            Box::pin(guest.part_with(&self.request, exit)).await;
+        }
         self.publish(Status { steps: report.steps, warnings: report.warnings, ..last })
     }
 
@@ -99,8 +104,8 @@ impl Container {
         let (started_at, oom) = (davit_linux::clock::now(), pod.tally(request)?);
         let hold = self.hold.as_ref();
         // Boxed, so that the room for it is not kept while the container runs.
-        let start = Box::pin(self.unless_ended(pod.runtime.start(request, streams, hold, report)));
-        let (mut child, Descriptors { stdin, mut stdout, mut stderr, terminal }) = start.await?;
+        let start = Box::pin(self.unless_ended(First::start(pod, request, streams, hold, report)));
+        let (mut first, Descriptors { stdin, mut stdout, mut stderr, terminal }) = start.await?;
         let started_at = hold.and_then(Hold::released_at).unwrap_or(started_at);
         oom.kills();
 
@@ -112,7 +117,7 @@ impl Container {
         });
         let mut sources = Sources::new([stdout, stderr]).context("watch the container's output")?;
         *lock(&self.running) = Some(Running {
-            process: child.handle.clone(),
+            process: first.handle(),
             oom,
             _terminal_peer: terminal.as_ref().map(open_peer).transpose()?.flatten(),
             stdin,
@@ -120,12 +125,12 @@ impl Container {
             unclaimed,
         });
         *lock(&self.output) = Output::new(log);
-        let status = Status { pid: child.handle.pid, started_at, ..Status::default() };
+        let status = Status { pid: first.pid(), started_at, ..Status::default() };
         let (steps, warnings) = (report.steps.clone(), self.news_among(report.warnings.clone()));
         self.publish(Status { steps, warnings, ..status.clone() });
         let _ = tokio::time::timeout(CLIENT, claimed).await;
 
-        let mut exiting = pin!(self.wait_for_exit(&mut child));
+        let mut exiting = pin!(self.wait_for_exit(&mut first));
         let mut exit = tokio::select! {
             () = sources.copy(&self.output) => exiting.await,
             exit = &mut exiting => exit,
@@ -149,12 +154,12 @@ impl Container {
         let _ = self.killed.subscribe().wait_for(|killed| *killed).await;
     }
 
-    async fn wait_for_exit(&self, child: &mut Child) -> Exit {
-        let exit = child.exit().await;
+    async fn wait_for_exit(&self, first: &mut First<'_>) -> Exit {
+        let mut exit = first.exit(&self.request).await;
         let running = lock(&self.running).take();
-        let oom_killed = running.is_some_and(|running| running.oom.explains(exit.code));
+        exit.oom_killed |= running.is_some_and(|running| running.oom.explains(exit.code));
         // In a shared PID namespace the container's other processes outlive its first.
-        Exit { code: exit.code, finished_at: exit.time, oom_killed, ..self.kill_the_rest() }
+        Exit { warnings: self.kill_the_rest().warnings, ..exit }
     }
 
     fn never_started(&self, error: &anyhow::Error) -> Status {
@@ -171,13 +176,22 @@ impl Container {
     }
 
     /// Signals its first process, if that runs.
-    pub fn signal(&self, signal: Signal) -> Result<()> {
+    pub async fn signal(&self, pod: &Pod, signal: Signal) -> Result<()> {
         self.killed.send_modify(|killed| *killed |= signal == Signal::KILL);
-        let Some(Running { process, oom, unclaimed, .. }) = &mut *lock(&self.running) else {
-            return Ok(());
-        };
-        *unclaimed = None;
-        process.signal(signal, || oom.note(signal))
+        {
+            let Some(Running { process, oom, unclaimed, .. }) = &mut *lock(&self.running) else {
+                return Ok(());
+            };
+            *unclaimed = None;
+            match process {
+                Some(process) => return process.signal(signal, || oom.note(signal)),
+                None => oom.note(signal),
+            }
+        }
+        let guest = pod.guest().context("the pod has no sandbox")?;
+        // A guest refuses to signal what has just ended.
+        let sent = Box::pin(guest.signal(&self.request, signal)).await;
+        if sent.is_err() && lock(&self.running).is_none() { Ok(()) } else { sent }
     }
 
     pub async fn reopen_log(&self) -> Result<()> {

@@ -4,8 +4,11 @@
 //! exit statuses. It has one place where children are reaped, and one thread, apart from those that
 //! only write a log. The daemon ends it, once the pod's containers have gone, by killing its cgroup.
 
+mod command;
 mod container;
 mod family;
+mod first;
+mod guest;
 mod heap;
 mod hold;
 mod log;
@@ -26,7 +29,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result};
 use davit_linux::spawn::{inherit, path_of};
 use davit_proto::shim::{CONTROL_FD, HOST_NETWORK_FD, RUNTIME_FD, SESSIONS_FD};
-use davit_proto::shim::{HOLD, PROCEED, RESTORE, SERVICE, START_IN_SCOPE};
+use davit_proto::shim::{HOLD, PROCEED, RESTORE, SERVICE, START_IN_SCOPE, START_SANDBOX};
 use nix::sys::signal::Signal;
 
 const ABOUT: &str =
@@ -37,7 +40,8 @@ fn main() -> ExitCode {
     match std::env::args_os().nth(1).unwrap_or("--help".into()).to_str() {
         Some("--version") => {
             println!(
-                "davit-shim {}\nprotocols: {SERVICE} {START_IN_SCOPE} {HOLD} {PROCEED} {RESTORE}",
+                "davit-shim {}\nprotocols: {SERVICE} {START_IN_SCOPE} {HOLD} {PROCEED} {RESTORE} \
+                 {START_SANDBOX}",
                 env!("CARGO_PKG_VERSION")
             )
         }

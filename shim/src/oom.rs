@@ -36,6 +36,12 @@ impl Tally {
         Self { cgroup: cgroup.into(), slice, earlier: 0 }
     }
 
+    /// For a container that shares a cgroup in which others may have been killed already.
+    pub fn join(cgroup: &Path) -> Self {
+        let earlier = spare::with(|| kills_in(cgroup)).unwrap_or(0);
+        Self { cgroup: cgroup.into(), slice: None, earlier }
+    }
+
     /// Looks at the cgroup. Until its scope has been seen, a container could pass for one whose
     /// scope has gone.
     pub fn kills(&self) -> u64 {

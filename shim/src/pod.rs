@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use anyhow::{Context, Result};
-use davit_proto::shim::{StartRequest, Status};
+use anyhow::{Context, Result, bail};
+use davit_proto::shim::{SandboxRequest, StartRequest, Status};
 
 use crate::container::Container;
+use crate::guest::Guest;
 use crate::hold::Hold;
 use crate::oom::{Slice, Tally};
 use crate::runtime::Runtime;
@@ -15,7 +16,9 @@ use crate::{lock, spare};
 
 /// The containers that have not yet exited, by bundle. An exit lives on in the bundle's file.
 pub struct Pod {
-    pub runtime: Runtime,
+    pub runtime: Arc<Runtime>,
+    /// The sandboxed runtime that has all its containers, if one has.
+    guest: OnceLock<Box<Guest>>,
     containers: Mutex<BTreeMap<String, Arc<Container>>>,
     /// Followed from the first start of a container that gets a scope.
     slice: OnceLock<Option<Arc<Mutex<Slice>>>>,
@@ -23,7 +26,21 @@ pub struct Pod {
 
 impl Pod {
     pub fn new(runtime: Runtime) -> Self {
-        Self { runtime, containers: Mutex::default(), slice: OnceLock::new() }
+        let (guest, containers, slice) = Default::default();
+        Self { runtime: runtime.into(), guest, containers, slice }
+    }
+
+    pub fn guest(&self) -> Option<&Guest> {
+        self.guest.get().map(|guest| &**guest)
+    }
+
+    /// Gives the pod to a sandboxed runtime, and begins to start that one's sandbox container.
+    pub fn start_sandbox(self: &Arc<Self>, request: SandboxRequest) -> Result<()> {
+        let SandboxRequest { container: Some(container), kind: Some(kind) } = request else {
+            bail!("the request names no known kind of sandbox")
+        };
+        self.guest.get_or_init(|| Guest::new(self.runtime.clone(), &container, kind).into());
+        self.start(container, None)
     }
 
     pub fn find(&self, bundle: &str) -> Option<Arc<Container>> {
@@ -69,6 +86,12 @@ impl Pod {
 
     pub fn tally(&self, request: &StartRequest) -> Result<Tally> {
         let cgroup = Path::new(&request.cgroup);
+        let cgroup = match self.guest().and_then(|guest| Some((guest, guest.shared_cgroup()?))) {
+            // It outlasts every container but the sandbox's own.
+            Some((guest, shared)) if !guest.is_sandbox(request) => return Ok(Tally::join(shared)),
+            Some((_, shared)) => shared,
+            None => cgroup,
+        };
         let slice = match (cgroup.parent().filter(|_| request.scope), self.slice.get()) {
             (None, _) => None,
             (Some(_), Some(followed)) => followed.clone(),

@@ -15,7 +15,7 @@ use crate::signals::Arrivals;
 use crate::{family, lock, spare};
 
 /// How long a process that was killed is waited for. One that is stuck in the kernel dies late.
-const DYING: Duration = Duration::from_secs(2);
+pub const DYING: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Exit {

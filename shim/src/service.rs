@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use davit_linux::signal::Signal;
-use davit_proto::shim::{HOLD, PROCEED, SERVICE, START_IN_SCOPE};
+use davit_proto::shim::{Answer, Question, SandboxRequest};
+use davit_proto::shim::{HOLD, PROCEED, RELAY, SERVICE, START_IN_SCOPE, START_SANDBOX};
 use davit_proto::shim::{SignalRequest, StartRequest, Status, Target, Verdict};
 use prost::Message;
 use ttrpc::asynchronous::transport::Listener;
@@ -16,13 +17,26 @@ use crate::hold::Hold;
 use crate::pod::Pod;
 use crate::spare;
 
-const METHODS: [&str; 8] =
-    ["Start", START_IN_SCOPE, HOLD, PROCEED, "State", "Wait", "Signal", "ReopenLog"];
+const METHODS: [&str; 10] = [
+    "Start",
+    START_IN_SCOPE,
+    HOLD,
+    PROCEED,
+    "State",
+    "Wait",
+    "Signal",
+    "ReopenLog",
+    START_SANDBOX,
+    RELAY,
+];
 
 pub async fn serve(listener: UnixListener, pod: &Arc<Pod>) -> Result<Server> {
-    listener.set_nonblocking(true)?;
     let methods = METHODS.map(|name| (name.to_owned(), Box::new(Handler(pod.clone())) as _));
-    let service = Service { methods: methods.into(), streams: Default::default() };
+    start(listener, SERVICE, Service { methods: methods.into(), streams: Default::default() }).await
+}
+
+pub async fn start(listener: UnixListener, name: &str, service: Service) -> Result<Server> {
+    listener.set_nonblocking(true)?;
     let listener = tokio::net::UnixListener::from_std(listener)?;
     // The crate's own loop would spin while there are no descriptors.
     let connections = futures_util::stream::unfold(listener, |listener| async {
@@ -30,7 +44,7 @@ pub async fn serve(listener: UnixListener, pod: &Arc<Pod>) -> Result<Server> {
     });
     let mut server = Server::new()
         .add_listener(Listener::new(connections))
-        .register_service([(SERVICE.to_owned(), service)].into());
+        .register_service([(name.to_owned(), service)].into());
     server.start().await?;
     Ok(server)
 }
@@ -86,7 +100,9 @@ async fn call(pod: &Arc<Pod>, method: &str, payload: &[u8]) -> Result<Option<Vec
         "Signal" => {
             let request = SignalRequest::decode(payload)?;
             let signal = Signal::from_number(request.signal).context("no such signal")?;
-            pod.find(&request.bundle).map(|container| container.signal(signal)).transpose()?;
+            if let Some(container) = pod.find(&request.bundle) {
+                Box::pin(container.signal(pod, signal)).await?;
+            }
             done
         }
         "ReopenLog" => {
@@ -95,8 +111,23 @@ async fn call(pod: &Arc<Pod>, method: &str, payload: &[u8]) -> Result<Option<Vec
             container.reopen_log().await?;
             done
         }
+        START_SANDBOX => encoded(Box::pin(start_sandbox(pod, payload)).await?),
+        RELAY => Some(Box::pin(relay(pod, payload)).await?.encode_to_vec()),
         other => anyhow::bail!("unknown method {other}"),
     })
+}
+
+async fn start_sandbox(pod: &Arc<Pod>, payload: &[u8]) -> Result<Option<Status>> {
+    let request = SandboxRequest::decode(payload)?;
+    let bundle = request.container.as_ref().context("no container was named")?.bundle.clone();
+    pod.start_sandbox(request)?;
+    pod.status(&bundle, |_| true).await
+}
+
+async fn relay(pod: &Pod, payload: &[u8]) -> Result<Answer> {
+    let Question { bundle, method, request } = Question::decode(payload)?;
+    let (guest, container) = pod.guest().zip(pod.find(&bundle)).context("container not running")?;
+    Ok(Answer { reply: guest.relay(&container.request, &method, request).await? })
 }
 
 /// The daemon that holds a start gives its verdict before it asks anything else. So if the verdict

@@ -17,6 +17,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
 
+use crate::command::{self, Command};
 use crate::container::Container;
 use crate::output::{Chunk, Sources};
 use crate::pod::Pod;
@@ -36,11 +37,11 @@ pub async fn serve(
                 Ok(code) => Event::Exited(code),
                 Err(error) => Event::Failed(davit_linux::error::describe(&error)),
             });
-            let Left { warnings, outputs } = left;
+            let Left { warnings, outputs, command } = left;
             let _ = session::send(&mut connection, &SessionEvent { event, warnings }).await;
-            if outputs.iter().any(Option::is_some) {
+            if command.is_some() {
                 hangup(&mut connection).await;
-                drop((connection, pod));
+                drop((connection, pod, command));
                 if let Ok(mut sources) = Sources::new(outputs) {
                     sources.copy(&Mutex::default()).await;
                 }
@@ -56,6 +57,8 @@ struct Left {
     /// Our copies of the pipes of an exec that has exited. Its children may still write to them,
     /// and would be killed for it if nobody read.
     outputs: [Option<OwnedFd>; 2],
+    /// An exec that has exited. A guest may cut its output short once it is dropped.
+    command: Option<Box<dyn Command>>,
 }
 
 async fn run(pod: &Pod, connection: &mut UnixStream, left: &mut Left) -> Result<i32> {
@@ -69,7 +72,7 @@ async fn run(pod: &Pod, connection: &mut UnixStream, left: &mut Left) -> Result<
     let container = pod.find(&request.bundle).context("container not running")?;
     let streams = request.streams.unwrap_or_default();
     match request.exec {
-        Some(command) => exec(pod, &container, command, streams, connection, left).await,
+        Some(request) => exec(pod, &container, request, streams, connection, left).await,
         None => attach(&container, streams, connection).await.map(|()| 0),
     }
 }
@@ -82,19 +85,19 @@ async fn hangup(connection: &mut UnixStream) {
 async fn exec(
     pod: &Pod,
     container: &Container,
-    command: Exec,
+    request: Exec,
     streams: Streams,
     connection: &mut UnixStream,
     left: &mut Left,
 ) -> Result<i32> {
     container.while_running(|_| Ok(()))?;
-    let Exec { process, kill_on_hangup, spare_children } = command;
+    let Exec { process, kill_on_hangup, spare_children } = request;
     // Until the client has its streams, returning kills whatever has been started.
     let mut report = Report::default();
     let started = tokio::select! {
         biased;
         () = hangup(connection) => Err(anyhow!("the client hung up while the command was starting")),
-        started = pod.runtime.exec(&container.request, process, streams, &mut report) => started,
+        started = command::start(pod, &container.request, process, streams, &mut report) => started,
     };
     left.warnings = container.news_among(report.warnings);
     let (mut child, descriptors) = started?;
@@ -102,9 +105,9 @@ async fn exec(
     let outputs = outputs_of(descriptors).map(|pipe| pipe.filter(|_| spare_children));
     tokio::select! {
         biased;
-        exit = child.exit() => {
-            left.outputs = outputs;
-            return Ok(exit.code);
+        code = child.exit() => {
+            (left.outputs, left.command) = (outputs, Some(child));
+            return code;
         }
         () = hangup(connection) => {}
     }
@@ -112,7 +115,7 @@ async fn exec(
         child.release();
         bail!("the client hung up");
     }
-    Ok(child.kill().await.context("the command was killed, but does not die")?.code)
+    child.kill().await.context("the command was killed, but does not die")
 }
 
 /// Closes the rest: while we hold a process's input, the client cannot end it.

@@ -17,6 +17,7 @@ pub mod operator;
 pub mod process;
 pub mod registry;
 pub mod request;
+pub mod sandboxed;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};

@@ -13,6 +13,7 @@ use crate::isolation::{self, Host, scratch};
 use crate::process::Service;
 use crate::registry::Registry;
 use crate::request::BUSYBOX;
+use crate::sandboxed::{HANDLER, Kind};
 
 pub const SOCKET: &str = "/run/davit/davit.sock";
 pub const STATE: &str = "/run/davit";
@@ -117,8 +118,18 @@ impl Node {
     /// All that the daemon keeps about pods and containers, but for torn records.
     pub fn pod_files(&self) -> Vec<PathBuf> {
         let kept = ["pods", "networks", "etc", "containers"].map(|name| self.root.join(name));
-        let volatile = ["pods", "containers", "runtimes/davit", "runtimes/runc"]
-            .map(|name| Path::new(STATE).join(name));
+        let [runsc, shim] = ["", "/k8s.io"].map(|below| format!("runtimes/{HANDLER}{below}"));
+        // The last is where containerd's shim listens.
+        let volatile = [
+            "pods",
+            "containers",
+            "runtimes/davit",
+            "runtimes/runc",
+            &runsc,
+            &shim,
+            "../containerd/s",
+        ]
+        .map(|name| Path::new(STATE).join(name));
         let entries = kept
             .iter()
             .chain(&volatile)
@@ -127,7 +138,9 @@ impl Node {
             .map(|entry| entry.unwrap().path());
         entries
             .filter(|path| {
-                !path.ends_with(".seccomp") && path.extension().is_none_or(|kind| kind != "torn")
+                !path.ends_with(".seccomp")
+                    && !path.ends_with("k8s.io")
+                    && path.extension().is_none_or(|kind| kind != "torn")
             })
             .collect()
     }
@@ -172,9 +185,9 @@ fn command_of(build: &Path, root: &Path, settings: &str) -> Command {
     if containerd::is_chosen() {
         return containerd::command(root, SOCKET, settings);
     }
-    let dir = scratch();
+    let (dir, default) = (scratch(), Kind::chosen().map(Kind::settings).unwrap_or_default());
     let config = format!(
-        "cni_bin_dirs = [{:?}, \"/usr/lib/cni\"]\ncdi_dirs = [{:?}]\n{settings}\n",
+        "cni_bin_dirs = [{:?}, \"/usr/lib/cni\"]\ncdi_dirs = [{:?}]\n{default}{settings}\n",
         dir.join("plugins"),
         dir.join("cdi")
     );

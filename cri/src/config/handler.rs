@@ -16,6 +16,8 @@ pub const OWN_HANDLER: &str = "davit";
 /// The `path` that stands for our own runtime, wherever that is installed.
 const OWN_PROGRAM: &str = "davit-runtime";
 
+const RESERVED_FLAGS: [&str; 4] = ["root", "log", "log-format", "systemd-cgroup"];
+
 /// How a handler's program is driven. A pod's record has the number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, prost::Enumeration)]
 #[serde(rename_all = "kebab-case")]
@@ -55,6 +57,17 @@ impl HandlerSettings {
         self.path.as_deref().filter(|path| *path != Path::new(OWN_PROGRAM))
     }
 
+    /// containerd's name for a shim called `containerd-shim-NAME-VERSION`.
+    pub fn runtime_type(&self) -> Option<String> {
+        let name = self.path.as_ref()?.file_name()?.to_str()?.strip_prefix("containerd-shim-")?;
+        name.rsplit_once('-').map(|(name, version)| format!("io.containerd.{name}.{version}"))
+    }
+
+    /// Whether it is containerd's own shim, whose options are unlike any other's.
+    pub fn is_runc_shim(&self) -> bool {
+        self.runtime_type().is_some_and(|name| name.starts_with("io.containerd.runc."))
+    }
+
     /// The annotations of a pod and its container that the runtime is told. The container's win.
     pub fn passed_on(
         &self,
@@ -75,9 +88,27 @@ impl HandlerSettings {
         } else {
             ensure!(self.path.as_ref().is_some_and(|path| *path != *""), "it needs a path");
         }
+        self.check_kind()?;
         self.pod_annotations.iter().chain(&self.container_annotations).try_for_each(|text| {
             pattern(text).map(drop).with_context(|| format!("the pattern {text:?}"))
         })
+    }
+
+    fn check_kind(&self) -> Result<()> {
+        let is_own = self.foreign_program().is_none();
+        ensure!(self.kind == HandlerKind::Runc || !is_own, "davit's own runtime is of kind runc");
+        let takes_flags = self.kind == HandlerKind::Runsc;
+        ensure!(takes_flags || self.flags.is_empty(), "only the kind runsc takes flags");
+        for flag in &self.flags {
+            let name = flag.trim_start_matches('-').split('=').next().unwrap_or_default();
+            ensure!(flag.starts_with('-'), "the flag {flag:?} is not in the form --NAME=VALUE");
+            ensure!(!RESERVED_FLAGS.contains(&name), "the flag {flag:?} is set by davit");
+        }
+        let Some(path) = &self.config_path else { return Ok(()) };
+        ensure!(self.kind == HandlerKind::ShimV2, "only the kind shim-v2 takes a config_path");
+        ensure!(!self.is_runc_shim(), "containerd's shim for runc takes no config_path");
+        ensure!(path.is_absolute(), "the config_path {path:?} is not absolute");
+        Ok(())
     }
 }
 

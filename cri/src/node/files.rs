@@ -42,6 +42,7 @@ impl Container {
         // A volume that hangs must not keep the container from being removed.
         drop(remains);
         let opened = self.blocking(move |own| {
+            own.task.require_files_on_host(own.state().running().is_some())?;
             let namespace = own.state().running().map(|run| own.task.namespace(run, "mnt"));
             let namespace = namespace.transpose()?.flatten();
             let (tree, missing) = match &namespace {

@@ -7,13 +7,14 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use anyhow::Result;
 use davit_proto::bounded::weight;
-use davit_proto::cri::UpdatePodSandboxResourcesRequest as Size;
+use davit_proto::cri::{LinuxContainerResources, UpdatePodSandboxResourcesRequest as Size};
 use davit_proto::nri;
 use tokio::sync::watch;
 
 use super::announce::Progress;
 use super::records::{Phase, PodRecord};
 use super::{Change, Container, Event, Node};
+use crate::config::HandlerKind;
 use crate::fault::require;
 use crate::id::{ContainerId, PodId};
 use crate::log::Named;
@@ -140,12 +141,12 @@ impl Pod {
             sandbox_version: self.sandbox_version,
             resized: self.resized(),
         };
-        let path = self.record_path.clone();
-        self.trace.blocking_step(step, move || record::save(&path, &record)).await
+        let (path, version) = (self.record_path.clone(), self.sandbox.record_version());
+        self.trace.blocking_step(step, move || record::save_as(version, &path, &record)).await
     }
 
-    /// Only takes note: the kubelet has already resized the pod's cgroup, which is its own. A pod
-    /// that has stopped has no size, and its record may be gone.
+    /// The kubelet has already resized the pod's cgroup, which is its own, so mostly this only takes
+    /// note. A pod that has stopped has no size, and its record may be gone.
     pub async fn resize(&self, size: Size) -> Result<()> {
         let _stays = self.lifecycle.read().await;
         if !self.is_ready() {
@@ -154,6 +155,7 @@ impl Pod {
         lock(&self.memory).grow_to(Need::Essential, Self::weight(&self.request) + weight(&size))?;
         let turn = self.node.plugins.turn().await;
         self.ask_to_resize(&size, &turn).await?;
+        self.sandbox.resize(size.resources.clone(), size.overhead.clone(), &self.trace).await?;
         *lock(&self.resized) = Some(size.into());
         self.save("record the pod's size").await?;
         self.tell(nri::Event::PostUpdatePodSandbox, &turn).await;
@@ -163,20 +165,19 @@ impl Pod {
     /// Those that a pause container's configuration would have.
     pub fn oci_annotations(&self) -> BTreeMap<String, String> {
         let config = &self.request.config;
-        let sizes = config.linux.as_ref().and_then(|linux| linux.resources.as_ref()).map(|size| {
-            [
-                ("sandbox-cpu-period", size.cpu_period.to_string()),
-                ("sandbox-cpu-quota", size.cpu_quota.to_string()),
-                ("sandbox-cpu-shares", size.cpu_shares.to_string()),
-                ("sandbox-memory", size.memory_limit_in_bytes.to_string()),
-            ]
-        });
+        let size = config.linux.as_ref().and_then(|linux| linux.resources.as_ref());
+        let named = |(key, value)| (format!("sandbox-{key}"), value);
+        let sizes = Vec::from_iter(size.into_iter().flat_map(in_words).map(named));
         let mut own =
             vec![("container-type", "sandbox"), ("sandbox-log-directory", &config.log_directory)];
-        own.extend(sizes.iter().flatten().map(|(key, value)| (*key, value.as_str())));
+        own.extend(sizes.iter().map(|(key, value)| (key.as_str(), value.as_str())));
         let handler = self.node.sandboxes.settings(&self.request).cloned().unwrap_or_default();
         let mut annotations = handler.passed_on(&config.annotations, &BTreeMap::new());
         annotations.extend(cri_annotations(&self.id, &self.request, &own));
+        let overhead = config.linux.as_ref().and_then(|linux| linux.overhead.as_ref());
+        let overhead = overhead.filter(|_| handler.kind != HandlerKind::Runc).into_iter();
+        let named = |(key, value)| (format!("davit.sandbox-overhead-{key}"), value);
+        annotations.extend(overhead.flat_map(in_words).map(named));
         annotations
     }
 
@@ -227,4 +228,14 @@ impl Pod {
         let key = (container.record().created_at, container.id.clone());
         lock(&self.containers).remove(&key);
     }
+}
+
+/// A size, as annotations spell it.
+fn in_words(size: &LinuxContainerResources) -> [(&'static str, String); 4] {
+    [
+        ("cpu-period", size.cpu_period.to_string()),
+        ("cpu-quota", size.cpu_quota.to_string()),
+        ("cpu-shares", size.cpu_shares.to_string()),
+        ("memory", size.memory_limit_in_bytes.to_string()),
+    ]
 }

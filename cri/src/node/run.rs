@@ -76,7 +76,9 @@ async fn build(pod: &Arc<Pod>, launch: Launch, network: Option<Plan>) -> Result<
         sandbox.tune_network(launch, trace).await
     };
     let (attached, finished) = tokio::join!(attach, sandbox.finish_start(trace));
-    attached.and(finished)
+    attached.and(finished)?;
+    let annotations = || pod.oci_annotations();
+    Box::pin(sandbox.start_guest(&pod.request, &pod.files, annotations, trace)).await
 }
 
 /// The plugins' turn lasts until the pod is listed, so one that joins cannot miss it.

@@ -73,8 +73,7 @@ impl Pod {
         released.into_iter().collect::<Result<()>>()?;
         self.announce(Told::Stopped).await;
         // Before DEL, which may fail for long: without a record, no later daemon could find them.
-        let (sandbox, trace) = (self.sandbox.clone(), self.trace.clone());
-        task::blocking(move || sandbox.release(&trace)).await?;
+        self.sandbox.release(&self.trace).await?;
         if self.link.detach(forgive_network).await? {
             // A full disk must not keep a pod from stopping.
             let saved = self.save("record that the address is free").await;

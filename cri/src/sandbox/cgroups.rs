@@ -32,7 +32,7 @@ pub struct Placement {
     scopes: bool,
     /// That of its handler when it started, which the configuration may have changed since.
     #[prost(enumeration = "HandlerKind", tag = 5)]
-    pub(super) kind: i32,
+    kind: i32,
 }
 
 /// What a scope's name starts with.
@@ -82,6 +82,14 @@ impl Placement {
         let slice = slice.and_then(Path::file_name).filter(|_| leaf.extension().is_some());
         let (parent, slice) = (text(parent), text(slice.unwrap_or_default().as_ref()));
         Some(Self { owned: parent.contains(&pod[..32]), parent, slice, scopes, ..Self::default() })
+    }
+
+    pub(super) fn of_kind(self, kind: HandlerKind) -> Self {
+        Self { kind: kind.into(), ..self }
+    }
+
+    pub(super) fn is_owned(&self) -> bool {
+        self.owned
     }
 
     /// Whether systemd makes the shim's cgroup and each container's.

@@ -11,9 +11,12 @@ use davit_linux::spawn::{find_program, path_of};
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
-use crate::config::{Config, HandlerSettings, OWN_HANDLER as OWN, USUAL_HANDLERS, locate_handler};
+use super::kind::{self, Kind};
+use crate::config::{
+    Config, HandlerKind, HandlerSettings, OWN_HANDLER as OWN, USUAL_HANDLERS, locate_handler,
+};
 use crate::fault::{Code, WithCode, fault};
-use crate::host;
+use crate::host::{self, Host};
 use crate::layout::Layout;
 use crate::spec::NEWER_FIELDS;
 use crate::task::{self, lock};
@@ -37,7 +40,7 @@ struct View {
     proven: bool,
 }
 
-/// A runtime with runc's command line.
+/// A runtime that a RuntimeClass may name.
 pub struct Handler {
     name: String,
     pub settings: HandlerSettings,
@@ -63,14 +66,19 @@ pub struct Features {
 
 impl Handlers {
     /// A program is looked for at each use, so that a missing one costs only its own pods.
-    pub fn find(config: &Config, layout: &Layout) -> Self {
+    pub fn find(config: &Config, layout: &Layout, host: &Host) -> Self {
         let usual = USUAL_HANDLERS
             .into_iter()
             .filter(|name| *name == config.default_handler || find_program(name).is_some())
             .map(|name| (name.into(), HandlerSettings::of_program(name)));
         let all = usual.chain([(OWN.into(), HandlerSettings::default())]);
         let own_runtime = Arc::<OwnRuntime>::default();
-        let all = all.chain(config.handlers.clone()).map(|(name, settings)| {
+        let all = all.chain(config.handlers.clone()).map(|(name, mut settings)| {
+            // runsc fails unless it can set every kind of limit.
+            let lacks_controllers = !host::missing_controllers(&host.controllers).is_empty();
+            if settings.kind == HandlerKind::Runsc && lacks_controllers {
+                settings.flags.push(kind::IGNORE_CGROUPS.into());
+            }
             let (root, own) = (layout.runtime_root(&name), settings.foreign_program().is_none());
             let all = Features {
                 recursive_read_only: true,
@@ -159,6 +167,10 @@ impl OwnRuntime {
 }
 
 impl Handler {
+    pub fn kind(&self) -> &'static dyn Kind {
+        kind::of(self.settings.kind)
+    }
+
     pub async fn program(&self) -> Result<PathBuf> {
         let (name, own) = (self.name.clone(), self.own_runtime.clone());
         match (self.settings.foreign_program().map(Path::to_owned), own.opened()) {
@@ -187,7 +199,7 @@ impl Handler {
     pub async fn features(&self) -> Features {
         let ask = async || {
             self.program().await?;
-            let answer = self.call(None, &["features"], b"").await;
+            let answer = self.kind().features(self).await;
             let answer = answer.inspect_err(|_| *lock(&self.failed_at) = Some(Instant::now()))?;
             let all: Value = serde_json::from_slice(&answer).unwrap_or_default();
             let has = |list: &Value, name: &str| {
@@ -195,7 +207,8 @@ impl Handler {
             };
             anyhow::Ok(Features {
                 recursive_read_only: has(&all["mountOptions"], "rro"),
-                user_namespaces: has(&all["linux"]["namespaces"], "user")
+                user_namespaces: self.settings.kind == HandlerKind::Runc
+                    && has(&all["linux"]["namespaces"], "user")
                     && all["linux"]["mountExtensions"]["idmap"]["enabled"] == true,
                 newer_fields: NEWER_FIELDS.map(|(_, place)| {
                     all["linux"]

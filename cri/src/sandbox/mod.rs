@@ -8,11 +8,14 @@ mod call;
 mod cgroups;
 mod checkpoint;
 mod exec_sync;
+mod guest;
 mod handlers;
 mod interfaces;
 mod keeper;
+mod kind;
 mod pod;
 mod processes;
+mod reports;
 mod sample;
 mod series;
 mod session;
@@ -23,6 +26,8 @@ mod sysctls;
 mod task;
 mod trial;
 mod upgrade;
+
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use davit_linux::cgroup::Tree;
@@ -54,6 +59,8 @@ pub struct Sandboxes {
     driver: CgroupDriver,
     tree: Tree,
     max_log_line: u32,
+    /// The daemon's, which other runtimes' shims take for containerd's.
+    socket: PathBuf,
 }
 
 /// How the host knows a pod or a container. It is for showing to people and to monitoring.
@@ -61,7 +68,7 @@ pub struct Details {
     /// A container's first process, or a pod's shim.
     pub pid: Option<i32>,
     pub cgroup: String,
-    pub directory: std::path::PathBuf,
+    pub directory: PathBuf,
 }
 
 /// What a RuntimeClass may name, and what its pods can have.
@@ -69,11 +76,13 @@ pub struct Offer<'a> {
     pub name: &'a str,
     pub recursive_read_only: bool,
     pub user_namespaces: bool,
+    /// What else they cannot have, in words.
+    pub lacks: Vec<&'static str>,
 }
 
 impl Sandboxes {
     pub fn open(config: &Config, layout: &'static Layout, host: &'static Host) -> Result<Self> {
-        let (handlers, driver) = (Handlers::find(config, layout), config.cgroup_driver);
+        let (handlers, driver) = (Handlers::find(config, layout, host), config.cgroup_driver);
         Ok(Self {
             layout,
             host,
@@ -81,6 +90,7 @@ impl Sandboxes {
             driver,
             tree: Tree::find()?,
             max_log_line: config.max_log_line()?,
+            socket: std::path::absolute(&config.listen)?,
         })
     }
 
@@ -91,7 +101,8 @@ impl Sandboxes {
             let handlers::Features { recursive_read_only, user_namespaces, .. } =
                 handler.recent_features().await;
             let user_namespaces = user_namespaces && self.host.user_namespaces;
-            offers.push(Offer { name, recursive_read_only, user_namespaces });
+            let lacks = handler.kind().lacks(&handler.settings);
+            offers.push(Offer { name, recursive_read_only, user_namespaces, lacks });
         }
         Ok(offers)
     }
@@ -120,7 +131,9 @@ impl Sandboxes {
             "this host has no user namespaces, or {} has no id-mapped mounts",
             self.layout.root.display()
         );
-        Placement::plan(self.driver, &self.tree, pod.cgroup_parent(), id)
+        handler.kind().admit_pod(&handler.settings, pod)?;
+        let placement = Placement::plan(self.driver, &self.tree, pod.cgroup_parent(), id)?;
+        Ok(placement.of_kind(handler.settings.kind))
     }
 
     /// A process that stays in the pod's network namespace for as long as the pod lasts. It is

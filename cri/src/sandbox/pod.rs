@@ -2,16 +2,17 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use davit_linux::error::describe;
 use davit_linux::oom;
-use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 
 use super::Details;
+use super::handlers::Handler;
 use super::interfaces::{self, Interface};
+use super::kind::{self, Dialled, Kind};
 use super::sample::Sample;
 use super::sysctls::NetworkSysctls;
 use super::{Placement, Sandboxes, Shim, keeper};
@@ -21,18 +22,20 @@ use crate::id::PodId;
 use crate::request::{ContainerRequest, IdRanges, Isolation, PidMode, PodRequest};
 use crate::spec::{NEWER_FIELDS, Namespace, NamespaceKind, Spec};
 use crate::trace::Tracer;
-use crate::{layout, network, task};
+use crate::{layout, record, task};
 
 pub struct Sandbox {
     pub(super) all: &'static Sandboxes,
     pub(super) id: PodId,
     pub(super) handler: String,
     /// Holds its sockets and the pins of its namespaces.
-    dir: PathBuf,
+    pub(super) dir: PathBuf,
     isolation: Isolation,
-    network: Option<PathBuf>,
+    pub(super) network: Option<PathBuf>,
     /// A pod that has lost its record has none, unless its shim is found.
     placement: OnceLock<Placement>,
+    /// Unknown if the pod has lost its record.
+    kind: Option<HandlerKind>,
     /// Set once it has started, or has been found again.
     pub(super) shim: OnceLock<Shim>,
     /// [`Self::ran_out_of_memory`], once that has been asked.
@@ -67,6 +70,7 @@ impl Sandbox {
             dir: all.layout.pod_dir(id),
             isolation: pod.isolation,
             network: network.map(Into::into),
+            kind: placement.as_ref().map(Placement::kind),
             placement: placement.map_or_else(OnceLock::new, OnceLock::from),
             shim: OnceLock::new(),
             oom_verdict: OnceCell::new(),
@@ -77,12 +81,33 @@ impl Sandbox {
         self.placement.get().cloned().unwrap_or_default()
     }
 
+    pub(super) fn handler(&self) -> Result<&'static Handler> {
+        self.all.handlers.get(&self.handler)
+    }
+
+    pub(super) fn handler_kind(&self) -> HandlerKind {
+        self.kind.unwrap_or_default()
+    }
+
+    pub(super) fn kind(&self) -> &'static dyn Kind {
+        kind::of(self.handler_kind())
+    }
+
+    pub(super) fn is_on_record(&self) -> bool {
+        self.kind.is_some()
+    }
+
+    /// An older davit would take a pod in a sandboxed runtime for one of its own.
+    pub fn record_version(&self) -> record::Version {
+        if self.has_guest() { record::Version::Second } else { record::Version::First }
+    }
+
     /// Refuses `what` unless the pod's processes are the host's, under a runtime with runc's
     /// command line.
     pub fn require_native(&self, what: &str) -> Result<()> {
         let handler = &self.handler;
         require!(
-            self.placement().kind() == HandlerKind::Runc,
+            !self.has_guest(),
             Unimplemented,
             "{what} is not possible in a sandbox of the runtime handler {handler:?}"
         );
@@ -203,10 +228,16 @@ impl Sandbox {
 
     /// Refuses a container that the pod's runtime could not run as asked.
     pub async fn admit(&self, request: &ContainerRequest) -> Result<()> {
-        let handler = &self.handler;
+        let (handler, settings) = (&self.handler, &self.handler()?.settings);
+        require!(
+            settings.kind == self.handler_kind(),
+            FailedPrecondition,
+            "the runtime handler {handler:?} was of another kind when the pod started"
+        );
+        self.kind().admit(handler, settings, request)?;
         require!(
             !request.volumes.iter().any(|volume| volume.recursive_read_only)
-                || self.all.handlers.get(handler)?.features().await.recursive_read_only,
+                || self.handler()?.features().await.recursive_read_only,
             InvalidArgument,
             "the runtime handler {handler:?} has no recursive read-only mounts"
         );
@@ -217,8 +248,7 @@ impl Sandbox {
     pub async fn admit_spec(&self, spec: &Spec) -> Result<()> {
         let handler = &self.handler;
         for (place, _) in spec.newer_fields().iter().enumerate().filter(|(_, used)| **used) {
-            let is_known =
-                self.all.handlers.get(handler)?.recent_features().await.newer_fields[place];
+            let is_known = self.handler()?.recent_features().await.newer_fields[place];
             let (field, _) = NEWER_FIELDS[place];
             require!(
                 is_known,
@@ -229,10 +259,16 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Resolves once it can start nothing more, because its shim or its reaper has died.
-    pub async fn broken(&self) {
+    /// Resolves once it can start nothing more, because its shim, its reaper or its sandbox
+    /// container has died.
+    pub async fn broken(self: &Arc<Self>) {
         let Some(shim) = self.shim.get() else { return };
-        shim.broken().await;
+        tokio::select! {
+            () = shim.broken() => {}
+            Some(why) = Box::pin(self.guest_ended()) => {
+                return tracing::info!(pod = &*self.id, why, "the pod's sandbox container has ended");
+            }
+        }
         if let Some(death) = shim.death() {
             let (pod, obituary) = (self.id.clone(), with_log(death, self.dir.clone()));
             tokio::spawn(async move {
@@ -263,8 +299,10 @@ impl Sandbox {
         *self.oom_verdict.get_or_init(async || task::blocking(look).await.unwrap_or(false)).await
     }
 
-    pub async fn dial(&self, port: u16) -> std::io::Result<TcpStream> {
-        network::dial(self.network.as_deref(), port).await
+    /// `ips` are the pod's.
+    pub async fn dial(&self, ips: &[String], port: u16) -> Dialled {
+        let ips = Vec::from_iter(ips.iter().flat_map(|ip| ip.parse()));
+        self.kind().dial(self, &ips, port).await
     }
 
     pub fn sample(&self) -> Result<Option<Sample>> {
@@ -294,8 +332,9 @@ impl Sandbox {
     }
 
     /// Kills the shim. It takes no lock, so that it can end a start that hangs.
-    pub async fn end(&self, trace: &Tracer) -> Result<()> {
+    pub async fn end(self: &Arc<Self>, trace: &Tracer) -> Result<()> {
         let Some(shim) = self.shim.get() else { return Ok(()) };
+        self.end_guest(trace).await;
         let end = async {
             shim.kill().await?;
             self.end_runtime_calls().await
@@ -303,11 +342,14 @@ impl Sandbox {
         trace.step("end the shim", end).await
     }
 
-    /// Kills the runtimes that a dead shim had in flight, which would go on to start containers.
+    /// Kills the runtimes that a dead shim had in flight, which would go on to start containers, and
+    /// the sandbox that it drove.
     pub(super) async fn end_runtime_calls(&self) -> Result<()> {
         let (all, id, placement) = (self.all, self.id.clone(), self.placement.get().cloned());
         let Some(placement) = placement else { return Ok(()) };
-        task::blocking(move || placement.destroy_child(&all.tree, &id)).await
+        let names = [Some(id.to_string()), self.has_guest().then(|| self.guest_name())];
+        let destroy = move |name: String| placement.destroy_child(&all.tree, &name);
+        task::blocking(move || names.into_iter().flatten().try_for_each(destroy)).await
     }
 
     /// Kills what is in a container's cgroup, and removes that. Blocks.
@@ -315,10 +357,13 @@ impl Sandbox {
         self.placement.get().map_or(Ok(()), |place| place.destroy_child(&self.all.tree, id))
     }
 
-    /// Kills what is left, and removes its cgroups. Blocks.
-    pub fn release(&self, trace: &Tracer) -> Result<()> {
-        let Some(placement) = self.placement.get() else { return Ok(()) };
-        trace.step_here("remove the pod's cgroups", || placement.destroy(&self.all.tree, &self.id))
+    /// Kills what is left, and removes its cgroups.
+    pub async fn release(self: &Arc<Self>, trace: &Tracer) -> Result<()> {
+        self.clear_up_guest(trace).await?;
+        let (all, id, placement) = (self.all, self.id.clone(), self.placement.get().cloned());
+        let Some(placement) = placement else { return Ok(()) };
+        let destroy = move || placement.destroy(&all.tree, &id);
+        trace.blocking_step("remove the pod's cgroups", destroy).await
     }
 
     /// Unpins its namespaces, and deletes its files. Blocks.

@@ -9,6 +9,7 @@ use davit_linux::error::found;
 use davit_linux::figures::Figures;
 pub use davit_linux::figures::Pressure;
 
+use super::reports::Report;
 use crate::task::lock;
 
 pub struct Sample {
@@ -77,6 +78,12 @@ impl Sample {
         let cgroup = path.map(|path| found(Cgroup::open(path))).transpose();
         let figures = cgroup.context("open the cgroup")?.flatten().map(Figures::of);
         Ok(figures.map(|figures| Self { figures, timestamp: davit_linux::clock::now() }))
+    }
+
+    /// Of what a runtime has reported. The bundle stands in for a cgroup that has no other figures.
+    pub(super) fn reported(bundle: &Path, report: Report, timestamp: i64) -> Result<Option<Self>> {
+        let empty = Self::take(Some(bundle))?;
+        Ok(empty.map(|empty| Self { figures: empty.figures.with(report), timestamp }))
     }
 
     /// Of plain files that stand in for a cgroup's.

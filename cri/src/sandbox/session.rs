@@ -16,6 +16,8 @@ use davit_stream::{Process, Size, Streams};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use prost::Message;
+use rustix::io::Errno;
+use rustix::termios::{Winsize, tcsetwinsize};
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
@@ -34,6 +36,9 @@ use crate::{spec, task};
 /// in the background can hold it for ever.
 const LINGER: Duration = Duration::from_millis(200);
 
+/// As [`LINGER`], where the output is still on its way through another runtime at the exit.
+const GUEST_LINGER: Duration = Duration::from_secs(2);
+
 type Exit = Shared<BoxFuture<'static, Result<i32, String>>>;
 
 /// When a process's output ends.
@@ -47,6 +52,7 @@ pub(super) enum End {
 pub(super) struct Session {
     stream: UnixStream,
     container: ContainerId,
+    linger: Duration,
 }
 
 impl AsFd for Session {
@@ -76,7 +82,8 @@ impl Task {
         let end = if streams.tty { End::SoonAfterExit } else { End::LastWriter };
         let session = self.request_session(streams, Some(exec)).await?;
         drop(share);
-        join(session, None, end).await
+        // Not every sandboxed runtime reads the size from the process.
+        join(session, size.filter(|_| self.sandbox.has_guest()), end).await
     }
 
     pub async fn attach(&self, streams: Streams, size: Option<Size>) -> Result<Process> {
@@ -116,7 +123,8 @@ impl Task {
         );
         let mut stream = self.shim()?.open_session().await?;
         session::send(&mut stream, &request).await.context("ask the pod's shim")?;
-        Ok(Session { stream, container: self.id.clone() })
+        let linger = if self.sandbox.has_guest() { GUEST_LINGER } else { LINGER };
+        Ok(Session { stream, container: self.id.clone(), linger })
     }
 }
 
@@ -141,7 +149,7 @@ pub(super) async fn join(mut connection: Session, size: Option<Size>, end: End) 
     };
     let Descriptors { stdin, stdout, stderr, terminal } = Descriptors::received(streams, fds)?;
     // The shim takes over the output at the hangup, so that must wait until we have done with it.
-    let session = Arc::new(connection.as_fd().try_clone_to_owned()?);
+    let (session, linger) = (Arc::new(connection.as_fd().try_clone_to_owned()?), connection.linger);
     let exit = async move {
         match next_event(&mut connection).await {
             Ok((Event::Exited(code), _)) => Ok(code),
@@ -151,24 +159,14 @@ pub(super) async fn join(mut connection: Session, size: Option<Size>, end: End) 
     };
     let exit: Exit = exit.boxed().shared();
     let output = |fd: Option<OwnedFd>| {
-        let open = |fd| Output::new(fd, exit.clone(), end, session.clone());
+        let open = |fd| Output::new(fd, exit.clone(), end, linger, session.clone());
         fd.map(|fd| anyhow::Ok(Box::new(open(fd)?) as _)).transpose()
     };
     let input = |fd: OwnedFd| {
         rustix::io::ioctl_fionbio(&fd, true)?;
         anyhow::Ok(Box::new(pipe::Sender::from_owned_fd_unchecked(fd)?) as _)
     };
-    let resize = terminal.map(|master| {
-        move |size: Size| {
-            let size = rustix::termios::Winsize {
-                ws_row: size.height,
-                ws_col: size.width,
-                ws_xpixel: 0,
-                ws_ypixel: 0,
-            };
-            let _ = rustix::termios::tcsetwinsize(&master, size);
-        }
-    });
+    let resize = terminal.map(|terminal| move |size| resize(&terminal, size));
     resize.iter().zip(size).for_each(|(resize, size)| resize(size));
     Ok(Process {
         stdin: stdin.map(input).transpose()?,
@@ -177,6 +175,16 @@ pub(super) async fn join(mut connection: Session, size: Option<Size>, end: End) 
         resize: resize.map(|resize| Box::new(resize) as _),
         exit: exit.boxed(),
     })
+}
+
+/// Under another runtime's shim the terminal is out of reach, and a pipe takes its sizes.
+fn resize(terminal: &OwnedFd, Size { width, height }: Size) {
+    let size = Winsize { ws_row: height, ws_col: width, ws_xpixel: 0, ws_ypixel: 0 };
+    if tcsetwinsize(terminal, size) == Err(Errno::NOTTY) {
+        let size = [width.to_be_bytes(), height.to_be_bytes()];
+        let _ = rustix::io::ioctl_fionbio(terminal, true)
+            .and_then(|()| rustix::io::write(terminal, size.as_flattened()));
+    }
 }
 
 /// A pipe or terminal that ends, at the latest, with what it holds at its cutoff.
@@ -189,13 +197,19 @@ struct Output {
 }
 
 impl Output {
-    fn new(fd: OwnedFd, exit: Exit, end: End, _session: Arc<OwnedFd>) -> io::Result<Self> {
+    fn new(
+        fd: OwnedFd,
+        exit: Exit,
+        end: End,
+        linger: Duration,
+        _session: Arc<OwnedFd>,
+    ) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&fd, true)?;
         let cutoff = async move {
             if exit.await.is_ok() && end == End::LastWriter {
                 std::future::pending::<()>().await;
             }
-            tokio::time::sleep(LINGER).await;
+            tokio::time::sleep(linger).await;
         };
         let source = pipe::Receiver::from_owned_fd_unchecked(fd)?;
         Ok(Self { source, cutoff: cutoff.boxed(), left: None, _session })

@@ -109,9 +109,12 @@ impl State {
             return Self::Created;
         };
         let run = Run { started_at, dropped_log_bytes, pid };
-        let Some(shim::Exit { code, finished_at, oom_killed, start_error, .. }) = exit else {
+        let Some(shim::Exit { code, finished_at, oom_killed, start_error, lost: by_guest, .. }) =
+            exit
+        else {
             return Self::Running(run);
         };
+        let lost = if lost.is_empty() { by_guest } else { lost };
         let cause = match (lost.is_empty(), start_error.is_empty(), oom_killed) {
             (false, ..) => Cause::Lost(lost),
             (_, false, _) => Cause::StartFailed(start_error),

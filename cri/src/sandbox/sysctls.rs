@@ -1,6 +1,7 @@
 //! A pod's network sysctls. They are set after CNI's ADD, as on containerd: some name an interface
 //! that ADD makes, and the pod's values win over a plugin's.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
@@ -10,7 +11,7 @@ use davit_linux::sysctl;
 use nix::sched::{CloneFlags, setns};
 
 use crate::fault::{Code, WithCode, fault};
-use crate::request::IdRanges;
+use crate::request::{IdRanges, PodRequest};
 use crate::task;
 
 const LOW_PORTS: &str = "net/ipv4/ip_unprivileged_port_start";
@@ -61,6 +62,13 @@ impl NetworkSysctls {
             })
         })
     }
+}
+
+/// What a sandboxed runtime is asked to set in its own kernel, by the usual names.
+pub(super) fn for_guest(pod: &PodRequest) -> BTreeMap<String, String> {
+    let defaults = NetworkSysctls::defaults(None).0.into_iter().filter(|_| pod.isolation.network);
+    let asked = pod.config.linux.iter().flat_map(|linux| linux.sysctls.clone());
+    defaults.map(|(path, value)| (path.replace('/', "."), value)).chain(asked).collect()
 }
 
 /// The kernel reads group ids as the writer's, and the daemon is outside the pod's user namespace.

@@ -2,8 +2,8 @@
 
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,13 +16,16 @@ use tokio::time::timeout;
 
 use super::call::log_warnings;
 use super::handlers::Handler;
+use super::kind;
+use super::reports::Reports;
 use super::sample::Sample;
 use super::{Cause, Details, Exit, Run, State};
 use super::{Sandbox, Shim};
+use crate::config::HandlerKind;
 use crate::fault::{fault, is_shortage, outlast_shortage, report};
 use crate::id::ContainerId;
 use crate::request::PidChoice;
-use crate::spec::{self, Namespace, NamespaceKind, Place, Resources};
+use crate::spec::{Namespace, NamespaceKind, Place, Resources};
 use crate::text::text;
 use crate::trace::Tracer;
 use crate::{layout, task};
@@ -38,21 +41,45 @@ pub struct Task {
     /// Whether this daemon has written its spec for our own runtime, with nothing in it that only
     /// the runtime can undo.
     pub(super) is_plain: AtomicBool,
+    pub(super) reports: OnceLock<Arc<Reports>>,
 }
 
 impl Task {
     /// It makes nothing yet.
     pub fn new(id: &ContainerId, sandbox: Arc<Sandbox>, trace: Tracer) -> Self {
         let (bundle, cgroup) = (sandbox.all.layout.bundle(id), sandbox.cgroup_of(id));
-        Self { id: id.clone(), sandbox, bundle, cgroup, trace, is_plain: false.into() }
+        let (is_plain, reports) = Default::default();
+        Self { id: id.clone(), sandbox, bundle, cgroup, trace, is_plain, reports }
+    }
+
+    /// Whether it is its pod's sandbox container.
+    pub(super) fn is_sandbox(&self) -> bool {
+        *self.id == *self.sandbox.id
+    }
+
+    /// Refuses `what` for a running container whose processes the host cannot see. Blocks.
+    pub(super) fn require_on_host(&self, what: &str) -> Result<()> {
+        if self.sandbox.kind().is_on_host(self) {
+            Ok(())
+        } else {
+            self.sandbox.require_native(what)
+        }
+    }
+
+    /// Once it has exited, they are in its writable layer, unless gVisor kept them. Blocks.
+    pub fn require_files_on_host(&self, is_running: bool) -> Result<()> {
+        if is_running || self.sandbox.handler_kind() == HandlerKind::Runsc {
+            self.require_on_host("reaching a container's files")?;
+        }
+        Ok(())
     }
 
     pub(super) fn shim(&self) -> Result<&Shim> {
         self.sandbox.shim.get().context("the pod has no shim")
     }
 
-    pub(super) fn handler(&self) -> Result<&Handler> {
-        self.sandbox.all.handlers.get(&self.sandbox.handler)
+    pub(super) fn handler(&self) -> Result<&'static Handler> {
+        self.sandbox.handler()
     }
 
     fn target(&self) -> Target {
@@ -61,25 +88,34 @@ impl Task {
 
     /// `target` is the container whose PID namespace it asks for, with its run if it is running.
     pub fn place(&self, choice: &PidChoice, target: Option<(&Self, Option<Run>)>) -> Result<Place> {
+        let kind = self.sandbox.kind();
         let path = match (choice, target) {
-            (_, Some((target, run))) => Some(self.pin_pids_of(target, run)?),
-            (PidChoice::Pod, _) => self.sandbox.pid_namespace(),
-            _ => None,
+            (_, Some((target, run))) => {
+                Some(kind.pids_of(self, target, run.ok_or_else(|| target.is_no_target())?)?)
+            }
+            (PidChoice::Pod, _) => self.sandbox.pid_namespace().or_else(|| kind.own_pids(self)),
+            _ => kind.own_pids(self),
         };
+        let name = if self.is_sandbox() { &self.sandbox.guest_name() } else { &*self.id };
+        let name = kind.takes_cgroups(&self.handler()?.settings).then_some(name);
         Ok(Place {
-            cgroup: self.sandbox.placement().cgroups_path(&self.id),
+            cgroup: name
+                .map(|name| self.sandbox.placement().cgroups_path(name))
+                .unwrap_or_default(),
             shared: self.sandbox.shared_namespaces(),
             pid: (*choice != PidChoice::Host)
                 .then_some(Namespace { kind: NamespaceKind::Pid, path }),
         })
     }
 
+    fn is_no_target(&self) -> anyhow::Error {
+        fault!(FailedPrecondition, "the target container {} is not running", self.id)
+    }
+
     /// By StartContainer the target's pid could be a stranger's.
-    fn pin_pids_of(&self, target: &Self, run: Option<Run>) -> Result<PathBuf> {
-        let not_running =
-            || fault!(FailedPrecondition, "the target container {} is not running", target.id);
-        let namespace = target.namespace(run.ok_or_else(not_running)?, "pid")?;
-        let (namespace, pin) = (namespace.ok_or_else(not_running)?, self.bundle.join("pid"));
+    pub(super) fn pin_pids_of(&self, target: &Self, run: Run) -> Result<PathBuf> {
+        let namespace = target.namespace(run, "pid")?.ok_or_else(|| target.is_no_target())?;
+        let pin = self.bundle.join("pid");
         std::fs::File::create(&pin)?;
         rustix::mount::mount_bind(format!("/proc/self/fd/{}", namespace.as_raw_fd()), &pin)?;
         Ok(pin)
@@ -112,7 +148,7 @@ impl Task {
     }
 
     /// A connection may break while the shim lives, as when descriptors run out.
-    async fn persist(&self, method: &str) -> Option<Option<Status>> {
+    pub(super) async fn persist(&self, method: &str) -> Option<Option<Status>> {
         loop {
             let shim = self.shim().ok().filter(|shim| shim.is_alive())?;
             match shim.call::<Status>(method, &self.target()).await {
@@ -179,11 +215,15 @@ impl Task {
     /// Kills all its processes without the shim, which may be dead, frozen or still starting it.
     /// A failure is also logged, since the container may end all the same.
     pub async fn kill_all(&self) -> Result<()> {
-        let Some(cgroup) = self.cgroup.clone() else { return Ok(()) };
-        task::blocking(move || Cgroup::kill_at(&cgroup)).await.inspect_err(|error| {
+        self.sandbox.kind().kill_all(self).await.inspect_err(|error| {
             let (container, error) = (&*self.id, describe(error));
             tracing::warn!(container, error, "cannot kill the container's cgroup");
         })
+    }
+
+    pub(super) async fn kill_cgroup(&self) -> Result<()> {
+        let Some(cgroup) = self.cgroup.clone() else { return Ok(()) };
+        task::blocking(move || Cgroup::kill_at(&cgroup)).await
     }
 
     pub async fn reopen_log(&self) -> Result<()> {
@@ -199,20 +239,29 @@ impl Task {
 
     /// Changes the limits of a running container.
     pub async fn update(&self, limits: &Resources) -> Result<()> {
-        let (args, input) = (["update", "--resources=-", &self.id], spec::to_json(limits)?);
         let updated =
-            self.trace.step("change the limits", self.call(self.handler()?, &args, &input));
-        updated.await.map(drop).context("update the container's limits")
+            self.trace.step("change the limits", self.sandbox.kind().update(self, limits));
+        updated.await.context("update the container's limits")
     }
 
-    async fn call(&self, handler: &Handler, command: &[&str], input: &[u8]) -> Result<Vec<u8>> {
+    pub(super) async fn call(
+        &self,
+        handler: &Handler,
+        command: &[&str],
+        input: &[u8],
+    ) -> Result<Vec<u8>> {
         let scope = self.sandbox.placement().has_scopes().then_some("--systemd-cgroup");
         let args = Vec::from_iter(scope.into_iter().chain(command.iter().copied()));
         handler.call(Some((&self.id, &self.bundle)), &args, input).await
     }
 
+    /// Blocks.
     pub fn sample(&self) -> Result<Option<Sample>> {
-        Sample::take(self.cgroup.as_deref())
+        if self.sandbox.kind().is_on_host(self) {
+            return Sample::take(self.cgroup.as_deref());
+        }
+        self.expect_sample();
+        self.reported_sample()
     }
 
     pub fn details(&self, run: Option<Run>) -> Details {
@@ -222,7 +271,7 @@ impl Task {
 
     /// Whether its root must stay mounted on the host while it runs, where its runtime looks for it.
     pub fn keeps_root(&self) -> bool {
-        self.sandbox.placement().kind() != crate::config::HandlerKind::Runc
+        self.sandbox.has_guest()
     }
 
     /// Whether the runtime's `delete` would do nothing that [`Self::release`] does not. After any
@@ -233,26 +282,14 @@ impl Task {
             && matches!(cause, Some(Cause::Ended | Cause::OutOfMemory))
     }
 
-    /// Has the runtime that knows it delete its state, and run its poststop hooks. A failure must
-    /// not keep it from stopping, unless its cgroup is unknown and only the runtime can kill it.
+    /// Has its runtime forget it. Without the records, that could be of any kind.
     pub async fn delete_runtime_state(&self, state: &State) -> Result<()> {
         if self.needs_no_delete(state) {
             return Ok(());
         }
-        let (all, id) = (self.sandbox.all, self.id.clone());
-        let handlers = move || all.handlers.all().map(|(_, handler)| handler);
-        let knowing = move || Ok(Vec::from_iter(handlers().filter(|handler| handler.knows(&id))));
-        for handler in task::blocking(knowing).await? {
-            let args = ["delete", "--force", &self.id];
-            let delete = self.call(handler, &args, b"");
-            match self.trace.step("delete the runtime's state", delete).await {
-                Err(error) if self.cgroup.is_none() => return Err(error),
-                deleted => report(
-                    &self.id,
-                    "delete the runtime's state and run any poststop hooks",
-                    deleted,
-                ),
-            }
+        let own = [self.sandbox.kind()];
+        for kind in if self.sandbox.is_on_record() { &own[..] } else { &kind::ALL } {
+            kind.clear_up(self).await?;
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ mod mounts;
 mod oci;
 mod process;
 mod resources;
+mod sandbox;
 mod seccomp;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ pub use self::oci::{IntelRdt, IoPriority, MemoryPolicy, Scheduler};
 pub use self::oci::{Spec, Stage, User, to_json, to_value};
 pub use self::process::{Overrides, valid_id};
 pub use self::resources::limits;
+pub use self::sandbox::{SandboxFacts, with_overhead};
 use crate::config::HandlerSettings;
 use crate::host::devices::Device;
 use crate::host::{Host, trial};
@@ -155,6 +157,11 @@ impl Spec {
 
     pub fn cgroup(&self) -> &Path {
         &self.linux.cgroups_path
+    }
+
+    /// The path of its PID namespace, if it names one.
+    pub fn pid_namespace(&self) -> Option<&Path> {
+        self.linux.namespaces.iter().find(|it| it.kind == NamespaceKind::Pid)?.path.as_deref()
     }
 
     pub fn rdt(&self) -> Option<&IntelRdt> {

@@ -17,6 +17,8 @@ use crate::host::rlimits::Rlimit;
 pub struct Spec {
     pub(super) oci_version: String,
     pub(super) root: Root,
+    /// Only a sandbox container has one. Any other joins a namespace that has its name already.
+    pub(super) hostname: Option<String>,
     pub(super) process: Process,
     pub(super) mounts: Vec<Mount>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

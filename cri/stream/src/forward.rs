@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use davit_budget::{Exhausted, Need, Share};
 use futures_util::future::BoxFuture;
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -27,7 +27,14 @@ pub struct Forward {
     pub slots: Arc<Semaphore>,
 }
 
-pub type Dial = Box<dyn Fn(u16) -> BoxFuture<'static, io::Result<TcpStream>> + Send + Sync>;
+pub type Dial = Box<dyn Fn(u16) -> BoxFuture<'static, io::Result<Socket>> + Send + Sync>;
+
+type Socket = Box<dyn Connection>;
+
+/// A connection to a port in a pod.
+pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Connection for T {}
 
 impl Forward {
     /// Carries the connections that a SPDY client opens, until it leaves.
@@ -269,8 +276,8 @@ impl Carrier {
     }
 
     async fn carry(&self, id: StreamId, port: u16, input: Input) -> Result<(), Failure> {
-        let (mut socket, _slots) = self.dial(port).await.map_err(Failure::Dial)?;
-        let (from_pod, to_pod) = socket.split();
+        let (socket, _slots) = self.dial(port).await.map_err(Failure::Dial)?;
+        let (from_pod, to_pod) = tokio::io::split(socket);
         let upload = input.copy_to(to_pod);
         let download = async {
             self.outbox.copy(from_pod, id).await?;
@@ -290,14 +297,13 @@ impl Carrier {
         carried.map_err(Failure::Transfer)
     }
 
-    async fn dial(&self, port: u16) -> io::Result<(TcpStream, [OwnedSemaphorePermit; 2])> {
+    async fn dial(&self, port: u16) -> io::Result<(Socket, [OwnedSemaphorePermit; 2])> {
         let take = |slots: &Arc<Semaphore>| {
             let slot = slots.clone().try_acquire_owned();
             slot.map_err(|_| io::Error::other("too many connections are being forwarded"))
         };
         let slots = [take(&self.slots)?, take(&self.forward.slots)?];
         let socket = timeout(limits::SETUP, (self.forward.dial)(port)).await??;
-        socket.set_nodelay(true)?;
         Ok((socket, slots))
     }
 }

@@ -23,6 +23,7 @@ mod tickets;
 mod websocket;
 mod wire;
 
+pub use self::forward::Connection;
 pub use futures_util::future::BoxFuture;
 pub use process::{Kind, Process, Size, Streams};
 pub use server::{Error, Server};

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use davit_budget::{Budget, Need, UNLIMITED};
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -21,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::command::Command;
-use crate::forward::Forward;
+use crate::forward::{Connection, Forward};
 use crate::handshake::{self, Refusal};
 use crate::limits;
 use crate::process::{Kind, Process, Size, Streams};
@@ -104,15 +105,16 @@ impl Server {
     /// The URL of a port-forward session. `dial` connects to a port in the pod.
     ///
     /// `ports` is for clients of WebSocket channels. Others name any port with each connection.
-    pub fn port_forward(
+    pub fn port_forward<C: Connection + 'static>(
         &self,
         ports: Vec<u16>,
-        dial: impl Fn(u16) -> BoxFuture<'static, io::Result<TcpStream>> + Send + Sync + 'static,
+        dial: impl Fn(u16) -> BoxFuture<'static, io::Result<C>> + Send + Sync + 'static,
     ) -> Result<String, Error> {
         if ports.contains(&0) {
             return Err(Error::Invalid("port 0 cannot be forwarded"));
         }
         let slots = self.forwards.clone();
+        let dial = move |port| dial(port).map(|dialled| Ok(Box::new(dialled?) as _)).boxed();
         self.url(Ticket::Forward(Forward { ports, dial: Box::new(dial), slots }))
     }
 

@@ -1,5 +1,6 @@
 //! The shim's protocol, generated from `shim.proto`, and the names that both sides agree on.
 
+mod foreign;
 pub mod report;
 pub mod session;
 
@@ -25,6 +26,11 @@ pub const START_IN_SCOPE: &str = "StartInScope";
 pub const HOLD: &str = "Hold";
 /// The call that follows [`HOLD`], with a [`Verdict`].
 pub const PROCEED: &str = "Proceed";
+
+/// The call that gives a pod to a sandboxed runtime. `davit-shim --version` lists it.
+pub const START_SANDBOX: &str = "StartSandbox";
+/// The call that puts a [`Question`] to another runtime's shim.
+pub const RELAY: &str = "Relay";
 
 /// What `davit-shim --version` lists if it knows [`StartRequest::restore`].
 pub const RESTORE: &str = "Restore";
@@ -79,7 +85,9 @@ mod tests {
     #[test]
     fn version_1_has_these_bytes() {
         let (start_error, warnings) = ("e".into(), Vec::new());
-        let exit = Some(Exit { code: 3, finished_at: 4, oom_killed: true, start_error, warnings });
+        let lost = String::new();
+        let exit =
+            Some(Exit { code: 3, finished_at: 4, oom_killed: true, start_error, warnings, lost });
         let steps = vec![Step { name: "s".into(), began_at: 6 }];
         let status =
             Status { pid: 1, started_at: 2, exit, dropped_log_bytes: 5, steps, warnings: vec![] };

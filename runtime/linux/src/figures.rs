@@ -28,6 +28,13 @@ impl Figures {
         Self { cgroup, files: RefCell::default(), failure: RefCell::default() }
     }
 
+    /// Takes these for the texts of those files, and reads only the others.
+    pub fn with(self, texts: impl IntoIterator<Item = (&'static str, String)>) -> Self {
+        let texts = texts.into_iter().map(|(file, text)| (file.into(), text.into()));
+        self.files.borrow_mut().extend(texts);
+        self
+    }
+
     /// The cgroup itself.
     pub fn cgroup(&self) -> &Cgroup {
         &self.cgroup

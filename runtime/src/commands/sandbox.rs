@@ -7,18 +7,20 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use nix::sys::signal::{SigSet, Signal};
 
 use crate::sys;
 
 /// Where the program is in its root.
 const PROGRAM: &str = "davit-runtime";
 
-/// Does nothing until it is killed. As the first process of a PID namespace it inherits orphans.
+/// Does nothing until it is asked to end, as at the node's shutdown. As the first process of a PID
+/// namespace it inherits orphans.
 pub fn idle() -> Result<()> {
     sys::reap_automatically();
-    loop {
-        std::thread::park();
-    }
+    let ending = SigSet::from(Signal::SIGTERM);
+    ending.thread_block()?;
+    Ok(ending.wait().map(drop)?)
 }
 
 /// Copies this program into a directory, with the libraries that it needs if it is not static.

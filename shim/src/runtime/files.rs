@@ -37,6 +37,11 @@ impl Files {
         self.scratch.with_extension("tty")
     }
 
+    /// Where a sandbox says which pid a process has inside it. The caller must remove it.
+    pub fn inner_pid(&self) -> PathBuf {
+        self.scratch.with_extension("inner")
+    }
+
     pub fn write_process(&mut self, process: &[u8]) -> Result<PathBuf> {
         if self.in_memory.is_empty() {
             let path = self.scratch.with_extension("json");

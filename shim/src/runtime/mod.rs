@@ -9,6 +9,7 @@
 mod files;
 mod held;
 mod own;
+pub mod runsc;
 mod streams;
 
 use std::ffi::OsString;
@@ -23,7 +24,8 @@ use davit_proto::shim::session::Descriptors;
 use davit_proto::shim::{StartRequest, Streams};
 use rustix::io::Errno;
 
-use self::files::{Files, path_for_others};
+use self::files::Files;
+pub use self::files::{new_in_memory, path_for_others};
 use self::own::Own;
 use self::streams::{Console, last_words, pipes};
 use crate::hold::Hold;
@@ -40,6 +42,8 @@ pub struct Runtime {
 /// One start or exec. However it ends, `report` gets what the runtime has logged.
 struct Launch<'a> {
     container: &'a StartRequest,
+    /// What the runtime gets before its command, besides the usual.
+    flags: &'a [String],
     files: Files,
     report: &'a mut Report,
     /// Until the new process has been claimed.
@@ -122,7 +126,8 @@ impl Runtime {
             }
         }
         let (theirs, ours) = pipes(Streams { stderr: true, ..Streams::default() })?;
-        if let Err(error) = self.call(launch, vec!["start".into()], theirs.into(), &ours).await {
+        let start = vec!["start".into(), launch.container.id.clone().into()];
+        if let Err(error) = self.call(launch, start, theirs.into(), &ours).await {
             child.kill().await;
             return Err(error);
         }
@@ -156,7 +161,7 @@ impl Runtime {
         } else {
             Files::in_bundle(scratch)
         };
-        Ok(Launch { container, files, report, watch: None })
+        Ok(Launch { container, flags: &[], files, report, watch: None })
     }
 
     /// Runs a command that leaves a process behind. `extra` is its descriptor 3.
@@ -174,9 +179,8 @@ impl Runtime {
             Some(path) => command.extend(["--pid-file".into(), path.into()]),
             None => command.push("--log-pid".into()),
         }
-        if let Some(console) = &console {
-            command.extend(["--console-socket".into(), console.address.clone().into()]);
-        }
+        command.extend(console.iter().flat_map(Console::flag));
+        command.push(launch.container.id.clone().into());
 
         let (theirs, ours) = pipes(if streams.terminal { Streams::default() } else { streams })?;
         launch.watch = Some(self.reaper.watch());
@@ -189,20 +193,16 @@ impl Runtime {
     /// Runs the runtime to its end, on `streams`, of which `ours` are the other ends.
     async fn call(
         &self,
-        Launch { container, files, .. }: &Launch<'_>,
+        Launch { container, flags, files, .. }: &Launch<'_>,
         command: Vec<OsString>,
         streams: Vec<OwnedFd>,
         ours: &Descriptors,
     ) -> Result<()> {
         let name = Some(&*container.runtime).filter(|name| !name.is_empty()).unwrap_or(own::NAME);
         let (program, mut args) = self.command_line(container, &files.log);
-        args.extend(command.into_iter().chain([container.id.clone().into()]));
-        let (watch, env) = (self.reaper.watch(), own_environment());
-        let fds = Vec::from_iter(streams.iter().map(AsFd::as_fd));
-        let spawned = Spawn { program: &program, args: &args, env: &env, fds: &fds }.start();
-        drop(fds);
-        drop((streams, args, env));
-        let code = watch.claim(spawned.with_context(|| format!("run {name}"))?)?.exit().await.code;
+        args.extend(flags.iter().map(Into::into).chain(command));
+        let spawned = self.spawn(&program, args, own_environment(), streams);
+        let code = spawned.with_context(|| format!("run {name}"))?.exit().await.code;
         if code == 0 {
             return Ok(());
         }
@@ -218,25 +218,45 @@ impl Runtime {
         Err(anyhow!(failure))
     }
 
+    /// It takes all that the program is given, so that none of that is kept while it runs.
+    pub fn spawn(
+        &self,
+        program: &Path,
+        args: Vec<OsString>,
+        env: Vec<OsString>,
+        streams: Vec<OwnedFd>,
+    ) -> Result<Child> {
+        let (watch, fds) = (self.reaper.watch(), Vec::from_iter(streams.iter().map(AsFd::as_fd)));
+        let pid = Spawn { program, args: &args, env: &env, fds: &fds }.start()?;
+        watch.claim(pid)
+    }
+
     /// The program, and its arguments up to the command.
+    fn command_line(&self, container: &StartRequest, log: &Path) -> (PathBuf, Vec<OsString>) {
+        let log: [OsString; 4] = ["--log".into(), log.into(), "--log-format".into(), "json".into()];
+        let (program, mut args) = self.on_host(&container.runtime, &log);
+        args.extend(["--root".into(), container.runtime_root.clone().into()]);
+        args.extend(log.into_iter().chain(container.scope.then(|| "--systemd-cgroup".into())));
+        (program, args)
+    }
+
+    /// How a program, or for none our own runtime, is run in the host's network. `log` has the flags
+    /// that say where a failure to get there is logged.
     ///
     /// We never enter the host's network ourselves, even for an instant: monitoring reads the pod's
     /// counters through our pid. Our own runtime enters it, and may then become another.
-    fn command_line(&self, container: &StartRequest, log: &Path) -> (PathBuf, Vec<OsString>) {
-        let log: [OsString; 4] = ["--log".into(), log.into(), "--log-format".into(), "json".into()];
+    pub fn on_host(&self, other: &str, log: &[OsString]) -> (PathBuf, Vec<OsString>) {
         let (mut program, mut args) = (self.own.path(), vec![own::NAME.into()]);
         if let Some(network) = &self.host_network {
             args.extend(["--network".into(), path_for_others(network).into()]);
         }
-        match (&*container.runtime, &self.host_network) {
+        match (other, &self.host_network) {
             ("", _) => {}
             (other, None) => (program, args) = (other.into(), vec![other.into()]),
             (other, Some(_)) => {
                 args.extend(log.iter().cloned().chain(["become".into(), other.into()]))
             }
         }
-        args.extend(["--root".into(), container.runtime_root.clone().into()]);
-        args.extend(log.into_iter().chain(container.scope.then(|| "--systemd-cgroup".into())));
         (program, args)
     }
 }

@@ -1,5 +1,6 @@
 //! A new process's standard streams: pipes of ours, or a terminal that the runtime makes.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
@@ -41,7 +42,7 @@ pub fn last_words(pipe: &OwnedFd) -> Option<String> {
 pub struct Console {
     listener: UnixListener,
     /// A path to it that is short enough for any runtime, by way of `_bundle`.
-    pub address: PathBuf,
+    address: PathBuf,
     _bundle: File,
 }
 
@@ -55,6 +56,11 @@ impl Console {
             address: path_for_others(&bundle).join(path.file_name().unwrap_or_default()),
             _bundle: bundle,
         })
+    }
+
+    /// How a runtime is told of it.
+    pub fn flag(&self) -> [OsString; 2] {
+        ["--console-socket".into(), self.address.clone().into()]
     }
 
     /// The runtime has exited, so its message is already waiting.

@@ -74,6 +74,7 @@ impl Cri {
             label_selector,
         }));
         containers.retain(|container| container.state() != State::Created);
+        containers.iter().for_each(|container| container.task.expect_sample());
         let node = self.node;
         Listing::measured(containers.into_iter().map(move |one| stats::of_container(node, &one)))
     }
@@ -88,6 +89,7 @@ impl Cri {
         let state = Some(cri::PodSandboxStateValue { state: PodSandboxState::SandboxReady.into() });
         let (node, pods) =
             (self.node, self.pods(Some(cri::PodSandboxFilter { id, state, label_selector })));
+        pods.iter().flat_map(|pod| pod.workloads()).for_each(|one| one.task.expect_sample());
         Listing::measured(pods.into_iter().map(move |pod| read(node, &pod)))
     }
 }

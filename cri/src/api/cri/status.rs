@@ -16,8 +16,8 @@ impl Cri {
         };
         let problem = node.problem().await;
         let network = node.network.problem().await;
-        let info =
-            if verbose { verbose::node(&config, network.as_deref()) } else { Default::default() };
+        let offers = node.sandboxes.offers(&config.default_handler).await?;
+        let info = verbose.then(|| verbose::node(&config, network.as_deref(), &offers));
         let conditions = vec![
             condition(
                 "RuntimeReady",
@@ -26,17 +26,16 @@ impl Cri {
             ),
             condition("NetworkReady", "NetworkPluginNotReady", network),
         ];
-        let runtime_handlers =
-            node.sandboxes.offers(&config.default_handler).await?.into_iter().map(|offer| {
-                let features = cri::RuntimeHandlerFeatures {
-                    recursive_read_only_mounts: offer.recursive_read_only,
-                    user_namespaces: offer.user_namespaces,
-                };
-                cri::RuntimeHandler { name: offer.name.into(), features: Some(features) }
-            });
+        let runtime_handlers = offers.into_iter().map(|offer| {
+            let features = cri::RuntimeHandlerFeatures {
+                recursive_read_only_mounts: offer.recursive_read_only,
+                user_namespaces: offer.user_namespaces,
+            };
+            cri::RuntimeHandler { name: offer.name.into(), features: Some(features) }
+        });
         Ok(cri::StatusResponse {
             status: Some(cri::RuntimeStatus { conditions }),
-            info,
+            info: info.unwrap_or_default(),
             runtime_handlers: runtime_handlers.collect(),
             features: Some(cri::RuntimeFeatures {
                 supplemental_groups_policy: true,

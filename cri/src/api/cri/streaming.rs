@@ -73,8 +73,8 @@ impl Cri {
         let share = CLIENTS.take(Need::Stream, size_of_val(&*request.port))?;
         let dial = move |port| {
             let _while_it_can_dial = &share;
-            let sandbox = pod.sandbox.clone();
-            async move { sandbox.dial(port).await }.boxed()
+            let (sandbox, ips) = (pod.sandbox.clone(), pod.link.ips());
+            async move { sandbox.dial(&ips, port).await }.boxed()
         };
         Ok(self.node.streams.port_forward(ports.collect::<Result<_>>()?, dial)?)
     }

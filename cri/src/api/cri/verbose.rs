@@ -13,6 +13,7 @@ use tokio::sync::Semaphore;
 use crate::config::{CgroupDriver, Config, HandlerSettings, OWN_HANDLER};
 use crate::fault::is_shortage;
 use crate::node::{Container, Node, Pod};
+use crate::sandbox::Offer;
 use crate::task;
 
 pub const SNAPSHOTTER: &str = "overlayfs";
@@ -40,7 +41,7 @@ pub async fn read(
     task::blocking(move || (value().map(|value| info(true, || value)), turn).0).await
 }
 
-pub fn node(config: &Config, network_problem: Option<&str>) -> Info {
+pub fn node(config: &Config, network_problem: Option<&str>, offers: &[Offer<'_>]) -> Info {
     let runtime = |handler: &HandlerSettings| {
         let systemd = config.cgroup_driver == CgroupDriver::Systemd;
         json!({
@@ -60,7 +61,12 @@ pub fn node(config: &Config, network_problem: Option<&str>) -> Info {
     all["cdiSpecDirs"] = json!(config.cdi_dirs);
     all["maxContainerLogLineSize"] = json!(config.max_container_log_line_size);
     let network = network_problem.unwrap_or("OK").into();
-    [("config".into(), all.to_string()), ("lastCNILoadStatus".into(), network)].into()
+    let mut info =
+        Info::from([("config".into(), all.to_string()), ("lastCNILoadStatus".into(), network)]);
+    let limited = offers.iter().filter(|offer| !offer.name.is_empty() && !offer.lacks.is_empty());
+    let lacks = Map::from_iter(limited.map(|offer| (offer.name.into(), json!(offer.lacks))));
+    info.extend((!lacks.is_empty()).then(|| ("handlersLack".into(), json!(lacks).to_string())));
+    info
 }
 
 pub fn pod(node: &Node, pod: &Pod) -> Value {

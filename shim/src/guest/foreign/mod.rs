@@ -1,0 +1,160 @@
+//! Another runtime's shim, through containerd's Task service: Kata's, gVisor's or runwasi's.
+//!
+//! We stand where containerd would. Its events and its containers' output come to us, since we
+//! outlive the daemon.
+
+mod connection;
+mod events;
+mod exec;
+mod fifos;
+mod launch;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use davit_linux::signal::Signal;
+use davit_proto::shim::report::Report;
+use davit_proto::shim::session::Descriptors;
+use davit_proto::shim::{ForeignNote, ForeignShim, StartRequest, Streams};
+use davit_proto::task::{self, Any};
+use prost::Message;
+use tokio::sync::OnceCell;
+
+use self::connection::{Connection, Remote};
+use self::events::Events;
+use self::fifos::Fifos;
+use super::{Driver, Ending};
+use crate::command::Started;
+use crate::hold::Hold;
+use crate::runtime::Runtime;
+use crate::{lock, spare};
+
+pub struct Foreign {
+    runtime: Arc<Runtime>,
+    sandbox: StartRequest,
+    settings: ForeignShim,
+    events: OnceCell<Events>,
+    /// By their ids, from before their creation until their deletion.
+    containers: Mutex<BTreeMap<String, Known>>,
+    execs: AtomicU64,
+}
+
+struct Known {
+    first: Remote,
+    /// Set once it has started.
+    _fifos: Option<Fifos>,
+}
+
+impl Foreign {
+    pub fn new(runtime: Arc<Runtime>, sandbox: &StartRequest, settings: ForeignShim) -> Self {
+        let (events, containers, execs) = Default::default();
+        Self { runtime, sandbox: sandbox.clone(), settings, events, containers, execs }
+    }
+
+    fn first_of(&self, id: &str) -> Result<Remote> {
+        let first = lock(&self.containers).get(id).map(|known| known.first.clone());
+        first.context("container not running")
+    }
+
+    async fn events(&self) -> Result<&Events> {
+        self.events.get_or_try_init(|| Events::listen(self.sandbox.bundle.as_ref())).await
+    }
+
+    /// A shim of version 3 serves its whole pod. One of version 2 is started for each container, and
+    /// either names the one that runs already or starts another.
+    async fn shim_for(&self, container: &StartRequest) -> Result<Arc<Connection>> {
+        let bundle = Path::new(&container.bundle);
+        let (program, daemon_socket) =
+            (self.sandbox.runtime.clone(), self.settings.daemon_socket.clone());
+        let note = ForeignNote { program, daemon_socket, ..Default::default() };
+        note.save(bundle).context("note the runtime's shim in the bundle")?;
+        let pods = self.first_of(&self.sandbox.id).ok().map(|first| first.shim);
+        if let Some(shim) = pods.clone().filter(|shim| shim.version >= 3) {
+            return Ok(shim);
+        }
+        let listening =
+            launch::start(&self.runtime, &note, container, self.events().await?).await?;
+        match pods.filter(|shim| shim.address == listening.address) {
+            Some(shim) => Ok(shim),
+            None => Ok(Connection::open(listening, note, container).await?.into()),
+        }
+    }
+}
+
+#[async_trait]
+impl Driver for Foreign {
+    async fn start(
+        &self,
+        container: &StartRequest,
+        streams: Streams,
+        hold: Option<&Hold>,
+        _: &mut Report,
+    ) -> Result<(i32, Descriptors)> {
+        let StartRequest { id, bundle, .. } = container;
+        let first = Remote::new(self.shim_for(container).await?, id, "");
+        lock(&self.containers).insert(id.clone(), Known { first: first.clone(), _fifos: None });
+        self.events().await?.follow(id);
+
+        let (mut fifos, mut ours) = Fifos::make(&Path::new(bundle).join("first"), streams)?;
+        let ([stdin, stdout, stderr], options) = (fifos.paths(), &*self.settings.options);
+        let options = (!options.is_empty()).then(|| Any::decode(options)).transpose()?;
+        let (id, bundle, terminal) = (id.clone(), bundle.clone(), streams.terminal);
+        let create = task::Create { id, bundle, terminal, stdin, stdout, stderr, options };
+        let created: task::Started = first.shim.call("Create", &create).await?;
+        if let Some(hold) = hold {
+            hold.keep(created.pid.cast_signed()).await;
+        }
+        let pid = first.start().await?;
+        fifos.connect(&first, &mut ours)?;
+        lock(&self.containers).insert(create.id, Known { first, _fifos: Some(fifos) });
+        // The daemon would take a container without a pid for one that never ran.
+        Ok((if pid > 0 { pid } else { std::process::id().cast_signed() }, ours))
+    }
+
+    async fn wait(&self, container: &StartRequest) -> Result<Ending> {
+        let code = self.first_of(&container.id)?.wait().await?;
+        let was_killed = code == 128 + Signal::KILL.number();
+        let oom_killed = was_killed && self.events().await?.ran_out_of_memory(&container.id).await;
+        Ok(Ending { code, oom_killed })
+    }
+
+    async fn signal(&self, container: &StartRequest, signal: Signal) -> Result<()> {
+        self.first_of(&container.id)?.kill(signal, false).await
+    }
+
+    async fn delete(&self, container: &StartRequest) -> Result<()> {
+        // Without a shim to ask, the note stays, and the daemon runs the program's `delete`.
+        let Some(known) = lock(&self.containers).remove(&container.id) else { return Ok(()) };
+        self.events().await?.forget(&container.id);
+        if known.first.delete().await.is_err() {
+            // Its start was given up, and it runs all the same.
+            known.first.kill(Signal::KILL, true).await?;
+            known.first.wait().await?;
+            known.first.delete().await?;
+        }
+        if !lock(&self.containers).values().any(|other| other.first.shares_shim(&known.first)) {
+            known.first.shim.shut_down(&container.id).await?;
+        }
+        Ok(spare::with(|| ForeignNote::remove(container.bundle.as_ref()))?)
+    }
+
+    async fn exec(
+        self: Arc<Self>,
+        container: &StartRequest,
+        process: Vec<u8>,
+        streams: Streams,
+        _: &mut Report,
+    ) -> Result<Started> {
+        let name = format!("exec-{}", self.execs.fetch_add(1, Ordering::Relaxed));
+        let remote = Remote::new(self.first_of(&container.id)?.shim, &container.id, &name);
+        exec::start(remote, &Path::new(&container.bundle).join(name), process, streams).await
+    }
+
+    async fn relay(&self, to: &StartRequest, method: &str, request: Vec<u8>) -> Result<Vec<u8>> {
+        self.first_of(&to.id)?.shim.call_encoded(method, request).await
+    }
+}
