@@ -5,6 +5,7 @@ use std::time::Duration;
 use davit_tests::client::Client;
 use davit_tests::counter::Counter;
 use davit_tests::dice::{Dice, rounds};
+use davit_tests::sandboxed::Kind;
 use futures_util::future::join_all;
 
 use crate::prelude::*;
@@ -28,10 +29,17 @@ async fn churn(client: &Client, dice: &Dice, prefix: String) {
     }
 }
 
+/// About how many times longer a pod's life takes than a native one's.
+fn slowness() -> u64 {
+    if Kind::chosen().is_some() { 5 } else { 1 }
+}
+
 /// Drops every call in flight after a random time.
 async fn churn_briefly(node: &Node, dice: &Dice, round: u64) {
     let clients = join_all((0..3).map(|client| churn(node, dice, format!("r{round}-c{client}"))));
-    tokio::time::timeout(Duration::from_millis(dice.roll(300)), clients).await.unwrap_err();
+    tokio::time::timeout(Duration::from_millis(dice.roll(300 * slowness())), clients)
+        .await
+        .unwrap_err();
 }
 
 /// Pods that were still starting may yet appear, or be rolled back.
@@ -44,13 +52,13 @@ async fn drain(node: &Node) {
 }
 
 #[test]
-fn nothing_leaks_and_no_line_is_lost_whenever_the_daemon_is_killed() {
+pub fn nothing_leaks_and_no_line_is_lost_whenever_the_daemon_is_killed() {
     story(async |node| {
         let dice = Dice::new(1);
         let pod = node.run_pod(pod("witness")).await;
         let witness = Counter::start(node, &pod).await;
         let before = node.status(&witness.id).await;
-        for round in 0..rounds(30, 1_000) {
+        for round in 0..rounds(30 / slowness(), 1_000) {
             churn_briefly(node, &dice, round).await;
             node.restart().await;
             assert_eq!(node.status(&witness.id).await, before);
@@ -71,14 +79,14 @@ fn nothing_leaks_and_no_line_is_lost_whenever_the_daemon_is_killed() {
 }
 
 #[test]
-fn nothing_leaks_whenever_callers_give_up() {
+pub fn nothing_leaks_whenever_callers_give_up() {
     story(async |node| {
         let dice = Dice::new(2);
         let descriptors =
             || std::fs::read_dir(format!("/proc/{}/fd", node.daemon_pid())).unwrap().count();
         node.delete_pod(&node.run_pod(pod("warm-up")).await).await;
         let before = descriptors();
-        for round in 0..rounds(30, 1_000) {
+        for round in 0..rounds(30 / slowness(), 1_000) {
             churn_briefly(node, &dice, round).await;
             node.delete_all_pods().await;
         }

@@ -1,7 +1,7 @@
 use crate::prelude::*;
 
 #[test]
-fn status_follows_a_container_and_echoes_its_request() {
+pub fn status_follows_a_container_and_echoes_its_request() {
     story(async |node| {
         let pod = node.run_pod(host_pod("web")).await;
         let image_id = node.image(BUSYBOX).await.unwrap().id;
@@ -255,7 +255,7 @@ fn a_running_containers_root_leaves_the_hosts_mount_table() {
 }
 
 #[test]
-fn events_tell_a_pods_whole_life() {
+pub fn events_tell_a_pods_whole_life() {
     story(async |node| {
         use cri::ContainerEventType::*;
         let mut events = node

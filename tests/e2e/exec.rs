@@ -40,7 +40,7 @@ fn exec_sync_returns_both_streams_and_the_code() {
 }
 
 #[test]
-fn a_timeout_or_a_caller_that_leaves_kills_the_whole_command() {
+pub fn a_timeout_or_a_caller_that_leaves_kills_the_whole_command() {
     story(async |node| {
         let id = running(node).await;
         let command = ["sh", "-c", "sleep 999 & sleep 999"];
@@ -64,7 +64,7 @@ fn a_child_left_in_the_background_does_not_hold_the_reply() {
 }
 
 #[test]
-fn a_child_left_in_the_background_can_write_on_even_without_the_daemon() {
+pub fn a_child_left_in_the_background_can_write_on_even_without_the_daemon() {
     story(async |node| {
         let id = running(node).await;
         // More than a pipe holds, on both streams.

@@ -7,7 +7,7 @@ fn numbered(lines: usize) -> Vec<u8> {
 }
 
 #[test]
-fn records_have_the_format_that_the_kubelet_reads() {
+pub fn records_have_the_format_that_the_kubelet_reads() {
     story(async |node| {
         let pod = node.run_pod(host_pod("web")).await;
         let script = r"printf 'a\377\n\n'; head -c 20000 /dev/zero | tr '\0' x; echo; printf tail; echo err >&2";
@@ -39,7 +39,7 @@ fn records_have_the_format_that_the_kubelet_reads() {
 }
 
 #[test]
-fn all_output_is_in_the_log_when_the_exit_shows_even_across_rotations() {
+pub fn all_output_is_in_the_log_when_the_exit_shows_even_across_rotations() {
     story(async |node| {
         let name = node.provide("probe", &Image::busybox().layer(Layer::default().probe())).await;
         let pod = node.run_pod(host_pod("web")).await;

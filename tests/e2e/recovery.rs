@@ -22,7 +22,7 @@ async fn shim_of(node: &Node, container: &str) -> i32 {
 }
 
 #[test]
-fn every_status_is_the_same_after_a_crash_and_every_container_still_obeys() {
+pub fn every_status_is_the_same_after_a_crash_and_every_container_still_obeys() {
     story(async |node| {
         let (web, stopped) = (node.run_pod(pod("web")).await, node.run_pod(pod("stopped")).await);
         node.launch(&stopped, sleeper("a")).await;
@@ -253,7 +253,7 @@ fn a_container_is_unknown_for_as_long_as_its_shim_does_not_say_whether_it_starte
 }
 
 #[test]
-fn a_torn_record_costs_one_pod_and_leaks_nothing() {
+pub fn a_torn_record_costs_one_pod_and_leaks_nothing() {
     story(async |node| {
         let (torn, sound) = (node.run_pod(pod("torn")).await, node.run_pod(pod("sound")).await);
         node.launch(&torn, sleeper("a")).await;

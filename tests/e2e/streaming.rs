@@ -6,7 +6,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::prelude::*;
 
 pub const PIPES: Streams = Streams { stdin: true, stdout: true, stderr: true, tty: false };
-const TERMINAL: Streams = Streams { stderr: false, tty: true, ..PIPES };
+pub const TERMINAL: Streams = Streams { stderr: false, tty: true, ..PIPES };
 
 pub async fn exec_url(
     node: &Node,
@@ -29,7 +29,7 @@ async fn exec(node: &Node, id: &str, script: &str, streams: Streams) -> Process 
     client::command(&exec_url(node, id, script, streams).await, streams).await.unwrap()
 }
 
-async fn attach(node: &Node, id: &str, streams: Streams) -> Process {
+pub async fn attach(node: &Node, id: &str, streams: Streams) -> Process {
     let request = cri::AttachRequest {
         container_id: id.into(),
         stdin: streams.stdin,
@@ -56,11 +56,11 @@ async fn echo_server(node: &Node, address: &str) -> (String, String) {
     (pod, id)
 }
 
-async fn say(process: &mut Process, text: &str) {
+pub async fn say(process: &mut Process, text: &str) {
     process.stdin.as_mut().unwrap().write_all(text.as_bytes()).await.unwrap();
 }
 
-async fn hear(process: &mut Process, text: &str) {
+pub async fn hear(process: &mut Process, text: &str) {
     let mut heard = Vec::new();
     while !heard.ends_with(text.as_bytes()) {
         let byte =
@@ -118,7 +118,7 @@ fn peak_memory_mib(pid: i32) -> u64 {
 }
 
 #[test]
-fn exec_passes_input_its_end_both_outputs_and_the_code() {
+pub fn exec_passes_input_its_end_both_outputs_and_the_code() {
     story(async |node| {
         let id = running(node).await;
         let mut process = exec(node, &id, "tr a-z A-Z; echo err >&2; exit 5", PIPES).await;
@@ -176,7 +176,7 @@ fn exec_works_over_websocket_with_a_client_that_is_not_ours() {
 }
 
 #[test]
-fn a_terminal_is_sized_resized_and_hung_up() {
+pub fn a_terminal_is_sized_resized_and_hung_up() {
     story(async |node| {
         let id = running(node).await;
         let script = "trap 'touch /hung-up; exit' HUP; echo $TERM; for size in '10 70' '20 90'; do until [ \"$(stty size)\" = \"$size\" ]; do sleep 0.01; done; echo $size; done; sleep 999 & wait";
@@ -206,7 +206,7 @@ fn a_gibibyte_crosses_exec_and_port_forward_in_bounded_memory() {
     });
 }
 
-async fn forward(node: &Node, pod: &str) -> PortForward {
+pub async fn forward(node: &Node, pod: &str) -> PortForward {
     let request = cri::PortForwardRequest { pod_sandbox_id: pod.into(), port: Vec::new() };
     PortForward::connect(&node.runtime().port_forward(request).await.unwrap().into_inner().url)
         .await
@@ -214,7 +214,7 @@ async fn forward(node: &Node, pod: &str) -> PortForward {
 }
 
 #[test]
-fn port_forward_finds_a_server_on_ipv6_and_never_one_of_the_host() {
+pub fn port_forward_finds_a_server_on_ipv6_and_never_one_of_the_host() {
     story(async |node| {
         let (pod, _) = echo_server(node, "[::1]:7").await;
         let session = forward(node, &pod).await;
@@ -226,7 +226,7 @@ fn port_forward_finds_a_server_on_ipv6_and_never_one_of_the_host() {
 }
 
 #[test]
-fn several_clients_attach_and_leave_without_ending_the_input() {
+pub fn several_clients_attach_and_leave_without_ending_the_input() {
     story(async |node| {
         let pod = node.run_pod(host_pod("web")).await;
         let id =
@@ -247,7 +247,7 @@ fn several_clients_attach_and_leave_without_ending_the_input() {
 }
 
 #[test]
-fn with_stdin_once_the_first_client_ends_the_input_and_gets_the_rest() {
+pub fn with_stdin_once_the_first_client_ends_the_input_and_gets_the_rest() {
     story(async |node| {
         let pod = node.run_pod(host_pod("web")).await;
         let id = node

@@ -30,9 +30,15 @@ impl Census {
         let is_ours =
             |path: &PathBuf| path.to_string_lossy().contains("davit_pod") || !callers(path);
         all.extend(cgroups.filter(is_ours).map(|path| format!("cgroup {}", path.display())));
+        // gVisor's sandbox is called `exe`, and keeps a changing pool of children that end with it.
+        let processes = process::all();
+        let is_pooled = |one: &&process::Process| {
+            processes.iter().any(|other| other.pid == one.parent && other.name == "exe")
+        };
         all.extend(
-            process::all()
-                .into_iter()
+            processes
+                .iter()
+                .filter(|one| !is_pooled(one))
                 .map(|process| format!("process {} {}", process.pid, process.name)),
         );
         all.extend(

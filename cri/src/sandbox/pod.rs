@@ -234,7 +234,7 @@ impl Sandbox {
             FailedPrecondition,
             "the runtime handler {handler:?} was of another kind when the pod started"
         );
-        self.kind().admit(handler, settings, request)?;
+        self.kind().admit(handler, request)?;
         require!(
             !request.volumes.iter().any(|volume| volume.recursive_read_only)
                 || self.handler()?.features().await.recursive_read_only,
@@ -247,6 +247,7 @@ impl Sandbox {
     /// As [`Self::admit`], for what plugins and devices have added.
     pub async fn admit_spec(&self, spec: &Spec) -> Result<()> {
         let handler = &self.handler;
+        self.kind().admit_spec(handler, &self.handler()?.settings, spec)?;
         for (place, _) in spec.newer_fields().iter().enumerate().filter(|(_, used)| **used) {
             let is_known = self.handler()?.recent_features().await.newer_fields[place];
             let (field, _) = NEWER_FIELDS[place];

@@ -164,6 +164,16 @@ impl Spec {
         self.linux.namespaces.iter().find(|it| it.kind == NamespaceKind::Pid)?.path.as_deref()
     }
 
+    /// Whether it has a seccomp profile other than our default.
+    pub fn has_custom_seccomp(&self) -> bool {
+        matches!(self.linux.seccomp, Some(Seccomp::Raw(_)))
+    }
+
+    /// The names of the container's own, which only plugins set.
+    pub fn sysctls(&self) -> impl Iterator<Item = &String> {
+        self.linux.sysctl.keys()
+    }
+
     pub fn rdt(&self) -> Option<&IntelRdt> {
         self.linux.intel_rdt.as_ref()
     }

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use davit_budget::{Exhausted, Need, Share};
 use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -29,9 +30,16 @@ pub struct Forward {
 
 pub type Dial = Box<dyn Fn(u16) -> BoxFuture<'static, io::Result<Socket>> + Send + Sync>;
 
-type Socket = Box<dyn Connection>;
-
 /// A connection to a port in a pod.
+pub type Socket = Box<dyn Connection>;
+
+/// A TCP connection that holds back no small write, as a forwarded one must not.
+pub fn promptly(stream: TcpStream) -> io::Result<Socket> {
+    stream.set_nodelay(true)?;
+    Ok(Box::new(stream))
+}
+
+/// What can carry a [`Socket`]'s bytes.
 pub trait Connection: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Connection for T {}

@@ -23,7 +23,7 @@ mod tickets;
 mod websocket;
 mod wire;
 
-pub use self::forward::Connection;
+pub use self::forward::{Connection, Socket, promptly};
 pub use futures_util::future::BoxFuture;
 pub use process::{Kind, Process, Size, Streams};
 pub use server::{Error, Server};

@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::command::Command;
-use crate::forward::{Connection, Forward};
+use crate::forward::{Forward, Socket, promptly};
 use crate::handshake::{self, Refusal};
 use crate::limits;
 use crate::process::{Kind, Process, Size, Streams};
@@ -105,16 +105,24 @@ impl Server {
     /// The URL of a port-forward session. `dial` connects to a port in the pod.
     ///
     /// `ports` is for clients of WebSocket channels. Others name any port with each connection.
-    pub fn port_forward<C: Connection + 'static>(
+    pub fn port_forward(
         &self,
         ports: Vec<u16>,
-        dial: impl Fn(u16) -> BoxFuture<'static, io::Result<C>> + Send + Sync + 'static,
+        dial: impl Fn(u16) -> BoxFuture<'static, io::Result<TcpStream>> + Send + Sync + 'static,
+    ) -> Result<String, Error> {
+        self.port_forward_over(ports, move |port| dial(port).map(|tcp| promptly(tcp?)).boxed())
+    }
+
+    /// As [`Self::port_forward`], where the way into the pod need not be TCP.
+    pub fn port_forward_over(
+        &self,
+        ports: Vec<u16>,
+        dial: impl Fn(u16) -> BoxFuture<'static, io::Result<Socket>> + Send + Sync + 'static,
     ) -> Result<String, Error> {
         if ports.contains(&0) {
             return Err(Error::Invalid("port 0 cannot be forwarded"));
         }
         let slots = self.forwards.clone();
-        let dial = move |port| dial(port).map(|dialled| Ok(Box::new(dialled?) as _)).boxed();
         self.url(Ticket::Forward(Forward { ports, dial: Box::new(dial), slots }))
     }
 

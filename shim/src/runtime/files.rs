@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -101,6 +102,13 @@ impl Drop for Files {
 
 pub fn new_in_memory() -> Result<File> {
     Ok(memfd_create("call", MemfdFlags::CLOEXEC).context("create a file in memory")?.into())
+}
+
+/// What a program has written to such a file, up to a limit.
+pub fn start_of(file: &File, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; file.metadata()?.len().min(limit).try_into()?];
+    file.read_exact_at(&mut bytes, 0)?;
+    Ok(bytes)
 }
 
 /// A path by which another process reaches what one of our descriptors refers to.

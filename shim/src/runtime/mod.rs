@@ -25,7 +25,7 @@ use davit_proto::shim::{StartRequest, Streams};
 use rustix::io::Errno;
 
 use self::files::Files;
-pub use self::files::{new_in_memory, path_for_others};
+pub use self::files::{new_in_memory, path_for_others, start_of};
 use self::own::Own;
 use self::streams::{Console, last_words, pipes};
 use crate::hold::Hold;

@@ -2,10 +2,11 @@
 //! the one process that is the sandbox. So only runsc can signal a container or tell of its exit.
 
 use std::ffi::OsString;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use davit_linux::signal::Signal;
 use davit_proto::shim::report::Report;
@@ -13,8 +14,8 @@ use davit_proto::shim::session::Descriptors;
 use davit_proto::shim::{StartRequest, Streams};
 use tokio::time::timeout;
 
-use super::streams::{Console, last_words, pipes};
-use super::{Launch, Runtime};
+use super::streams::{Console, pipes};
+use super::{Launch, Runtime, new_in_memory, start_of};
 use crate::command::{Command, Started};
 use crate::guest::{Driver, Ending, promptly};
 use crate::hold::Hold;
@@ -36,6 +37,10 @@ struct Waited {
     exit_status: i32,
 }
 
+/// How much is read of what a command prints, which is enough for a table of 10,000 processes.
+const MAX_PRINTED: u64 = 1 << 20;
+
+/// The streams of a call that passes them to no container.
 const WORDS: Streams = Streams { stdin: false, stdout: true, stderr: true, terminal: false };
 
 impl Runsc {
@@ -58,9 +63,11 @@ impl Runsc {
     /// Runs a command that starts nothing, and returns what it prints.
     async fn run(&self, container: &StartRequest, command: &[&str]) -> Result<String> {
         let (container, mut report) = (self.within(container), Report::default());
-        let (launch, (theirs, ours)) = (self.prepare(&container, &mut report)?, pipes(WORDS)?);
+        let (launch, printed) = (self.prepare(&container, &mut report)?, new_in_memory()?);
+        let ([input, _, errors], ours) = pipes(Streams { stdout: false, ..WORDS })?;
+        let theirs = [input, printed.try_clone()?.into(), errors];
         self.runtime.call(&launch, words(command), theirs.into(), &ours).await?;
-        Ok(ours.stdout.as_ref().and_then(last_words).unwrap_or_default())
+        Ok(String::from_utf8_lossy(&start_of(&printed, MAX_PRINTED)?).into())
     }
 
     /// The sandbox keeps the streams of `create`, and says there why it could not boot.
@@ -173,14 +180,31 @@ struct Target {
 }
 
 impl Target {
+    /// With its descendants, parents first. Not every runsc can signal a process group.
     async fn kill(self) -> Result<()> {
-        let pid = spare::with(|| std::fs::read_to_string(&self.pid_file))?;
-        if !pid.parse().is_ok_and(|pid: u32| pid > 0) {
-            bail!("runsc has given {pid:?} as the command's pid");
+        let (Self { runsc, container, pid_file }, id) = (&self, &*self.container.id);
+        let pid = spare::with(|| std::fs::read_to_string(pid_file))?.parse()?;
+        let table = promptly(runsc.run(container, &["ps", id])).await.unwrap_or_default();
+        for pid in family_of(pid, &table) {
+            // It fails for one that has just ended.
+            let kill = ["kill", "--pid", &pid.to_string(), id, "KILL"];
+            let _ = promptly(runsc.run(container, &kill)).await;
         }
-        let kill = ["kill", "--pid", &pid, &self.container.id, "KILL"];
-        promptly(self.runsc.run(&self.container, &kill)).await.map(drop)
+        Ok(())
     }
+}
+
+/// A process and its descendants, by the table that `runsc ps` prints.
+fn family_of(head: NonZeroU32, table: &str) -> Vec<NonZeroU32> {
+    let row = |line: &str| {
+        let mut numbers = line.split_whitespace().skip(1).map(str::parse::<NonZeroU32>);
+        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+    };
+    let (mut others, mut family) = (Vec::from_iter(table.lines().filter_map(row)), vec![head]);
+    while let Some(next) = others.iter().position(|(_, parent)| family.contains(parent)) {
+        family.push(others.swap_remove(next).0);
+    }
+    family
 }
 
 impl Drop for Target {
@@ -204,7 +228,6 @@ impl Command for Exec {
     }
 
     async fn kill(mut self: Box<Self>) -> Option<i32> {
-        // It fails if the command has just ended.
         let _ = self.inner.0.take()?.kill().await;
         Some(timeout(DYING, self.waiter.exit()).await.ok()?.code)
     }

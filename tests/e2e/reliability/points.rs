@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use davit_tests::leaks::{Census, entries};
+use davit_tests::sandboxed::Kind;
 use tonic::Status;
 
 use super::{live, look_around};
@@ -48,7 +49,8 @@ fn a_release_build_has_no_failure_points() {
     assert_eq!((debug.0, release.0), (true, false));
 }
 
-/// Takes a pod through its life once for each point whose name has `filter` in it.
+/// Takes a pod through its life once for each point whose name has one of `filter`'s phrases,
+/// which `|` separates.
 pub async fn inject_everywhere(node: &mut Node, fault: Fault, filter: &str) {
     let dir = node::failure_points();
     std::fs::create_dir_all(&dir).unwrap();
@@ -57,14 +59,19 @@ pub async fn inject_everywhere(node: &mut Node, fault: Fault, filter: &str) {
     let image = Image::busybox().layer(Layer::default().file("data/a", "a"));
     node.registry.push("app:latest", &image.with("Volumes", json!({"/data": {}}))).await;
     let witness = node.launch(&node.run_pod(pod("witness")).await, sleeper("a")).await;
-    until("the witness to settle", async || !shell("cat /proc/self/mounts").contains(&witness))
-        .await;
+    // A sandboxed runtime's container keeps its root mounted.
+    let is_settled =
+        || Kind::chosen().is_some() || !shell("cat /proc/self/mounts").contains(&witness);
+    until("the witness to settle", async || is_settled()).await;
     let (statuses, census, kept) = (everything(node).await, Census::take(), files(node));
 
     std::fs::remove_file(dir.join("reached")).unwrap();
     Kubelet::default().converge(node).await.unwrap();
     let reached = std::fs::read_to_string(dir.join("reached")).unwrap();
-    let points: BTreeSet<_> = reached.lines().filter(|point| point.contains(filter)).collect();
+    let points: BTreeSet<_> = reached
+        .lines()
+        .filter(|point| filter.split('|').any(|words| point.contains(words)))
+        .collect();
     assert!(points.len() >= if filter.is_empty() { 50 } else { 2 }, "{points:?}");
 
     for point in points {

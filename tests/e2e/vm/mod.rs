@@ -5,5 +5,6 @@ mod lazy;
 mod limits;
 mod nri;
 mod runtime;
+mod sandboxed;
 mod starved;
 mod systemd;

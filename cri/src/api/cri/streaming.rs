@@ -76,6 +76,6 @@ impl Cri {
             let (sandbox, ips) = (pod.sandbox.clone(), pod.link.ips());
             async move { sandbox.dial(&ips, port).await }.boxed()
         };
-        Ok(self.node.streams.port_forward(ports.collect::<Result<_>>()?, dial)?)
+        Ok(self.node.streams.port_forward_over(ports.collect::<Result<_>>()?, dial)?)
     }
 }

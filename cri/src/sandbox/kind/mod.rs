@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use async_trait::async_trait;
 use davit_proto::shim::sandbox_request;
-use davit_stream::Connection;
+use davit_stream::{Socket, promptly};
 
 use super::handlers::Handler;
 use super::reports::Report;
@@ -20,7 +20,7 @@ use super::{Run, Sandbox, Task};
 use crate::config::{HandlerKind, HandlerSettings};
 use crate::network;
 use crate::request::{ContainerRequest, PodRequest};
-use crate::spec::Resources;
+use crate::spec::{Resources, Spec};
 
 pub use self::runsc::IGNORE_CGROUPS;
 
@@ -48,7 +48,12 @@ pub trait Kind: Sync {
     }
 
     /// As [`Self::admit_pod`], for a container.
-    fn admit(&self, _handler: &str, _: &HandlerSettings, _: &ContainerRequest) -> Result<()> {
+    fn admit(&self, _handler: &str, _: &ContainerRequest) -> Result<()> {
+        Ok(())
+    }
+
+    /// As [`Self::admit`], for what plugins and devices may have added.
+    fn admit_spec(&self, _handler: &str, _: &HandlerSettings, _: &Spec) -> Result<()> {
         Ok(())
     }
 
@@ -97,10 +102,8 @@ pub trait Kind: Sync {
     }
 }
 
-pub type Dialled = io::Result<Box<dyn Connection>>;
+pub type Dialled = io::Result<Socket>;
 
 async fn dial_loopback(sandbox: &Sandbox, port: u16) -> Dialled {
-    let stream = network::dial(sandbox.network.as_deref(), port).await?;
-    stream.set_nodelay(true)?;
-    Ok(Box::new(stream))
+    promptly(network::dial(sandbox.network.as_deref(), port).await?)
 }

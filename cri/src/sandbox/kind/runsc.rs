@@ -74,6 +74,7 @@ impl Kind for Runsc {
             "access to a container's files from the host",
             "the host's PID and IPC namespaces",
             "sysctls",
+            "Bidirectional mounts",
             "AppArmor profiles",
             "limits of single containers",
         ];
@@ -94,11 +95,8 @@ impl Kind for Runsc {
     }
 
     /// The default profiles are the runtime's to choose, and gVisor's is its own kernel.
-    fn admit(&self, handler: &str, all: &HandlerSettings, one: &ContainerRequest) -> Result<()> {
-        let is_named = |profile: &Option<Profile>| matches!(profile, Some(Profile::Local(_)));
-        let lacks_seccomp = is_named(&one.seccomp) && !is_on(all, "oci-seccomp");
-        refuse(handler, lacks_seccomp, "seccomp profiles without the flag --oci-seccomp")?;
-        refuse(handler, is_named(&one.apparmor), "AppArmor profiles")?;
+    fn admit(&self, handler: &str, one: &ContainerRequest) -> Result<()> {
+        refuse(handler, matches!(one.apparmor, Some(Profile::Local(_))), "AppArmor profiles")?;
         refuse(handler, one.pid == PidChoice::Host, "host PID namespace")?;
         let size = one.sandbox.linux.as_ref().and_then(|linux| linux.resources.clone());
         let (size, own) = (size.unwrap_or_default(), &one.resources);
@@ -109,6 +107,12 @@ impl Kind for Runsc {
             tracing::warn!(pod, container, "gVisor enforces the pod's limits, and no container's");
         }
         Ok(())
+    }
+
+    fn admit_spec(&self, handler: &str, settings: &HandlerSettings, spec: &Spec) -> Result<()> {
+        let lacks_seccomp = spec.has_custom_seccomp() && !is_on(settings, "oci-seccomp");
+        refuse(handler, lacks_seccomp, "seccomp profiles without the flag --oci-seccomp")?;
+        spec.sysctls().try_for_each(|key| refuse(handler, true, &format!("sysctl {key:?}")))
     }
 
     async fn guest(&self, sandbox: &Sandbox) -> Result<Option<sandbox_request::Kind>> {

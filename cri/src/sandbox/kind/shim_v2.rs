@@ -106,8 +106,7 @@ impl Kind for ShimV2 {
         };
         for ip in ips {
             if let Ok(stream) = TcpStream::connect((*ip, port)).await {
-                stream.set_nodelay(true)?;
-                return Ok(Box::new(stream));
+                return davit_stream::promptly(stream);
             }
         }
         Err(refusal)

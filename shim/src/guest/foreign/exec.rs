@@ -1,14 +1,16 @@
 //! A further process in a container of a foreign shim.
 
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use davit_linux::cgroup::Cgroup;
 use davit_linux::signal::Signal;
-use davit_proto::shim::Streams;
+use davit_proto::shim::{StartRequest, Streams};
 use davit_proto::task::{self, Any};
+use rustix::process::{self, Pid, kill_process_group};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
@@ -21,72 +23,104 @@ use crate::reaper::DYING;
 
 /// The shim keeps a process until it is deleted, so each has a task that sees it to that end.
 struct Exec {
-    process: Remote,
-    /// Tells that task that the process may live on. Dropping it has the process killed.
-    spare: oneshot::Sender<()>,
+    running: Running,
+    /// Whether it has exited, or been let go.
+    is_spared: bool,
+    /// Tells that task that the client has gone. Without a message, the process is killed.
+    spare: Option<oneshot::Sender<()>>,
 }
 
-/// Its FIFOs are named after `stem`.
+#[derive(Clone)]
+struct Running {
+    process: Remote,
+    pid: i32,
+    /// The directory of its container's cgroup.
+    cgroup: PathBuf,
+}
+
 pub async fn start(
     process: Remote,
-    stem: &Path,
+    container: &StartRequest,
     json: Vec<u8>,
     streams: Streams,
 ) -> Result<Started> {
-    let (fifos, mut ours) = Fifos::make(stem, streams)?;
-    let ([stdin, stdout, stderr], task::Process { id, exec_id }) =
-        (fifos.paths(), process.name.clone());
-    let (terminal, json) = (streams.terminal, Some(Any::of_oci("Process", json)));
+    let task::Process { id, exec_id } = process.name.clone();
+    let (mut fifos, mut ours) = Fifos::make(&Path::new(&container.bundle).join(&exec_id), streams)?;
+    let ([stdin, stdout, stderr], terminal) = (fifos.paths(), streams.terminal);
+    let json = Some(Any::of_oci("Process", json));
     let request = task::Exec { id, exec_id, terminal, stdin, stdout, stderr, process: json };
     let copy = |fd: &Option<OwnedFd>| fd.as_ref().map(OwnedFd::try_clone).transpose();
-    let outputs = [copy(&ours.stdout)?, copy(&ours.stderr)?];
+    let (outputs, cgroup) = ([copy(&ours.stdout)?, copy(&ours.stderr)?], container.cgroup.clone());
 
     // The calls go on if our caller gives up, or the kill that follows could overtake them.
     let ((started, outcome), (spare, spared)) = (oneshot::channel(), oneshot::channel());
-    let own = process.clone();
     tokio::spawn(async move {
-        let mut fifos = fifos;
         let start = async {
-            own.shim.call::<()>("Exec", &request).await?;
-            own.start().await?;
-            fifos.connect(&own, &mut ours)
+            process.shim.call::<()>("Exec", &request).await?;
+            process.start().await
         };
-        let has_started = start.await;
-        let is_running = has_started.is_ok();
-        let _ = started.send(has_started.map(|()| ours));
-        if is_running {
-            see_out(&own, spared.await.is_ok(), outputs).await;
+        let start = start.await;
+        drop(request);
+        match start {
+            Ok(pid) => {
+                let running = Running { process: process.clone(), pid, cgroup: cgroup.into() };
+                let connected = fifos.connect(&process, &mut ours);
+                let _ = started.send(connected.map(|()| (running.clone(), ours)));
+                running.see_out(spared.await.is_ok(), outputs).await;
+            }
+            Err(error) => drop(started.send(Err(error))),
         }
-        own.delete().await
+        process.delete().await
     });
-    Ok((Box::new(Exec { process, spare }), outcome.await??))
+    let (running, ours) = outcome.await??;
+    Ok((Box::new(Exec { running, is_spared: false, spare: Some(spare) }), ours))
 }
 
-/// Once the client has gone. The shim would keep the process waiting for room in its FIFOs.
-async fn see_out(process: &Remote, is_spared: bool, outputs: [Option<OwnedFd>; 2]) {
-    if !is_spared {
-        let _ = process.kill(Signal::KILL, false).await;
+impl Running {
+    /// A shim signals only the process itself. If that is on the host, we can reach its group.
+    async fn kill(&self) -> Result<()> {
+        let pids = Cgroup::open(&self.cgroup).ok().and_then(|cgroup| cgroup.pids().ok());
+        let on_host = pids.into_iter().flatten().find(|pid| *pid == self.pid);
+        on_host
+            .and_then(Pid::from_raw)
+            .map(|group| kill_process_group(group, process::Signal::KILL));
+        self.process.kill(Signal::KILL, false).await
     }
-    let discard = async {
-        if let Ok(mut sources) = Sources::new(outputs) {
-            sources.copy(&Mutex::default()).await;
+
+    /// Once the client has gone. The shim would keep the process waiting for room in its FIFOs.
+    async fn see_out(&self, is_spared: bool, outputs: [Option<OwnedFd>; 2]) {
+        if !is_spared {
+            let _ = self.kill().await;
         }
-    };
-    let _ = tokio::join!(process.wait(), discard);
+        let discard = async {
+            if let Ok(mut sources) = Sources::new(outputs) {
+                sources.copy(&Mutex::default()).await;
+            }
+        };
+        let _ = tokio::join!(self.process.wait(), discard);
+    }
 }
 
 #[async_trait]
 impl Command for Exec {
     async fn exit(&mut self) -> Result<i32> {
-        self.process.wait().await
+        let code = self.running.process.wait().await?;
+        self.is_spared = true;
+        Ok(code)
     }
 
-    async fn kill(self: Box<Self>) -> Option<i32> {
-        promptly(self.process.kill(Signal::KILL, false)).await.ok()?;
-        timeout(DYING, self.process.wait()).await.ok()?.ok()
+    async fn kill(mut self: Box<Self>) -> Option<i32> {
+        promptly(self.running.kill()).await.ok()?;
+        timeout(DYING, self.exit()).await.ok()?.ok()
     }
 
-    fn release(self: Box<Self>) {
-        let _ = self.spare.send(());
+    fn release(mut self: Box<Self>) {
+        self.is_spared = true;
+    }
+}
+
+impl Drop for Exec {
+    fn drop(&mut self) {
+        self.spare.take().filter(|_| self.is_spared).map(|spare| spare.send(()));
     }
 }

@@ -1,7 +1,6 @@
 //! A foreign shim's `start`, which leaves a server behind and prints where that listens.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -17,7 +16,7 @@ use tokio::net::unix::pipe;
 use super::events::Events;
 use super::fifos::make_fifo;
 use crate::lock;
-use crate::runtime::{Runtime, new_in_memory};
+use crate::runtime::{Runtime, new_in_memory, start_of};
 
 /// How much is kept of a shim's reply, and of the end of its log.
 const KEPT: usize = 2048;
@@ -60,17 +59,11 @@ pub async fn start(
     std::env::set_current_dir("/")?;
     let code = spawned.with_context(|| format!("run {}", note.program))?.exit().await.code;
 
-    let (reply, complaints) = (start_of(&reply)?, start_of(&complaints)?);
+    let (reply, complaints) = (start_of(&reply, KEPT as u64)?, start_of(&complaints, KEPT as u64)?);
     let words = || shorten(String::from_utf8_lossy(&[&*complaints, &*reply].concat()).trim());
     ensure!(code == 0, "{} start exited with code {code}: {}", note.program, words());
     let (address, version) = parse(&reply).with_context(|| format!("start {}", note.program))?;
     Ok(Listening { address, version, log })
-}
-
-fn start_of(file: &File) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; KEPT];
-    let length = file.read_at(&mut bytes, 0)?;
-    Ok(bytes[..length].into())
 }
 
 /// The address and the protocol's version, from any of the three forms that shims print.

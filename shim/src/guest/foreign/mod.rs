@@ -151,7 +151,7 @@ impl Driver for Foreign {
     ) -> Result<Started> {
         let name = format!("exec-{}", self.execs.fetch_add(1, Ordering::Relaxed));
         let remote = Remote::new(self.first_of(&container.id)?.shim, &container.id, &name);
-        exec::start(remote, &Path::new(&container.bundle).join(name), process, streams).await
+        exec::start(remote, container, process, streams).await
     }
 
     async fn relay(&self, to: &StartRequest, method: &str, request: Vec<u8>) -> Result<Vec<u8>> {
