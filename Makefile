@@ -192,6 +192,7 @@ cluster-tools: tools
 	@packaging/prerequisites test vm cluster
 
 stories: cluster-tools
+	@tests/get-sandboxes
 	$(STORIES) --no-run
 
 cluster: cluster-tools ## Bring up a one-node cluster
@@ -200,8 +201,8 @@ cluster: cluster-tools ## Bring up a one-node cluster
 cluster-down: ## Remove that cluster
 	@$(CLUSTER) down
 
-test-kubernetes: stories ## Run a Service and a Deployment's life on a real kubelet
-	$(call run-stories,up,service:: deployment::)
+test-kubernetes: stories ## Run a Service, a Deployment's life and RuntimeClasses on a real kubelet
+	$(call run-stories,up,service:: deployment:: sandboxed::)
 
 e2e: stories ## Run every one-node story
 	@tests/get-judges

@@ -114,7 +114,17 @@ pub fn command(root: &Path, socket: &str, settings: &str) -> Command {
 fn handler(name: &str, settings: &Value) -> Value {
     let mut table = settings.as_object().cloned().unwrap_or_default();
     let program = table.remove("path").unwrap_or(settings.clone());
-    let program = without_pause_weight(name, program.as_str().unwrap());
+    let mut program = program.as_str().unwrap();
+    if let Some(kind) = table.remove("kind") {
+        assert_eq!(kind, "shim-v2", "containerd runs gVisor only through a shim");
+        table.insert("runtime_path".into(), std::mem::replace(&mut program, "runc").into());
+    }
+    if let Some(path) = table.remove("config_path") {
+        table.insert("runtime_type".into(), "io.containerd.runsc.v1".into());
+        table.insert("options".into(), json!({"ConfigPath": path}));
+        return table.into();
+    }
+    let program = without_pause_weight(name, program);
     let systemd = davit_linux::systemd::is_running();
     table.insert("runtime_type".into(), "io.containerd.runc.v2".into());
     table.insert("options".into(), json!({"BinaryName": program, "SystemdCgroup": systemd}));

@@ -13,11 +13,12 @@ pub struct Census(BTreeSet<String>);
 impl Census {
     pub fn take() -> Self {
         let mut all = BTreeSet::new();
-        // The directory of network namespaces is made a mount once, as `ip netns` does.
+        // The directory of network namespaces is made a mount once, as `ip netns` does. A recent
+        // runsc pins one empty namespace for all its sandboxes.
         let mounts = davit_linux::mount::table()
             .unwrap()
             .into_iter()
-            .filter(|mount| mount.point != "/run/netns");
+            .filter(|mount| mount.point != "/run/netns" && !mount.point.ends_with("/null-netns"));
         all.extend(mounts.map(|mount| format!("mount {}", mount.point)));
         // A pod's parent cgroup is the kubelet's to remove.
         let cgroups = entries("/sys/fs/cgroup".as_ref()).into_iter().filter(|path| path.is_dir());

@@ -138,8 +138,7 @@ impl Node {
             .map(|entry| entry.unwrap().path());
         entries
             .filter(|path| {
-                !path.ends_with(".seccomp")
-                    && !path.ends_with("k8s.io")
+                ![".seccomp", "k8s.io", "null-netns"].iter().any(|shared| path.ends_with(shared))
                     && path.extension().is_none_or(|kind| kind != "torn")
             })
             .collect()
@@ -182,12 +181,13 @@ pub fn failure_points() -> PathBuf {
 }
 
 fn command_of(build: &Path, root: &Path, settings: &str) -> Command {
+    let settings = Kind::chosen().map(Kind::settings).unwrap_or_default() + settings;
     if containerd::is_chosen() {
-        return containerd::command(root, SOCKET, settings);
+        return containerd::command(root, SOCKET, &settings);
     }
-    let (dir, default) = (scratch(), Kind::chosen().map(Kind::settings).unwrap_or_default());
+    let dir = scratch();
     let config = format!(
-        "cni_bin_dirs = [{:?}, \"/usr/lib/cni\"]\ncdi_dirs = [{:?}]\n{default}{settings}\n",
+        "cni_bin_dirs = [{:?}, \"/usr/lib/cni\"]\ncdi_dirs = [{:?}]\n{settings}\n",
         dir.join("plugins"),
         dir.join("cdi")
     );

@@ -3,6 +3,10 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 
+use crate::process::{on_path, shell};
+
+const RUNSC_SHIM: &str = "containerd-shim-runsc-v1";
+
 /// The handler's name.
 pub const HANDLER: &str = "sandboxed";
 
@@ -14,6 +18,8 @@ pub enum Kind {
     Shim,
     /// That of containerd 1.6, which is started anew for each container.
     OldShim,
+    /// gVisor's own shim, which is in no package. It and its runsc come from PATH.
+    RunscShim,
 }
 
 thread_local!(static CHOSEN: Cell<Option<Kind>> = const { Cell::new(None) });
@@ -25,7 +31,8 @@ impl Kind {
         CHOSEN.get().or(named.map(|name| match &*name {
             "runsc" => Self::Runsc,
             "shim-v2" => Self::Shim,
-            other => panic!("DAVIT_SANDBOXED is {other:?}, and neither runsc nor shim-v2"),
+            "runsc-shim" => Self::RunscShim,
+            other => panic!("DAVIT_SANDBOXED is {other:?}, and not runsc, shim-v2 or runsc-shim"),
         }))
     }
 
@@ -43,6 +50,7 @@ impl Kind {
             Self::Runsc => "runsc",
             Self::Shim => "containerd-shim-runc-v2",
             Self::OldShim => "containerd-shim-runc-old",
+            Self::RunscShim => return on_path(RUNSC_SHIM).expect("gVisor's shim is not on PATH"),
         });
         let missing = |_| panic!("{} is missing: run tests/get-sandboxes", path.display());
         path.canonicalize().unwrap_or_else(missing)
@@ -50,15 +58,26 @@ impl Kind {
 
     /// Its table in `[handlers]`, with more keys.
     pub fn table(self, more: &str) -> String {
-        let (kind, flags) = match self {
-            Self::Runsc => ("runsc", ", flags = ['--network=host']"),
-            _ => ("shim-v2", ""),
+        let (kind, own) = match self {
+            Self::Runsc => ("runsc", ", flags = ['--network=host']".into()),
+            Self::RunscShim => ("shim-v2", format!(", config_path = {:?}", runsc_shim_file())),
+            _ => ("shim-v2", String::new()),
         };
-        format!("{{ kind = '{kind}', path = {:?}{flags}{more} }}", self.program())
+        format!("{{ kind = '{kind}', path = {:?}{own}{more} }}", self.program())
     }
 
     /// The lines of `config.toml` that make it the default.
     pub fn settings(self) -> String {
         format!("default_handler = '{HANDLER}'\nhandlers.{HANDLER} = {}\n", self.table(""))
     }
+}
+
+/// Writes the settings under which that shim's runsc behaves as that of [`Kind::Runsc`] does.
+fn runsc_shim_file() -> PathBuf {
+    let lacks_controllers = !shell("cat /sys/fs/cgroup/cgroup.controllers").contains("memory");
+    let systemd = davit_linux::systemd::is_running();
+    let flags = format!("ignore-cgroups = '{lacks_controllers}'\nsystemd-cgroup = '{systemd}'");
+    let path = crate::isolation::scratch().join("runsc.toml");
+    std::fs::write(&path, format!("[runsc_config]\nnetwork = 'host'\n{flags}\n")).unwrap();
+    path
 }

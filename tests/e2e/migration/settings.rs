@@ -19,7 +19,8 @@ cni.bin_dir = "/opt/own"
 [plugins."io.containerd.grpc.v1.cri".containerd]
 default_runtime_name = "nvidia"
 runtimes.runc = { runtime_type = "io.containerd.runc.v2", options.SystemdCgroup = false }
-runtimes.kata = { runtime_type = "io.containerd.kata.v2", pod_annotations = ["io.kata.*"] }
+runtimes.kata = { runtime_type = "io.containerd.kata.v2", pod_annotations = ["io.kata.*"], options.ConfigPath = "/etc/kata.toml" }
+runtimes.odd = { runtime_type = "odd" }
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.nvidia]
 runtime_type = "io.containerd.runc.v2"
 container_annotations = ["cdi.k8s.io/*"]
@@ -55,7 +56,8 @@ fn each_setting_is_carried_over_or_explained() {
             ("colour", "unsupported: davit does not know"),
             ("enable_tls_streaming", "unsupported"),
             ("log_line_size", "unsupported: max_container_log_line_size: it must be from 1"),
-            ("kata.pod_annotations", "unsupported: davit cannot drive"),
+            ("kata.pod_annotations", "carried"),
+            ("odd.runtime_type", "unsupported: the runtime_type of \"odd\" names no shim"),
             ("runc.options.SystemdCgroup", "unsupported: davit has one cgroup_driver"),
         ] {
             assert!(fate(&plan, key).starts_with(start), "{key}: {}", fate(&plan, key));
@@ -68,8 +70,10 @@ fn each_setting_is_carried_over_or_explained() {
             "otlp_endpoint": "http://collector:4317",
         });
         expected.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(ours[key], *value));
+        let kata = ["kind", "path", "config_path"].map(|key| &ours["handlers"]["kata"][key]);
+        assert_eq!(kata, ["shim-v2", "containerd-shim-kata-v2", "/etc/kata.toml"]);
         assert_eq!(ours["nri_validator"]["required_plugins"], json!(["a"]));
-        assert_eq!(ours["handlers"].as_object().unwrap().len(), 1);
+        assert_eq!(ours["handlers"].as_object().unwrap().len(), 2);
         assert_eq!(ours["handlers"]["nvidia"]["path"], "/usr/bin/nvidia-container-runtime");
         assert_eq!(ours["handlers"]["nvidia"]["container_annotations"], json!(["cdi.k8s.io/*"]));
 

@@ -190,8 +190,8 @@ fn judge(setting: &Setting, rule: Option<Rule>, translator: &mut Translator) -> 
     }
     match &key[..] {
         [list] if list == "disabled_plugins" && setup.disables("nri") => return translator.nri(),
-        [cri, table, name, _, ..] if cri == "cri" && table == "runtimes" => {
-            handlers::check(setup, name)?
+        [cri, table, name, .., last] if cri == "cri" && table == "runtimes" => {
+            handlers::check(setup, name, last)?
         }
         _ => {}
     }
