@@ -46,6 +46,7 @@ pub use adopt::Foreign;
 pub use config::{Configuration, RunConfig};
 pub use digest::Digest;
 pub use error::{Error, ErrorKind, Trouble};
+pub use layer::snapshot;
 #[doc(hidden)] // Public for the fuzzer.
 pub use lazy::metadata::of_index as metadata_of_index;
 pub use lazy::{

@@ -44,6 +44,8 @@ pub(crate) const TAR_EXTENSION: Limit = Limit::new(MIB, "bytes in a tar extensio
 pub(crate) const SPARSE_EXTENTS: Limit = Limit::new(65_536, "extents in a sparse file");
 pub(crate) const XATTRS: Limit = Limit::new(4096, "extended attributes of a file");
 pub(crate) const HARD_LINKS: Limit = Limit::new(1_000_000, "hard links in a layer");
+pub(crate) const LINKED_NAMES: Limit =
+    Limit::new(16 * MIB, "bytes in the names of files that have hard links");
 pub(crate) const PATH_LENGTH: Limit = Limit::new(4095, "bytes in a path");
 pub(crate) const PATH_DEPTH: Limit = Limit::new(256, "nested directories");
 pub(crate) const SYMLINKS: Limit = Limit::new(40, "symlinks followed in a path");
@@ -150,6 +152,15 @@ impl Budget {
         Self {
             bytes: Allowance::new(Limit::new(limits.unpacked_bytes, "unpacked bytes in an image")),
             entries: Allowance::new(Limit::new(limits.entries, "entries in an image")),
+        }
+    }
+
+    /// For one tree of a checkpoint.
+    pub fn of_snapshot() -> Self {
+        let Limits { unpacked_bytes, entries } = Limits::default();
+        Self {
+            bytes: Allowance::new(Limit::new(unpacked_bytes, "bytes in a saved tree")),
+            entries: Allowance::new(Limit::new(entries, "entries in a saved tree")),
         }
     }
 

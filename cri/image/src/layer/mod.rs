@@ -12,6 +12,7 @@ pub(crate) mod likeness;
 mod node;
 pub(crate) mod overlay;
 pub(crate) mod recipe;
+pub mod snapshot;
 mod spares;
 pub(crate) mod stream;
 pub(crate) mod survey;
