@@ -3,6 +3,7 @@
 
 mod args;
 mod attach;
+mod checkpoint;
 mod config;
 mod cp;
 mod daemon;

@@ -9,6 +9,7 @@ use davit_proto::cri::{self, PodSandbox};
 use serde_json::{Value, json};
 
 use super::args::{Form, PodCommand};
+use super::checkpoint;
 use super::daemon::{Daemon, unwrap_status};
 use super::find::{self, full_name};
 use super::output::{self, age, say, short, table};
@@ -16,6 +17,10 @@ use super::output::{self, age, say, short, table};
 pub async fn run(command: PodCommand, daemon: Daemon) -> Result<()> {
     match command {
         PodCommand::Ls { form } => print(&find::pods(&daemon, FindRequest::default()).await?, form),
+        PodCommand::Checkpoint { pod, dir, timeout } => {
+            checkpoint::save(&daemon, choose(&daemon, pod).await?, &dir, timeout).await
+        }
+        PodCommand::Restore(options) => checkpoint::restore(&daemon, options).await,
         PodCommand::Rm { force, pods: names } => {
             let mut chosen = Vec::new();
             for name in names {

@@ -21,6 +21,8 @@ use crate::id::ContainerId;
 use crate::log::Named;
 use crate::memory::{Need, Share};
 use crate::nri::View;
+use crate::record::Version;
+use crate::request::Cancel;
 use crate::sandbox::{Cause, CpuMeter, Task};
 use crate::storage::Root;
 use crate::task::lock;
@@ -48,6 +50,8 @@ pub struct Container {
     pub(super) condemned: OnceLock<String>,
     /// What plugins are shown of its spec, from its creation until its start or its first update.
     pub(super) view: Mutex<Option<Box<(View, Share)>>>,
+    /// What ends the dump that it is part of.
+    pub(super) dump: Mutex<Option<Cancel>>,
     /// The state is added to it when it is saved.
     record: Mutex<ContainerRecord>,
     state: watch::Sender<State>,
@@ -89,6 +93,7 @@ impl Container {
             told: Progress::default(),
             condemned: OnceLock::new(),
             view: Mutex::default(),
+            dump: Mutex::default(),
             record: Mutex::new(record),
             state: watch::Sender::new(state),
             memory: Mutex::new(memory),
@@ -122,7 +127,10 @@ impl Container {
     pub(super) fn save(&self, step: &'static str) -> Result<()> {
         let mut record = self.record().clone();
         (record.state, record.lost) = self.state().to_stored();
-        self.trace.step_here(step, || record::save(&self.record_path, &record))
+        // An older davit would start it afresh.
+        let version =
+            if record.resumes && record.state.is_none() { Version::Second } else { Version::First };
+        self.trace.step_here(step, || record::save_as(version, &self.record_path, &record))
     }
 
     /// Keeps the request's environment, which the record leaves out, where a reboot erases it. Blocks.

@@ -11,6 +11,7 @@ use davit_proto::nri::{Event, Subject};
 use futures_util::FutureExt;
 
 use super::announce::Told;
+use super::checkpoint::Origin;
 use super::plugins::{self, Vetted};
 use super::records::ContainerRecord;
 use super::{Change, Container, Node, Pod};
@@ -30,17 +31,30 @@ pub async fn create_container(
     pod: Arc<Pod>,
     request: ContainerRequest,
 ) -> Result<ContainerId> {
+    create_from(node, pod, request, None).await
+}
+
+/// With an `origin`, the container will resume from that.
+pub(super) async fn create_from(
+    node: &'static Node,
+    pod: Arc<Pod>,
+    request: ContainerRequest,
+    origin: Option<Origin>,
+) -> Result<ContainerId> {
     let name = container_name(&pod.id, &request.config);
     // The request is copied into the spec, the bundle and the record, whether or not its caller stays.
     let copies = 5 * weight(&request.config) + weight(&request.sandbox);
     let share = CLIENTS.take(Need::Work, copies + (64 << 10))?;
-    node.container_names.claim(name, create(node, pod, request).inspect(|_| drop(share))).await
+    node.container_names
+        .claim(name, create(node, pod, request, origin).inspect(|_| drop(share)))
+        .await
 }
 
 async fn create(
     node: &'static Node,
     pod: Arc<Pod>,
     request: ContainerRequest,
+    origin: Option<Origin>,
 ) -> Result<ContainerId> {
     let _pod_stays = pod.lifecycle.read().await;
     pod.require_ready()?;
@@ -53,11 +67,12 @@ async fn create(
         boot_id: node.host.boot_id.clone(),
         log_path: request.log_path.clone(),
         debugs: request.debugs.as_ref().map(|target| target.id.clone()).unwrap_or_default(),
+        resumes: origin.is_some(),
         ..Default::default()
     };
     let memory = RECORDS.take(Need::Essential, Container::weight(&record))?;
     let container = Container::new(node, ContainerId::random()?, pod.clone(), record, memory);
-    if let Err(error) = assemble(node, &container, request).await {
+    if let Err(error) = assemble(node, &container, request, origin).await {
         container.discard("remove a half-made container").await;
         return Err(error);
     }
@@ -70,15 +85,18 @@ async fn assemble(
     node: &'static Node,
     container: &Arc<Container>,
     mut request: ContainerRequest,
+    origin: Option<Origin>,
 ) -> Result<()> {
     admit_images(node, container, &mut request).await?;
     let apparmor = host::apparmor::profile(node.host, &request).await?;
     let devices = cdi::names(&request.config);
     let _memory = node.storage.admit(&request.image).await?;
+    let source = origin.clone();
     let built = container.blocking(move |container| {
         let root = prepare_root(node, container, &request)?;
         let build = || build_spec(node, container, &request, &root, apparmor);
         let spec = container.trace.step_here("build the spec", build)?;
+        source.iter().try_for_each(|source| source.fill(container, &root))?;
         note_image(container, &root.image);
         container.keep_environment(request.config.envs).map(|()| spec)
     });
@@ -89,6 +107,7 @@ async fn assemble(
     let turn = node.plugins.turn().await;
     let (spec, updates) = consult(node, container, spec, &turn).await?;
     container.pod.sandbox.admit_spec(&spec).await?;
+    origin.iter().try_for_each(|origin| origin.admit(&spec))?;
     let stored = container.blocking(move |container| {
         container.trace.step_here("write the bundle", || container.task.write_spec(&spec))?;
         note_user(container, &spec);

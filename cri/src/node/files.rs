@@ -89,7 +89,7 @@ fn is_or_was_a_mount(path: &Path) -> bool {
         || path.read_dir().is_ok_and(|mut entries| entries.next().is_none())
 }
 
-fn root_layers(record: &ContainerRecord) -> Result<&[String]> {
+pub(super) fn root_layers(record: &ContainerRecord) -> Result<&[String]> {
     let has_no_others = record.config.mounts.iter().all(|mount| mount.image.is_none());
     let count = record.root_layers.map(|count| count as usize);
     let count = count.or(has_no_others.then_some(record.layers.len()));

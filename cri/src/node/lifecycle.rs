@@ -61,8 +61,13 @@ impl Container {
         let turn = self.pod.node.plugins.turn().await;
         let (is_held, mut arrivals) = (turn.wants(Event::StartContainer), turn.arrivals);
         drop(turn);
-        let (ContainerRecord { config, log_path, .. }, task) = (self.record().clone(), &self.task);
-        let state = if is_held {
+        let (ContainerRecord { config, log_path, resumes, .. }, task) =
+            (self.record().clone(), &self.task);
+        let state = if resumes {
+            let leave =
+                async { if is_held { self.ask_to_start(0, &mut arrivals).await } else { Ok(()) } };
+            task.resume(&config, log_path, &self.root.images(), leave).await?
+        } else if is_held {
             task.start_with_leave(&config, log_path, |pid| self.ask_to_start(pid, &mut arrivals))
                 .await?
         } else {
@@ -84,8 +89,10 @@ impl Container {
                 self.advance(state);
             };
             let settle = async { if is_settled { Ok(()) } else { self.settle().await } };
-            let ((), settled) = tokio::join!(follow, settle);
+            let ((), settled, ()) = tokio::join!(follow, settle, self.discard_images());
             report(&self.id, "record the start", settled);
+        } else {
+            self.discard_images().await;
         }
         self.announce(Told::Stopped).await;
         persevere(&self.id, "clean up after the container", || self.release()).await;
@@ -156,6 +163,7 @@ impl Container {
         if is_still(&self.state()) {
             return Ok(());
         }
+        self.cancel_dump();
         let ends_within = async |limit| timeout(limit, self.reaches(is_still)).await.is_ok();
 
         // A signal does not reach a container that is still starting, as an unknown one may be.

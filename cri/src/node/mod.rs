@@ -10,6 +10,7 @@
 
 mod announce;
 mod arrival;
+mod checkpoint;
 mod container;
 mod create;
 mod debug;
@@ -37,6 +38,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 
+pub use self::checkpoint::{Restore, checkpoint_container, checkpoint_pod, restore_pod};
 pub use self::container::Container;
 pub use self::create::create_container;
 pub use self::debug::{Debugger, Started};
@@ -117,6 +119,7 @@ impl Node {
             health: Health::default(),
         }));
         recovery::recover(node, stored)?;
+        checkpoint::recover(node)?;
         debug::clear_away(node);
         tokio::spawn(node.problem());
         Ok(node)

@@ -82,4 +82,7 @@ pub struct ContainerRecord {
     /// The id of the container that it was started to debug, if it was.
     #[prost(string, tag = 15)]
     pub debugs: String,
+    /// Whether it starts from the images of a checkpoint, and not from its command.
+    #[prost(bool, tag = 16)]
+    pub resumes: bool,
 }

@@ -1,6 +1,7 @@
 //! The CRI's requests, parsed once as they come in. Each keeps the message that it came as, since
 //! records store that and statuses echo it.
 
+mod cancel;
 mod container;
 mod pod;
 pub mod resources;
@@ -11,6 +12,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::Result;
 use davit_proto::cri::{NamespaceMode, SeLinuxOption};
 
+pub use self::cancel::Cancel;
 pub use self::container::{
     ContainerRequest, PidChoice, Profile, Target, container_name, host_signal,
 };

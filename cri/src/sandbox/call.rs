@@ -1,4 +1,5 @@
-//! The daemon's own calls of a runtime, which start no process: `features`, `update` and `delete`.
+//! The daemon's own calls of a runtime, which start no process: `features`, `update`, `checkpoint`
+//! and `delete`.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -29,6 +30,17 @@ impl Handler {
         command: &[&str],
         input: &[u8],
     ) -> Result<Vec<u8>> {
+        self.call_within(DEADLINE, about, command, input).await
+    }
+
+    /// As [`Self::call`], with another deadline.
+    pub async fn call_within(
+        &self,
+        deadline: Duration,
+        about: Option<(&str, &Path)>,
+        command: &[&str],
+        input: &[u8],
+    ) -> Result<Vec<u8>> {
         let program = self.program().await?;
         let name = if self.own { "davit-runtime".into() } else { program.clone().into() };
         let mut args: Vec<OsString> = vec![name, "--root".into(), self.root.clone().into()];
@@ -46,7 +58,7 @@ impl Handler {
         args.extend(command.iter().map(Into::into));
 
         let Output { status, stdout, stderr } =
-            task::aside(run(program, args, input.into())).await?;
+            task::aside(run(program, args, input.into(), deadline)).await?;
         let Report { error, mut warnings, .. } = Report::parse(&stderr);
         if let Some((container, _)) = about {
             if let Some(log) = log {
@@ -63,9 +75,14 @@ impl Handler {
 }
 
 /// Starting a program waits until that has been read from its disk.
-async fn run(program: PathBuf, args: Vec<OsString>, input: Vec<u8>) -> Result<Output> {
+async fn run(
+    program: PathBuf,
+    args: Vec<OsString>,
+    input: Vec<u8>,
+    deadline: Duration,
+) -> Result<Output> {
     let env = &task::environment();
-    let job = Job { program: &program, args: &args, env, input: &input, deadline: DEADLINE };
+    let job = Job { program: &program, args: &args, env, input: &input, deadline };
     let ended = job.run().await.map_err(|error| match error.kind() {
         ErrorKind::FileTooLarge => fault!(ResourceExhausted, "{error}"),
         _ => error.into(),

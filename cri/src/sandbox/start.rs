@@ -3,6 +3,8 @@
 //!
 //! A start has no deadline, as it may be slow. Stopping the pod ends one that hangs.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use davit_linux::clock;
 use davit_linux::error::describe;
@@ -11,6 +13,7 @@ use davit_proto::shim::{HOLD, PROCEED, START_IN_SCOPE, StartRequest, Status, Ver
 use prost::Message;
 
 use super::Task;
+use super::checkpoint::restore_flags;
 use super::{Cause, Exit, State};
 use crate::fault::{Code, Fault, report};
 use crate::request::{AWAIT_CLIENT, ROTATE_LOG};
@@ -46,15 +49,30 @@ impl Task {
                     "the pod's shim is too old to give plugins a pid"
                 );
                 if let Err(refusal) = ask(0).await {
-                    let (finished_at, cause) =
-                        (clock::now(), Cause::StartFailed(describe(&refusal)));
-                    return Ok(State::Exited(Exit { run: None, code: 128, finished_at, cause }));
+                    return Ok(refused(&refusal));
                 }
                 self.start_at_once(&request).await
             }
             failed => failed,
         };
         Ok(self.conclude(started).await)
+    }
+
+    /// Starts it from CRIU's `images`. Its processes have no pid before they run, so any `leave`
+    /// is awaited first.
+    pub async fn resume(
+        &self,
+        config: &ContainerConfig,
+        log_path: String,
+        images: &Path,
+        leave: impl Future<Output = Result<()>>,
+    ) -> Result<State> {
+        let request = self.start_request(config, log_path).await?;
+        let request = StartRequest { restore: restore_flags(images), ..request };
+        if let Err(refusal) = leave.await {
+            return Ok(refused(&refusal));
+        }
+        Ok(self.conclude(self.start_at_once(&request).await).await)
     }
 
     async fn start_request(
@@ -114,6 +132,11 @@ impl Task {
             Err(error) => self.give_up(None, &describe(&error)).await,
         }
     }
+}
+
+fn refused(refusal: &anyhow::Error) -> State {
+    let (finished_at, cause) = (clock::now(), Cause::StartFailed(describe(refusal)));
+    State::Exited(Exit { run: None, code: 128, finished_at, cause })
 }
 
 fn is_too_old(error: &anyhow::Error) -> bool {

@@ -1,5 +1,6 @@
 //! What pods and containers have on disk: images, roots, volumes and the files of `/etc`.
 
+pub mod checkpoint;
 mod files;
 mod overlay;
 mod usage;

@@ -15,7 +15,7 @@ use super::allowance::counted;
 use super::{Items, Reply, reply, status_of};
 use crate::node::{Leftovers, Node};
 use crate::task::{blocking, detached};
-use crate::text::texts;
+use crate::text::{text, texts};
 
 pub struct Operator(pub &'static Node);
 
@@ -146,6 +146,12 @@ impl Admin for Operator {
             programs: programs.into_iter().map(Into::into).collect(),
         });
         reply(Ok(OutdatedResponse { daemon: found.daemon, pods: pods.collect() }))
+    }
+
+    async fn criu(&self, _: Request<CriuRequest>) -> Reply<CriuResponse> {
+        let path = self.0.sandboxes.find_criu().await.map_err(status_of)?.unwrap_or_default();
+        let problem = self.0.sandboxes.require_criu().await.err().as_ref().map(describe);
+        reply(Ok(CriuResponse { path: text(&path), problem: problem.unwrap_or_default() }))
     }
 
     async fn plugins(&self, _: Request<PluginsRequest>) -> Reply<PluginsResponse> {

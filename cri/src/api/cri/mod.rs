@@ -1,5 +1,6 @@
 //! The CRI's two services.
 
+mod checkpoint;
 mod describe;
 mod events;
 mod images;

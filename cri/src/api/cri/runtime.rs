@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use davit_proto::cri::runtime_service_server::RuntimeService;
 use davit_proto::cri::*;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::describe::{container_status, container_statuses, pod_status};
 use super::{Cri, stats, verbose};
@@ -18,6 +18,18 @@ use crate::{config, node};
 /// A timeout in the protocol's whole seconds. Zero or less is none.
 fn seconds(timeout: i64) -> Duration {
     Duration::from_secs(timeout.clamp(0, i32::MAX.into()).unsigned_abs())
+}
+
+impl Cri {
+    pub(super) fn pod_request(
+        &self,
+        config: Option<PodSandboxConfig>,
+        handler: String,
+    ) -> anyhow::Result<PodRequest> {
+        let default = &self.node.config().default_handler;
+        let default = if default == config::OWN_HANDLER { "" } else { default };
+        PodRequest::parse(config.unwrap_or_default(), handler, default)
+    }
 }
 
 #[tonic::async_trait]
@@ -62,10 +74,7 @@ impl RuntimeService for Cri {
         request: Request<RunPodSandboxRequest>,
     ) -> Reply<RunPodSandboxResponse> {
         let RunPodSandboxRequest { config, runtime_handler } = request.into_inner();
-        let default = &self.node.config().default_handler;
-        let default = if default == config::OWN_HANDLER { "" } else { default };
-        let request = PodRequest::parse(config.unwrap_or_default(), runtime_handler, default)
-            .map_err(status_of)?;
+        let request = self.pod_request(config, runtime_handler).map_err(status_of)?;
         let id = node::run_pod(self.node, request).await;
         reply(id.map(|id| RunPodSandboxResponse { pod_sandbox_id: id.to_string() }))
     }
@@ -239,9 +248,22 @@ impl RuntimeService for Cri {
 
     async fn checkpoint_container(
         &self,
-        _: Request<CheckpointContainerRequest>,
+        request: Request<CheckpointContainerRequest>,
     ) -> Reply<CheckpointContainerResponse> {
-        Err(Status::unimplemented("davit does not checkpoint containers"))
+        reply(
+            self.write_archive(request.into_inner()).await.map(|()| CheckpointContainerResponse {}),
+        )
+    }
+
+    async fn checkpoint_pod(
+        &self,
+        request: Request<CheckpointPodRequest>,
+    ) -> Reply<CheckpointPodResponse> {
+        reply(self.write_checkpoint(request).await.map(|()| CheckpointPodResponse {}))
+    }
+
+    async fn restore_pod(&self, request: Request<RestorePodRequest>) -> Reply<RestorePodResponse> {
+        reply(self.restore(request).await)
     }
 
     async fn exec_sync(&self, request: Request<ExecSyncRequest>) -> Reply<ExecSyncResponse> {

@@ -6,6 +6,7 @@
 mod containers;
 mod image;
 mod migrate;
+mod pod;
 mod run;
 
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 pub use self::containers::*;
 pub use self::image::*;
 pub use self::migrate::*;
+pub use self::pod::*;
 pub use self::run::*;
 use crate::config::flags::{DEFAULT_SOCKET, Settings};
 
@@ -118,7 +120,7 @@ pub enum Operation {
     /// Pull, push, load, save, list, name, remove and verify images
     #[command(subcommand, after_help = "Example:\n  davit image load app.tar")]
     Image(ImageCommand),
-    /// List and remove pods
+    /// List, remove, checkpoint and restore pods
     #[command(subcommand, after_help = "Example:\n  davit pod ls")]
     Pod(PodCommand),
     /// Show and check the settings
@@ -155,26 +157,6 @@ pub struct Doctor {
     /// Print JSON, once all is checked
     #[arg(long)]
     pub json: bool,
-}
-
-#[derive(Subcommand)]
-pub enum PodCommand {
-    /// List pods
-    #[command(visible_alias = "list", after_help = "Example:\n  davit pod ls")]
-    Ls {
-        #[command(flatten)]
-        form: Form,
-    },
-    /// Kill and remove pods, with their containers. A kubelet makes again those that it wants
-    #[command(after_help = "Example:\n  davit pod rm --force 3f57d9401f8d")]
-    Rm {
-        /// Go on although the network cannot be torn down, and say what is left
-        #[arg(long, short)]
-        force: bool,
-        /// Each a NAME, NAMESPACE/NAME, or id or the start of one
-        #[arg(required = true)]
-        pods: Vec<String>,
-    },
 }
 
 #[derive(Subcommand)]

@@ -1,5 +1,6 @@
 //! `davit doctor`: one line for each check, and under each that fails, how to mend it.
 
+mod criu;
 mod host;
 mod kubelet;
 mod lazy;
@@ -127,6 +128,7 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
         for finding in leftovers::find(daemon).await? {
             report.add("leftovers", finding)?;
         }
+        report.add("criu", criu::check(daemon).await)?;
         report.add("container", trial::run(daemon, has_network).await)?;
         // After the container, whose events show up a plugin that has frozen.
         for finding in plugins::find(daemon, &config).await {

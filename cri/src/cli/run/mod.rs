@@ -83,7 +83,7 @@ async fn live(
     interrupts: &mut Interrupts,
 ) -> Result<u8> {
     let prepare = async {
-        check_ports(daemon, pod, request).await?;
+        check_ports(daemon, pod, &request.pod).await?;
         provide_image(daemon, pod, options).await
     };
     tokio::select! {
@@ -117,8 +117,8 @@ async fn live(
 }
 
 /// A network without a plugin that maps ports would ignore them without a word.
-async fn check_ports(daemon: &Daemon, pod: &str, request: &Request) -> Result<()> {
-    if request.pod.port_mappings.is_empty() {
+pub async fn check_ports(daemon: &Daemon, pod: &str, config: &cri::PodSandboxConfig) -> Result<()> {
+    if config.port_mappings.is_empty() {
         return Ok(());
     }
     let ask = cri::PodSandboxStatusRequest { pod_sandbox_id: pod.into(), verbose: true };
