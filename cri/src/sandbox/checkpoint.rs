@@ -7,13 +7,14 @@ use std::pin::pin;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use davit_linux::cgroup::Cgroup;
 use davit_linux::error::{describe, found};
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
 use davit_linux::spawn::find_program;
 use davit_proto::shim::RESTORE;
+use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::{Sandboxes, Task};
@@ -26,7 +27,7 @@ use crate::{host, layout};
 
 /// How long a dump that is no longer wanted has to end by itself. CRIU borrows the processes that it
 /// dumps, and if it is killed at the wrong instant, they crash.
-const GRACE: Duration = Duration::from_secs(10);
+const GRACE: Duration = Duration::from_secs(60);
 
 /// The CRIU that has passed its check, by its inode and the time of that's last change.
 static FIT: Mutex<Option<(u64, i64, i64)>> = Mutex::new(None);
@@ -122,60 +123,66 @@ impl Task {
                 called = &mut call => return called.map(drop),
                 why = cancel.raised() => why,
             };
-            // CRIU gives up in good order at the next file that it cannot create.
+            // Without its directory, CRIU gives up in good order at the next file.
             let images = images.to_owned();
-            report(
-                &self.id,
-                "withdraw the images",
-                task::blocking(move || layout::remove(&images)).await,
-            );
-            if timeout(GRACE, &mut call).await.is_err() {
-                self.end_dump(Duration::ZERO).await?;
-                call.await?;
+            let _ = task::blocking(move || layout::remove(&images)).await;
+            // The runtime may not have started yet.
+            let insist = async {
+                loop {
+                    report(&self.id, "end the dump", self.end_dump().await);
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            };
+            tokio::select! {
+                _ = call => Err(why),
+                never = insist => never,
             }
-            Err(why)
         };
         self.trace.step("dump the processes", dump).await
     }
 
-    /// Waits for a dump that an earlier daemon left at work, which would freeze the container again.
-    pub async fn outwait_dump(&self) -> Result<()> {
-        self.end_dump(GRACE).await
-    }
-
-    async fn end_dump(&self, grace: Duration) -> Result<()> {
+    /// Ends any dump of it, even an earlier daemon's. Until then CRIU may freeze the container again.
+    pub async fn end_dump(&self) -> Result<()> {
         let id = self.id.clone();
-        for process in task::blocking(move || dumpers_of(&id)).await?.iter().rev() {
-            if timeout(grace, process.exited()).await.is_err() {
-                let _ = process.signal(Signal::KILL);
-                let ended = timeout(GRACE, process.exited()).await;
-                ensure!(ended.is_ok(), "process {} of the dump does not die", process.pid());
-            }
+        let Some((runtime, children)) = task::blocking(move || dumpers_of(&id)).await? else {
+            return Ok(());
+        };
+        // Ours then has CRIU let go. Another would just exit.
+        if self.handler()?.own {
+            let _ = runtime.signal(Signal::TERM);
+        }
+        let all = || children.iter().chain([&runtime]);
+        let end = || timeout(GRACE, join_all(all().map(Process::exited)));
+        if end().await.is_err() {
+            all().for_each(|process| drop(process.signal(Signal::KILL)));
+            end().await.context("wait for CRIU to die")?;
         }
         Ok(())
     }
 }
 
-/// The runtime that is dumping this container, and then its children. Blocks.
-fn dumpers_of(id: &str) -> Result<Vec<Process>> {
-    let ours = std::fs::read_link("/proc/self/ns/pid")?;
-    let is_runtime = |pid: &i32| {
-        let line = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-        let has = |word: &str| line.split(|byte| *byte == 0).any(|arg| arg == word.as_bytes());
-        let is_the_hosts =
-            || std::fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok_and(|it| it == ours);
-        has("checkpoint") && has("--image-path") && has(id) && is_the_hosts()
+/// The runtime that is dumping this container, and its children. Blocks.
+fn dumpers_of(id: &str) -> Result<Option<(Process, Vec<Process>)>> {
+    let ours = std::fs::read_link("/proc/self/ns/mnt")?;
+    let is_runtime = |dir: &PathBuf| {
+        // No container is in this namespace, whatever it calls its processes.
+        let is_the_hosts = dir.join("ns/mnt").read_link().is_ok_and(|theirs| theirs == ours);
+        let line = is_the_hosts.then(|| std::fs::read(dir.join("cmdline")).ok()).flatten();
+        let has = |word: &str| {
+            line.iter()
+                .flat_map(|line| line.split(|byte| *byte == 0))
+                .any(|arg| arg == word.as_bytes())
+        };
+        ["checkpoint", "--image-path", id].into_iter().all(has)
     };
-    let pid_of = |path: PathBuf| path.file_name()?.to_str()?.parse().ok();
-    let mut pids: Vec<i32> =
-        layout::entries("/proc".as_ref()).filter_map(pid_of).filter(is_runtime).collect();
-    for pid in pids.clone() {
-        for thread in layout::entries(format!("/proc/{pid}/task").as_ref()) {
-            let children = std::fs::read_to_string(thread.join("children")).unwrap_or_default();
-            pids.extend(children.split_whitespace().filter_map(|child| child.parse::<i32>().ok()));
-        }
-    }
-    Ok(pids.into_iter().filter_map(|pid| Process::open(pid).ok()).collect())
+    let open = |pid: &str| Process::open(pid.parse().ok()?).ok();
+    Ok(layout::entries("/proc".as_ref()).filter(is_runtime).find_map(|dir| {
+        let runtime = open(dir.file_name()?.to_str()?)?;
+        let lists = layout::entries(&dir.join("task")).map(|thread| thread.join("children"));
+        let children: String =
+            lists.filter_map(|list| std::fs::read_to_string(list).ok()).collect();
+        Some((runtime, children.split_whitespace().filter_map(open).collect()))
+    }))
 }
 
 /// The flags of the runtime's `restore`. Under `--confine` the bundle decides what the container may do.

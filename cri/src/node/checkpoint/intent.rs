@@ -103,7 +103,7 @@ async fn undo(node: &Node, recorded: Recorded, claims: Vec<Claim>) {
     // Without its directory, a CRIU that is still at work soon gives up.
     let _ = recorded.remove_draft().await;
     for one in &containers {
-        report(&one.id, "end the dump of an earlier daemon", one.task.outwait_dump().await);
+        report(&one.id, "end the dump of an earlier daemon", one.task.end_dump().await);
     }
     thaw(&containers).await;
     drop(claims);
