@@ -112,3 +112,9 @@ impl From<OwnedFd> for Channel {
         Self(socket)
     }
 }
+
+impl From<Channel> for OwnedFd {
+    fn from(channel: Channel) -> Self {
+        channel.0
+    }
+}

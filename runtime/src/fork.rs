@@ -61,13 +61,17 @@ impl Joins {
         joins
     }
 
+    pub fn file(&self, kind: CloneFlags) -> Option<&OwnedFd> {
+        self.0.iter().find(|(joined, ..)| *joined == kind).map(|(.., file)| file)
+    }
+
     pub fn kinds(&self) -> CloneFlags {
         self.0.iter().map(|(kind, ..)| *kind).collect()
     }
 
     /// Root can enter any namespace until it has entered a user namespace. Anyone else can enter
     /// none until then. So each is tried first, and again afterwards if it was refused.
-    fn enter(&self, kinds: CloneFlags) -> Result<()> {
+    pub fn enter(&self, kinds: CloneFlags) -> Result<()> {
         let mut later = Vec::new();
         for join @ (kind, name, file) in self.0.iter().filter(|(kind, ..)| kinds.contains(*kind)) {
             match if *kind == CloneFlags::CLONE_NEWUSER {
@@ -206,6 +210,19 @@ fn clone_through(
         Ok(Some(pid)) => sys::exit(inside.tell(&Request::Forked(pid)).is_err().into()),
         Err(error) => inside.fail(&error),
     }
+}
+
+/// Does some work in a child that has entered these namespaces, and waits for it.
+pub fn visit(
+    joins: &Joins,
+    cgroup: BorrowedFd<'_>,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let visitor = Child::start(joins, CloneFlags::empty(), Some(cgroup), |channel| {
+        work()?;
+        sys::exit(channel.tell(&Request::Parked).is_err().into())
+    })?;
+    visitor.channel.next()?.map(drop).context("a process was killed at its work in the container")
 }
 
 /// A user namespace that exists only for its mappings.

@@ -164,20 +164,32 @@ impl<'a> Launch<'a> {
 
     /// Publishes the pid. In the foreground, also stays with the process and returns its exit code.
     pub fn finish(self, child: Child, readiness: Option<Readiness>) -> Result<u8> {
+        self.publish(child.pid, child.pidfd()?)?;
+        self.attend(&child.release()?, readiness)
+    }
+
+    pub fn publish(&self, pid: i32, pidfd: BorrowedFd<'_>) -> Result<()> {
         if let Some(path) = &self.options.pidfd_socket {
-            send_to(path, b"pidfd", child.pidfd()?).context("send the pidfd to its socket")?;
+            send_to(path, b"pidfd", pidfd).context("send the pidfd to its socket")?;
         }
         if let Some(path) = &self.options.pid_file {
-            let written = davit_linux::file::replace(path, child.pid.to_string().as_bytes(), 0o644);
+            let written = davit_linux::file::replace(path, pid.to_string().as_bytes(), 0o644);
             written.with_context(|| format!("write the pid file {}", path.display()))?;
         }
         if self.options.log_pid {
-            log::started(child.pid)?;
+            log::started(pid)?;
         }
-        let process = child.release()?;
+        Ok(())
+    }
+
+    pub fn attend(
+        self,
+        process: &davit_linux::process::Process,
+        readiness: Option<Readiness>,
+    ) -> Result<u8> {
         match (self.foreground, readiness) {
-            (Some(foreground), readiness) => foreground.attend(&process, readiness),
-            (None, Some(readiness)) => readiness.wait_for(&process).map(|()| 0),
+            (Some(foreground), readiness) => foreground.attend(process, readiness),
+            (None, Some(readiness)) => readiness.wait_for(process).map(|()| 0),
             (None, None) => Ok(0),
         }
     }
@@ -198,7 +210,7 @@ impl<'a> Launch<'a> {
     }
 
     /// Opening `/dev/stdout` opens the pipe anew, which only its owner may do.
-    fn give_pipes_to_user(&self, pid: i32) -> Result<()> {
+    pub fn give_pipes_to_user(&self, pid: i32) -> Result<()> {
         let uid = self.proc.outside_uid(pid, self.process.uid)?;
         for fd in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
             let stat = rustix::fs::fstat(fd)?;
@@ -210,7 +222,7 @@ impl<'a> Launch<'a> {
         Ok(())
     }
 
-    fn hand_over_console(&mut self, master: OwnedFd) -> Result<()> {
+    pub fn hand_over_console(&mut self, master: OwnedFd) -> Result<()> {
         match (&mut self.foreground, &self.options.console_socket) {
             (Some(foreground), _) => foreground.adopt_terminal(master),
             (None, Some(path)) => send_to(path, b"/dev/ptmx", master.as_fd())

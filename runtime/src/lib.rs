@@ -6,9 +6,11 @@
 //! the few things that can only be done from outside.
 
 mod channel;
+mod checkpoint;
 mod cli;
 mod commands;
 mod config;
+mod criu;
 mod device_filter;
 mod foreground;
 mod fork;
@@ -27,6 +29,7 @@ mod scope;
 mod seccomp;
 mod service;
 mod state;
+mod streams;
 mod sys;
 
 /// Runs the command in this process's arguments, and returns the exit code.

@@ -95,6 +95,10 @@ pub struct Record {
     /// Earlier releases lack it, and pass over it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rdt: Option<Groups>,
+    /// The first process's standard streams, by the names that a checkpoint gives them. Earlier
+    /// releases lack it too.
+    #[serde(default)]
+    pub streams: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -155,6 +155,12 @@ pub fn reap_automatically() {
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
 }
 
+/// Makes a write beyond `RLIMIT_FSIZE` a mere error, also after `execve`.
+pub fn survive_file_size_limit() {
+    // SAFETY: ignoring a signal runs no code of ours.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
 /// Joins the named session keyring, making it if need be, so that the caller's keys are left behind.
 pub fn join_keyring(name: &CStr) -> io::Result<()> {
     // All rights for a possessor; view, read, search and link for the owner, so `exec` finds it.

@@ -134,6 +134,8 @@ pub fn is_mount_point(dir: impl AsFd, path: &Path) -> io::Result<bool> {
 pub struct Entry {
     /// The id that `statx` also reports.
     pub id: u64,
+    /// The `st_dev` of its file system.
+    pub device: u64,
     /// Where it is mounted.
     pub point: String,
     /// The file system's type.
@@ -148,7 +150,13 @@ pub struct Entry {
 
 /// This process's mount table.
 pub fn table() -> Result<Vec<Entry>> {
-    let text = std::fs::read("/proc/self/mountinfo").context("read /proc/self/mountinfo")?;
+    table_of("self")
+}
+
+/// The mount table of a process, which is a pid or `self`.
+pub fn table_of(process: impl std::fmt::Display) -> Result<Vec<Entry>> {
+    let path = format!("/proc/{process}/mountinfo");
+    let text = std::fs::read(&path).with_context(|| format!("read {path}"))?;
     Ok(String::from_utf8_lossy(&text).lines().filter_map(entry).collect())
 }
 
@@ -158,8 +166,10 @@ fn entry(line: &str) -> Option<Entry> {
     let tagged = |tag| fields.iter().skip(6).any(|field| field.starts_with(tag));
     let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
     let point = (*fields.get(4)?).to_owned();
+    let (major, minor) = fields.get(2)?.split_once(':')?;
     Some(Entry {
         id: fields.first()?.parse().ok()?,
+        device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
         point: escapes.iter().fold(point, |point, (code, text)| point.replace(code, text)),
         kind: filesystem.split(' ').next()?.to_owned(),
         shared: tagged("shared:"),
@@ -176,6 +186,10 @@ mod tests {
     fn a_table_line_gives_its_point_and_propagation() {
         let parsed = entry(r"36 35 98:0 / /a\040-\040b rw master:1 - ext4 /dev/root rw").unwrap();
         let (point, kind, options) = ("/a - b".into(), "ext4".into(), "rw".into());
-        assert_eq!(parsed, Entry { id: 36, point, kind, shared: false, slave: true, options });
+        let device = rustix::fs::makedev(98, 0);
+        assert_eq!(
+            parsed,
+            Entry { id: 36, device, point, kind, shared: false, slave: true, options }
+        );
     }
 }

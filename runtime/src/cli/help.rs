@@ -15,6 +15,7 @@ const GLOBAL: &str = "
    --systemd-cgroup      have systemd make the cgroup; cgroupsPath is then slice:prefix:name
    --log FILE            write messages there instead of standard error
    --log-format FORMAT   text or json
+   --criu PATH           the CRIU to run (default: criu on PATH)
    --debug               log more
    -h, --help            show help, also after a command
    -v, --version         show the version";
@@ -60,6 +61,31 @@ const UPDATE: &str = "
    --cpuset-cpus, --cpuset-mems LIST
    --l3-cache-schema, --mem-bw-schema LINE                for its Intel RDT group";
 
+const IMAGES: &str = "
+   --image-path DIR         the directory of the images (default: ./checkpoint)
+   --work-path DIR          the directory of CRIU's log (default: that of the images)
+   --tcp-established        allow open TCP connections
+   --ext-unix-sk            allow Unix sockets whose peer is outside
+   --shell-job              allow a session and a terminal from outside
+   --file-locks             allow file locks
+   --lazy-pages             move memory only when it is needed
+   --auto-dedup             free the pages in images that are no longer needed
+   --manage-cgroups-mode M  soft, or ignore to merge the cgroups beneath the container's
+   --empty-ns network       leave out the network's devices, as is always done";
+
+const CHECKPOINT: &str = "
+   --leave-running          do not stop and delete the container
+   --pre-dump               save only memory, and leave the container running
+   --parent-path DIR        an earlier --pre-dump, relative to --image-path
+   --tcp-skip-in-flight     pass over TCP connections that are not yet accepted
+   --link-remap             allow open files whose name is gone while another remains
+   --page-server HOST:PORT  send memory there, or with --lazy-pages serve it there
+   --status-fd N            write a zero byte there once --lazy-pages is ready";
+
+const RESTORE: &str = "
+   --lsm-profile TYPE:NAME  the AppArmor profile or SELinux label, in place of config.json's
+   --lsm-mount-context L    the SELinux label of mounts, in place of config.json's";
+
 #[rustfmt::skip]
 const PAGES: &[Page] = &[
     Page { name: "create", usage: "[OPTIONS] ID", summary: "create a container that waits for start",
@@ -94,8 +120,11 @@ const PAGES: &[Page] = &[
         options: &[BUNDLE, "\n   --rootless               for a user who is not root"], example: "spec --bundle /srv/web" },
     Page { name: "features", usage: "", summary: "print what this runtime supports, as JSON",
         options: &[], example: "features" },
-    Page { name: "checkpoint", usage: "ID", summary: "not supported", options: &[], example: "" },
-    Page { name: "restore", usage: "ID", summary: "not supported", options: &[], example: "" },
+    Page { name: "checkpoint", usage: "[OPTIONS] ID", summary: "save a container's processes with CRIU",
+        options: &[CHECKPOINT, IMAGES], example: "checkpoint --image-path /srv/saved web" },
+    Page { name: "restore", usage: "[OPTIONS] ID", summary: "create a container, and resume a checkpoint in it",
+        options: &[BUNDLE, DETACH, IMAGES, RESTORE, LAUNCH, CREATE],
+        example: "restore --detach --bundle /srv/web --image-path /srv/saved web" },
 ];
 
 pub fn overview() -> String {
@@ -121,11 +150,7 @@ pub fn command(name: &str) -> Result<String> {
         format!("\n\nOPTIONS:{}", options.concat())
     };
     let program = super::program_name();
-    let example = if example.is_empty() {
-        String::new()
-    } else {
-        format!("\n\nEXAMPLE:\n   {program} {example}")
-    };
+    let example = format!("\n\nEXAMPLE:\n   {program} {example}");
     Ok(format!(
         "NAME:\n   {program} {name} - {summary}\n\nUSAGE:\n   {program} {name} {usage}{options}{example}"
     ))

@@ -1,6 +1,7 @@
 //! runc's command line.
 
 mod args;
+mod checkpoints;
 mod help;
 
 use std::path::PathBuf;
@@ -10,7 +11,8 @@ use davit_linux::signal::Signal;
 
 use crate::commands::inspect::{self, Format};
 use crate::commands::{
-    create, events, exec, features, host, lifecycle, pod, print, reaper, sandbox, spec, update,
+    checkpoint, create, events, exec, features, host, lifecycle, pod, print, reaper, restore,
+    sandbox, spec, update,
 };
 use crate::plan::namespaces::KINDS;
 use crate::state::{Container, OCI_VERSION};
@@ -23,12 +25,15 @@ use args::{Args, HelpWanted};
 ///
 /// Version 2 has `--log-pid`, and the hidden command `interface`, which prints this.
 /// Version 3 has `run --hold`.
-pub const INTERFACE: u32 = 3;
+/// Version 4 has `checkpoint`, `restore` and its hidden `--confine`.
+pub const INTERFACE: u32 = 4;
 
 /// The flags before the command.
 pub struct Global {
     pub root: PathBuf,
     pub systemd: bool,
+    /// The program to run in place of the `criu` on PATH.
+    pub criu: Option<PathBuf>,
 }
 
 /// The name that it was called by, which is `runc` where it is installed in runc's place.
@@ -41,7 +46,7 @@ pub fn program_name() -> String {
 pub fn run(heading: &mut String) -> Result<u8> {
     let mut args = Args::from_env();
     let run = rootless::runtime_dir().filter(|_| rootless::is_rootless()).unwrap_or("/run".into());
-    let mut global = Global { root: run.join("davit-runtime"), systemd: false };
+    let mut global = Global { root: run.join("davit-runtime"), systemd: false, criu: None };
     let (mut log_path, mut log_format, mut debug) = (None, "text".to_owned(), false);
     let mut network = None;
     while let Some(flag) = args.next_flag()? {
@@ -52,8 +57,9 @@ pub fn run(heading: &mut String) -> Result<u8> {
             "--network" => network = Some(args.path()?),
             "--debug" => debug = args.switch()?,
             "--systemd-cgroup" => global.systemd = args.switch()?,
-            // Whether it is rootless shows by itself, and checkpoints are refused later.
-            "--rootless" | "--criu" => drop(args.path()?),
+            "--criu" => global.criu = optional(args.path()?),
+            // Whether it is rootless shows by itself.
+            "--rootless" => drop(args.path()?),
             "--help" | "-h" => return print(help::overview()).map(|()| 0),
             "--version" | "-v" => return print(version()).map(|()| 0),
             _ => bail!("flag provided but not defined: {flag}"),
@@ -102,6 +108,10 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
             let options = create_options(args, command == "run")?;
             return create::create(global, args.id(0)?, &options);
         }
+        "restore" => {
+            let options = checkpoints::restore_options(args)?;
+            return restore::restore(global, args.id(0)?, &options);
+        }
         "exec" => {
             let options = exec_options(args)?;
             return exec::exec(global, &args.id(usize::MAX)?, &options).context(exec::ExecFailed);
@@ -134,10 +144,8 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
         "reaper" => reaper::reaper(),
         "sandbox" => sandbox::idle(),
         "sandbox-root" => plain(args).and_then(|()| sandbox::furnish(&args.words)),
-        "checkpoint" | "restore" => {
-            args.flags(|_, _| Ok(true))?;
-            bail!("{command} is not supported")
-        }
+        "checkpoint" => checkpoints::checkpoint_options(args)
+            .and_then(|options| checkpoint::checkpoint(global, &container(args, 0)?, &options)),
         "help" | "h" => {
             plain(args)?;
             print(
@@ -151,8 +159,11 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
     .map(|()| 0)
 }
 
+fn optional(path: PathBuf) -> Option<PathBuf> {
+    Some(path).filter(|path| !path.as_os_str().is_empty())
+}
+
 fn launch_flag(options: &mut launch::Options, flag: &str, args: &mut Args) -> Result<bool> {
-    let optional = |path: PathBuf| Some(path).filter(|path| !path.as_os_str().is_empty());
     match flag {
         "--console-socket" => options.console_socket = optional(args.path()?),
         "--pidfd-socket" => options.pidfd_socket = optional(args.path()?),

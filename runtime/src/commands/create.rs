@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use davit_linux::cgroup::Cgroup;
 use davit_linux::process::Process;
 use davit_linux::{clock, file, mount};
 use davit_rootdir::RootDir;
@@ -27,7 +28,7 @@ use crate::rdt::Groups;
 use crate::seccomp::Filter;
 use crate::service::{self, Readiness};
 use crate::state::{Container, Id, Record, Status};
-use crate::{log, rootless};
+use crate::{log, rootless, streams};
 
 #[derive(Default)]
 pub struct Options {
@@ -48,12 +49,29 @@ pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
     let hold = options.hold.map(Hold::inherit).transpose()?;
     options.launch.check_descriptors()?;
     log::step("read the bundle");
-    let bundle = std::fs::canonicalize(Path::new(".").join(&options.bundle))
-        .with_context(|| format!("find the bundle {}", options.bundle.display()))?;
+    let bundle = find_bundle(&options.bundle)?;
     let mut plan = Plan::new(Config::load(&bundle)?, &bundle)?;
     service::add_to(&mut plan, &global.root.join(&*id))?;
+    let (mut container, joins, filter) = claim(global, id, bundle, &plan, options)?;
+    let result = start(&mut container, &plan, &joins, filter.as_ref(), hold, options);
+    conclude(&container, options, result)
+}
+
+pub fn find_bundle(path: &Path) -> Result<PathBuf> {
+    std::fs::canonicalize(Path::new(".").join(path))
+        .with_context(|| format!("find the bundle {}", path.display()))
+}
+
+/// Checks a plan against the host, and writes the container's first record.
+pub fn claim(
+    global: &Global,
+    id: Id,
+    bundle: PathBuf,
+    plan: &Plan,
+    options: &Options,
+) -> Result<(Container, Joins, Option<Filter>)> {
     let joins = Joins::open(&plan.namespaces.joined)?;
-    check_against_host(&plan, &joins)?;
+    check_against_host(plan, &joins)?;
     let rdt = plan.rdt.as_ref().map(|rdt| Groups::choose(rdt, &id));
     let rdt = rdt.transpose().context("linux.intelRdt")?;
     file::create_private_dir(&global.root)
@@ -66,7 +84,7 @@ pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
 
     log::step("create the cgroup");
     let record = Record {
-        cgroup: Placement::choose(&plan, &id, global.systemd)?,
+        cgroup: Placement::choose(plan, &id, global.systemd)?,
         id,
         bundle,
         rootfs: plan.root.path.clone(),
@@ -77,19 +95,31 @@ pub fn create(global: &Global, id: Id, options: &Options) -> Result<u8> {
         inherited: plan.inherited.clone(),
         new_keyring: !options.no_new_keyring,
         rdt,
+        streams: if plan.process.terminal { Vec::new() } else { streams::own() },
     };
     if !global.root.join(&*record.id).exists() {
         record.cgroup.check_vacant()?;
     }
+    Ok((Container::create(&global.root, record)?, joins, filter))
+}
 
-    let mut container = Container::create(&global.root, record)?;
-    let result = start(&mut container, &plan, &joins, filter.as_ref(), hold, options);
+/// Deletes a container that could not start, or that has ended in the foreground.
+pub fn conclude(container: &Container, options: &Options, result: Result<u8>) -> Result<u8> {
     if (result.is_err() || !(options.launch.detach || options.keep))
         && let Err(error) = container.destroy()
     {
         log::warn(davit_linux::error::describe(&error));
     }
     result
+}
+
+/// Makes the cgroup, if that is not for systemd to do, and the resctrl group.
+pub fn create_groups(container: &Container, plan: &Plan) -> Result<Option<Cgroup>> {
+    let cgroup = container.record.cgroup.create(&plan.limits)?;
+    if let Some((groups, rdt)) = container.record.rdt.as_ref().zip(plan.rdt.as_ref()) {
+        groups.create(rdt).context("linux.intelRdt")?;
+    }
+    Ok(cgroup)
 }
 
 fn start(
@@ -100,10 +130,7 @@ fn start(
     hold: Option<Hold>,
     options: &Options,
 ) -> Result<u8> {
-    let cgroup = container.record.cgroup.create(&plan.limits)?;
-    if let Some((groups, rdt)) = container.record.rdt.as_ref().zip(plan.rdt.as_ref()) {
-        groups.create(rdt).context("linux.intelRdt")?;
-    }
+    let cgroup = create_groups(container, plan)?;
     let mut launch = Launch::prepare(&options.launch, &plan.process, filter)?;
     launch.parks = options.park || hold.is_some();
     let fifo = launch.parks.then(|| container.create_start_fifo()).transpose()?;
@@ -143,30 +170,8 @@ fn start(
     container.record.init = Some((child.pid, Process::open(child.pid)?.start_time()?));
     container.save()?;
 
-    let parked = launch.serve(&child, container, |proc, request, fd| match request {
-        Request::Begin => begin(proc, plan, container, child.pid, fd.map(Netlink)).map(|()| None),
-        Request::Source(index) => {
-            let mount = plan.root.mounts.get(index).context("no such mount")?;
-            open_source(mount, child.pid)
-                .map(Some)
-                .with_context(|| format!("open the source of the mount at {:?}", mount.destination))
-        }
-        Request::MapIds(index) => {
-            let (mount, tree) = plan.root.mounts.get(index).zip(fd).context("no such mount")?;
-            map_mount(proc, mount, &tree, child.pid).map(|()| None).with_context(|| {
-                format!(
-                    "map the ids of the mount at {:?}, which its file system must support",
-                    mount.destination
-                )
-            })
-        }
-        // By the specification a container is "creating" only until its environment stands.
-        Request::Hooks => {
-            log::step("run the hooks and finish the root");
-            container.run_hooks(Stage::Prestart, Status::Created)?;
-            container.run_hooks(Stage::CreateRuntime, Status::Created).map(|()| None)
-        }
-        other => bail!("unexpected request {other:?}"),
+    let parked = launch.serve(&child, container, |proc, request, fd| {
+        answer(proc, plan, container, child.pid, request, fd)
     });
     ensure!(
         parked.context("unable to start container process")? == launch.parks,
@@ -185,6 +190,42 @@ fn start(
         container.run_hooks(Stage::Poststart, Status::Running)?;
     }
     launch.finish(child, readiness)
+}
+
+/// Does what the process that builds the container cannot do from inside.
+pub fn answer(
+    proc: &Proc,
+    plan: &Plan,
+    container: &Container,
+    pid: i32,
+    request: Request,
+    fd: Option<OwnedFd>,
+) -> Result<Option<OwnedFd>> {
+    match request {
+        Request::Begin => begin(proc, plan, container, pid, fd.map(Netlink)).map(|()| None),
+        Request::Source(index) => {
+            let mount = plan.root.mounts.get(index).context("no such mount")?;
+            open_source(mount, pid)
+                .map(Some)
+                .with_context(|| format!("open the source of the mount at {:?}", mount.destination))
+        }
+        Request::MapIds(index) => {
+            let (mount, tree) = plan.root.mounts.get(index).zip(fd).context("no such mount")?;
+            map_mount(proc, mount, &tree, pid).map(|()| None).with_context(|| {
+                format!(
+                    "map the ids of the mount at {:?}, which its file system must support",
+                    mount.destination
+                )
+            })
+        }
+        // By the specification a container is "creating" only until its environment stands.
+        Request::Hooks => {
+            log::step("run the hooks and finish the root");
+            container.run_hooks(Stage::Prestart, Status::Created)?;
+            container.run_hooks(Stage::CreateRuntime, Status::Created).map(|()| None)
+        }
+        other => bail!("unexpected request {other:?}"),
+    }
 }
 
 /// The checks that the plan alone cannot make.

@@ -1,5 +1,6 @@
 //! One module per subcommand, or per family of small ones.
 
+pub mod checkpoint;
 pub mod create;
 pub mod events;
 pub mod exec;
@@ -9,6 +10,7 @@ pub mod inspect;
 pub mod lifecycle;
 pub mod pod;
 pub mod reaper;
+pub mod restore;
 pub mod sandbox;
 pub mod spec;
 pub mod update;

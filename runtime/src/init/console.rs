@@ -20,11 +20,7 @@ const MULTIPLEXER: &str = "/dev/pts/ptmx";
 pub fn create(root: &RootDir, process: &Process, channel: &Channel) -> Result<OwnedFd> {
     let master = open_master(root).with_context(|| format!("open {MULTIPLEXER}"))?;
     pty::unlockpt(&master)?;
-    // Asking the master for its peer involves no path that the container could have replaced.
-    let terminal = pty::ioctl_tiocgptpeer(
-        &master,
-        OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC,
-    )?;
+    let terminal = peer(&master)?;
     if let Some((ws_row, ws_col)) = process.console_size {
         tcsetwinsize(&master, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 })?;
     }
@@ -42,9 +38,19 @@ pub fn create(root: &RootDir, process: &Process, channel: &Channel) -> Result<Ow
 
 /// Makes the terminal the container's `/dev/console`.
 pub fn bind(root: &RootDir, terminal: &OwnedFd) -> Result<()> {
-    let bind =
-        || mount::attach(mount::clone_tree(terminal, false)?, root.ensure_file("/dev/console")?);
+    let point = mount_point(root)?;
+    let bind = || mount::attach(mount::clone_tree(terminal, false)?, point);
     bind().context("bind the terminal to /dev/console")
+}
+
+pub fn mount_point(root: &RootDir) -> Result<OwnedFd> {
+    root.ensure_file("/dev/console").context("create /dev/console")
+}
+
+/// Asking the master for its peer involves no path that the container could have replaced.
+pub fn peer(master: &OwnedFd) -> Result<OwnedFd> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    Ok(pty::ioctl_tiocgptpeer(master, flags)?)
 }
 
 fn open_master(root: &RootDir) -> Result<OwnedFd> {

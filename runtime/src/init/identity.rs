@@ -23,17 +23,7 @@ pub fn become_user(process: &Process, keep_admin: bool) -> Result<()> {
         }
     }
 
-    let groups: Vec<Gid> = process.groups.iter().copied().map(Gid::from_raw).collect();
-    match thread::set_thread_groups(&groups) {
-        // An unprivileged user namespace has to leave the groups as they are.
-        Err(Errno::PERM) if groups.is_empty() => {}
-        result => result.context("set the supplementary groups")?,
-    }
-    thread::set_keep_capabilities(true)?;
-    set_ids(process.uid, process.gid)
-        .with_context(|| format!("become user {}:{}", process.uid, process.gid))?;
-    thread::set_keep_capabilities(false)?;
-
+    take_ids(process)?;
     set_capabilities(capabilities, keep_admin && !process.no_new_privileges)?;
     thread::clear_ambient_capability_set()?;
     for capability in each(capabilities.ambient) {
@@ -44,6 +34,20 @@ pub fn become_user(process: &Process, keep_admin: bool) -> Result<()> {
         thread::set_no_new_privs(true).context("set no_new_privs")?;
     }
     Ok(())
+}
+
+/// Takes the workload's ids, and keeps the permitted capabilities.
+pub fn take_ids(process: &Process) -> Result<()> {
+    let groups: Vec<Gid> = process.groups.iter().copied().map(Gid::from_raw).collect();
+    match thread::set_thread_groups(&groups) {
+        // An unprivileged user namespace has to leave the groups as they are.
+        Err(Errno::PERM) if groups.is_empty() => {}
+        result => result.context("set the supplementary groups")?,
+    }
+    thread::set_keep_capabilities(true)?;
+    set_ids(process.uid, process.gid)
+        .with_context(|| format!("become user {}:{}", process.uid, process.gid))?;
+    Ok(thread::set_keep_capabilities(false)?)
 }
 
 pub fn set_capabilities(wanted: &Capabilities, keep_admin: bool) -> Result<()> {

@@ -1,7 +1,7 @@
 //! What a forked child does on its way to `execve`. The order of the steps is the design: each
 //! needs a privilege that a later one gives up.
 
-mod console;
+pub mod console;
 mod devices;
 mod identity;
 pub mod labels;
@@ -19,9 +19,10 @@ use davit_rootdir::RootDir;
 use nix::sched::CloneFlags;
 use rustix::fs::Mode;
 
-pub use identity::become_root;
+pub use identity::{become_root, take_ids};
 
 use crate::channel::{Channel, Request};
+use crate::checkpoint::Checkpoint;
 use crate::hooks::Stage;
 use crate::netlink::Netlink;
 use crate::plan::Plan;
@@ -49,6 +50,15 @@ pub struct Init<'a> {
     pub held: bool,
 }
 
+/// What a container is built for.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// For the process that builds it, which has this pid on the host.
+    Start(i32),
+    /// For the processes of a checkpoint, which bring their own terminal.
+    Restore(&'a Checkpoint),
+}
+
 impl Init<'_> {
     /// Builds the container around its first process. With a FIFO, it then waits for `start`.
     pub fn first(
@@ -60,12 +70,19 @@ impl Init<'_> {
     ) -> Result<Infallible> {
         let labels = Labels::open(self.proc, self.process)?;
         let host_pid = self.pid_on_host()?;
-        self.build(channel, plan, no_pivot, host_pid).context("error during container init")?;
+        self.build(channel, plan, no_pivot, Purpose::Start(host_pid))
+            .context("error during container init")?;
         self.run_program(channel, labels, Some((host_pid, fifo)))
     }
 
     /// From fresh namespaces to a process inside the finished root.
-    fn build(&self, channel: &Channel, plan: &Plan, no_pivot: bool, host_pid: i32) -> Result<()> {
+    pub fn build(
+        &self,
+        channel: &Channel,
+        plan: &Plan,
+        no_pivot: bool,
+        purpose: Purpose<'_>,
+    ) -> Result<()> {
         let new = plan.namespaces.new;
         rustix::process::umask(Mode::empty());
 
@@ -97,12 +114,20 @@ impl Init<'_> {
             channel,
             namespaces: &plan.namespaces,
             user_namespace: self.user_namespace,
+            purpose,
         };
         let unfinished = mounter.mount_all(&plan.root.mounts)?;
         devices::create(&root.dir, &plan.root.devices, self.user_namespace)?;
-        self.run_create_hooks(channel, &root.dir, host_pid)?;
+        if let Purpose::Start(host_pid) = purpose {
+            self.run_create_hooks(channel, &root.dir, host_pid)?;
+        }
         if self.process.terminal {
-            console::bind(&root.dir, &console::create(&root.dir, self.process, channel)?)?;
+            match purpose {
+                Purpose::Start(_) => {
+                    console::bind(&root.dir, &console::create(&root.dir, self.process, channel)?)?
+                }
+                Purpose::Restore(_) => drop(console::mount_point(&root.dir)?),
+            }
         }
         root.dir
             .ensure_dir(&self.process.cwd)
@@ -191,12 +216,6 @@ impl Init<'_> {
             rustix::process::setsid().context("start a session")?;
             devices::reopen_null_stdio(root)?;
         }
-        if record.new_keyring {
-            match sys::join_keyring(&CString::new(format!("_ses.{}", &*record.id))?) {
-                Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {}
-                result => result.context("create a session keyring")?,
-            }
-        }
         rustix::process::umask(Mode::from(
             self.process.umask.or(record.inherited.umask).unwrap_or(0o022),
         ));
@@ -206,6 +225,18 @@ impl Init<'_> {
             .map(sys::set_personality)
             .transpose()
             .context("set linux.personality")?;
+        self.set_heritage()
+    }
+
+    /// The settings that all of a container's processes inherit, and that no checkpoint holds.
+    pub fn set_heritage(&self) -> Result<()> {
+        let record = &self.container.record;
+        if record.new_keyring {
+            match sys::join_keyring(&CString::new(format!("_ses.{}", &*record.id))?) {
+                Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {}
+                result => result.context("create a session keyring")?,
+            }
+        }
         if let Some((mode, nodes)) = &record.inherited.memory_policy {
             sys::set_memory_policy(*mode, nodes).context("set linux.memoryPolicy")?;
         }

@@ -2,8 +2,8 @@
 //! target that was resolved once, inside the root.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use davit_linux::cgroup::Tree;
@@ -13,6 +13,7 @@ use davit_rootdir::RootDir;
 use nix::sched::CloneFlags;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags};
 
+use super::Purpose;
 use crate::channel::{Channel, Request};
 use crate::plan::mounts::{Mount, Source};
 use crate::plan::namespaces::Namespaces;
@@ -43,6 +44,7 @@ pub struct Mounter<'a> {
     pub privileged_parent: bool,
     pub namespaces: &'a Namespaces,
     pub user_namespace: bool,
+    pub purpose: Purpose<'a>,
 }
 
 /// Read-only tmpfs mounts, left writable so that devices and mount points can be made in them.
@@ -139,11 +141,24 @@ impl Mounter<'_> {
         // which may be read-only. So it has its flags from the start.
         let flags = if matches!(kind, "proc" | "sysfs") { mount.attributes.set } else { 0 };
         let tree = mount::new_filesystem_with(kind, device, &data, flags)?;
+        if let Purpose::Restore(checkpoint) = self.purpose
+            && kind == "tmpfs"
+            && checkpoint.fill_tmpfs(&self.mount_point(mount)?, &tree.try_clone()?.into())?
+        {
+            return Ok(tree);
+        }
         if let Some(covered) = covered.filter(|_| copy_up) {
             davit_rootdir::copy_tree(&covered.into(), &tree.try_clone()?.into())
                 .context("tmpcopyup")?;
         }
         Ok(tree)
+    }
+
+    /// Where the container's mount table will show a directory's mount, with no symlink in the way.
+    fn mount_point(&self, mount: &Mount) -> Result<PathBuf> {
+        let place = |fd: BorrowedFd<'_>| std::fs::read_link(davit_linux::spawn::path_of(fd));
+        let point = place(self.root.ensure_dir(&mount.destination)?.as_fd())?;
+        Ok(Path::new("/").join(point.strip_prefix(place(self.root.as_fd())?)?))
     }
 
     /// Outside a cgroup namespace, mounting cgroup2 anew would reset the options of the host's

@@ -59,9 +59,6 @@ fn what_cannot_be_honoured_is_refused_by_name() {
             bundle.config["linux"][key] = value;
             bundle.run("true").fails_with(words);
         }
-        for command in ["checkpoint", "restore"] {
-            bundle.call(&[command, "--image-path=saved", "box"]).fails_with("is not supported");
-        }
     });
 }
 

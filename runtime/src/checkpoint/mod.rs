@@ -1,0 +1,97 @@
+//! A checkpoint's images, as a restore reads them.
+//!
+//! Left to itself, CRIU would rebuild the mounts, namespaces and cgroups that its images describe.
+//! Here it never sees those. The runtime builds the container from `config.json` as it does for
+//! `run`, and [`stage`] shows CRIU a checkpoint of mere processes, which join that container.
+
+pub mod confine;
+mod file_records;
+mod files;
+mod image;
+mod ipc;
+mod records;
+pub mod stage;
+mod tmpfs;
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use davit_linux::mount;
+
+use crate::streams;
+use files::Files;
+use image::{Images, Kind};
+use records::{Ids, Inventory};
+
+/// runc's name, in the images, for a PID namespace that the container only joins.
+pub const SHARED_PIDS: &str = "extRootPidNS";
+
+pub struct Checkpoint {
+    images: Images,
+    inventory: Inventory,
+    /// The first is the container's first.
+    processes: Vec<records::Process>,
+    /// The first process's, whose namespaces all the others share.
+    ids: Ids,
+    mounts: Vec<records::Mount>,
+    pub files: Files,
+    /// What its descriptors 0 to 2 were.
+    pub streams: Vec<String>,
+}
+
+impl Checkpoint {
+    pub fn read(dir: &Path) -> Result<Self> {
+        let images = Images::open(dir)?;
+        let inventory: Inventory = images.one("inventory.img", Kind::Inventory)?;
+        ensure!(inventory.version == 2, "its format has the unknown version {}", inventory.version);
+        let processes: Vec<records::Process> = images.all("pstree.img", Kind::Processes)?;
+        let first = processes.first().context("it has no process")?;
+        let ids: Ids = images.one(&format!("ids-{}.img", first.pid), Kind::Ids)?;
+        for name in images.named("ids-") {
+            let other: Ids = images.one(name, Kind::Ids)?;
+            let kinds =
+                |ids: &Ids| [ids.pid, ids.net, ids.ipc, ids.uts, ids.mnt, ids.user, ids.time];
+            ensure!(
+                kinds(&other) == kinds(&ids),
+                "a process has a namespace of its own making, which cannot be restored ({name})"
+            );
+        }
+        let streams = serde_json::from_slice::<Vec<String>>(&images.read(streams::FILE)?);
+        Ok(Self {
+            mounts: images.all(&format!("mountpoints-{}.img", ids.mnt), Kind::Mounts)?,
+            files: Files::read(&images)?,
+            streams: streams.context(streams::FILE)?.into_iter().take(3).collect(),
+            images,
+            inventory,
+            processes,
+            ids,
+        })
+    }
+
+    /// The pids of its processes and threads, as they see them.
+    pub fn pids(&self) -> BTreeSet<u32> {
+        let each = self.processes.iter();
+        each.flat_map(|process| process.threads.iter().copied().chain([process.pid])).collect()
+    }
+
+    /// Refuses to go on without a mount that the processes had, and whose files they would miss.
+    /// What the kernel's own file systems show differs between hosts.
+    pub fn check_mounts(&self, made: &[mount::Entry]) -> Result<()> {
+        let made: BTreeSet<_> = made.iter().map(|made| made.point.as_str()).collect();
+        for point in self.mounts.iter().map(|mount| as_path(&mount.point)) {
+            ensure!(
+                made.contains(&*point.to_string_lossy())
+                    || ["/proc", "/sys", "/dev/console"].iter().any(|top| point.starts_with(top)),
+                "the checkpoint has a mount at {point:?}, which config.json does not make"
+            );
+        }
+        Ok(())
+    }
+}
+
+fn as_path(bytes: &[u8]) -> &Path {
+    OsStr::from_bytes(bytes).as_ref()
+}
