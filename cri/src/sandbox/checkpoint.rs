@@ -1,13 +1,14 @@
 //! Dumping a container's processes, and starting one from such a dump. The runtime drives CRIU.
 
 use std::ffi::OsString;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::pin::pin;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use davit_linux::cgroup::Cgroup;
 use davit_linux::error::{describe, found};
 use davit_linux::process::Process;
@@ -28,6 +29,10 @@ use crate::{host, layout};
 /// How long a dump that is no longer wanted has to end by itself. CRIU borrows the processes that it
 /// dumps, and if it is killed at the wrong instant, they crash.
 const GRACE: Duration = Duration::from_secs(60);
+
+/// A pod's connections cannot follow it to another address. So the original keeps them, and a
+/// restored process finds them closed. runc has no such flag.
+const CONNECTIONS: [&str; 2] = ["--tcp-close", "--tcp-skip-in-flight"];
 
 /// The CRIU that has passed its check, by its inode and the time of that's last change.
 static FIT: Mutex<Option<(u64, i64, i64)>> = Mutex::new(None);
@@ -107,38 +112,53 @@ impl Task {
         self.trace.blocking_step("thaw the container", thaw).await
     }
 
-    /// Writes the images of a frozen container into `images`, and CRIU's log into the directory
-    /// above. The container stays frozen.
+    /// Writes the images of a frozen container into `images`, and CRIU's log and figures into the
+    /// directory above. The container stays frozen.
     pub async fn dump(&self, images: &Path, cancel: &Cancel) -> Result<()> {
-        let (handler, work) = (self.handler()?, text(images.parent().unwrap_or(images)));
-        let path = text(images);
-        let mut args =
-            Vec::from_iter(self.sandbox.placement().has_scopes().then_some("--systemd-cgroup"));
-        args.extend(["checkpoint", "--leave-running", "--file-locks"]);
-        args.extend(["--image-path", &path, "--work-path", &work, &self.id]);
-        let dump = async {
-            let about = Some((&*self.id, &*self.bundle));
-            let mut call = pin!(handler.call_within(Duration::MAX, about, &args, b""));
-            let why = tokio::select! {
-                called = &mut call => return called.map(drop),
-                why = cancel.raised() => why,
+        // Not beside the images, or the log could not tell that their disk is full.
+        let work = self.bundle.join("criu");
+        let dumped = self
+            .trace
+            .step("dump the processes", self.call_checkpoint(images, &work, cancel))
+            .await;
+        let (above, is_own) = (images.with_file_name(""), self.handler()?.own);
+        task::blocking(move || {
+            let keep = |report: PathBuf| {
+                std::fs::copy(&report, above.join(report.file_name().unwrap_or_default())).map(drop)
             };
+            let outcome = match dumped {
+                Ok(()) => layout::entries(&work).try_for_each(keep).context("keep CRIU's log"),
+                Err(error) if is_own => Err(error),
+                Err(error) => Err(errors_in(&work.join("dump.log")).unwrap_or(error)),
+            };
+            outcome.and(layout::remove(&work))
+        })
+        .await
+    }
+
+    async fn call_checkpoint(&self, images: &Path, work: &Path, cancel: &Cancel) -> Result<()> {
+        let (handler, [images_text, work]) = (self.handler()?, [images, work].map(text));
+        let scope = self.sandbox.placement().has_scopes().then_some("--systemd-cgroup");
+        let mut args = Vec::from_iter(scope);
+        args.extend(["checkpoint", "--leave-running", "--file-locks"]);
+        args.extend(if handler.own { &CONNECTIONS[..] } else { &[] });
+        args.extend(["--image-path", &images_text, "--work-path", &work, &self.id]);
+        let call = handler.call_within(Duration::MAX, Some((&self.id, &self.bundle)), &args, b"");
+        let interrupt = async {
+            cancel.raised().await;
             // Without its directory, CRIU gives up in good order at the next file.
             let images = images.to_owned();
             let _ = task::blocking(move || layout::remove(&images)).await;
             // The runtime may not have started yet.
-            let insist = async {
-                loop {
-                    report(&self.id, "end the dump", self.end_dump().await);
-                    tokio::time::sleep(Duration::from_millis(50)).await;
-                }
-            };
-            tokio::select! {
-                _ = call => Err(why),
-                never = insist => never,
+            loop {
+                report(&self.id, "end the dump", self.end_dump().await);
+                tokio::time::sleep(Duration::from_millis(50)).await;
             }
         };
-        self.trace.step("dump the processes", dump).await
+        tokio::select! {
+            called = call => cancel.check().and(called.map(drop)),
+            never = interrupt => never,
+        }
     }
 
     /// Ends any dump of it, even an earlier daemon's. Until then CRIU may freeze the container again.
@@ -159,6 +179,14 @@ impl Task {
         }
         Ok(())
     }
+}
+
+/// runc only names CRIU's log, which is about to be deleted. Blocks.
+fn errors_in(log: &Path) -> Option<anyhow::Error> {
+    let lines = BufReader::new(File::open(log).ok()?).lines().map_while(Result::ok);
+    let words = |line: String| Some(line.split_once("Error (")?.1.split_once("): ")?.1.to_owned());
+    let errors = Vec::from_iter(lines.filter_map(words).take(8));
+    (!errors.is_empty()).then(|| anyhow!("CRIU failed: {}", errors.join("; ")))
 }
 
 /// The runtime that is dumping this container, and its children. Blocks.
@@ -187,5 +215,7 @@ fn dumpers_of(id: &str) -> Result<Option<(Process, Vec<Process>)>> {
 
 /// The flags of the runtime's `restore`. Under `--confine` the bundle decides what the container may do.
 pub(super) fn restore_flags(images: &Path) -> Vec<String> {
-    ["--confine", "--file-locks", "--image-path", &text(images)].map(String::from).into()
+    ["--confine", "--file-locks", "--tcp-close", "--image-path", &text(images)]
+        .map(String::from)
+        .into()
 }

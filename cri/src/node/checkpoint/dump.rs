@@ -158,7 +158,7 @@ impl Dump {
         if self.is_of_pod && self.pod.request.isolation.ipc {
             let (pod, dir, cancel) = (self.pod.clone(), draft.path(), self.cancel.clone());
             let save = move || checkpoint::save_shm(pod.files.shm(&pod.request), &dir, &cancel);
-            self.pod.trace.blocking_step("save /dev/shm", save).await?;
+            self.pod.trace.blocking_step("save the shared memory", save).await?;
         }
         // Otherwise its files may have been deleted while they were read.
         let exited = |_| fault!(Aborted, "a container exited during the checkpoint");

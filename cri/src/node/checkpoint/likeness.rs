@@ -3,7 +3,7 @@
 //!
 //! These are checks for an honest checkpoint. The runtime confines one that lies.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use davit_proto::cri::{ContainerConfig, NamespaceMode};
@@ -15,15 +15,14 @@ use crate::spec::{self, Spec};
 use crate::storage::checkpoint::Traits;
 
 /// The words for each trait, and its place in `config.json`.
-const TRAITS: [(&str, &str); 8] = [
+const TRAITS: [(&str, &str); 7] = [
     ("its command", "/process/args"),
     ("its working directory", "/process/cwd"),
     ("its user", "/process/user"),
     ("its terminal", "/process/terminal"),
-    ("whether its root is read-only", "/root/readonly"),
-    ("its masked paths", "/linux/maskedPaths"),
-    ("its read-only paths", "/linux/readonlyPaths"),
-    ("its devices", "/linux/devices"),
+    ("its capabilities", "/process/capabilities/bounding"),
+    ("no_new_privs", "/process/noNewPrivileges"),
+    ("its AppArmor profile", "/process/apparmorProfile"),
 ];
 
 pub fn require_restorable(pod: &PodRequest) -> Result<()> {
@@ -53,33 +52,35 @@ pub fn require_own_processes(config: &ContainerConfig) -> Result<()> {
 
 pub fn traits(spec: &Spec) -> Result<Traits> {
     let spec = spec::to_value(spec)?;
+    let text = |place| spec.pointer(place).map_or("none".into(), Value::to_string);
     let list = |place| spec.pointer(place).and_then(Value::as_array).into_iter().flatten();
-    let mut traits = Traits::new();
-    for (words, place) in TRAITS {
-        traits.extend(spec.pointer(place).map(|value| (words.into(), value.to_string())));
-    }
-    for mount in list("/mounts") {
-        let options = mount["options"].as_array().into_iter().flatten();
-        let mode = options.rev().find(|it| *it == "ro" || *it == "rro" || *it == "rw");
-        let mode = if mode.is_some_and(|mode| mode != "rw") { "read-only" } else { "writable" };
-        let kind = mount["type"].as_str().unwrap_or("bind");
-        traits.insert(format!("the mount at {}", mount["destination"]), format!("a {mode} {kind}"));
-    }
-    for namespace in list("/linux/namespaces") {
-        let whose = if namespace["path"].is_string() { "the pod's" } else { "its own" };
-        traits.insert(format!("its {} namespace", namespace["type"]), whose.into());
-    }
+    let mut traits = Traits::from(TRAITS.map(|(words, place)| (words.into(), text(place))));
+
+    let filter = spec.pointer("/linux/seccomp").map(Value::to_string);
+    let filter = filter
+        .map(|json| format!("a profile with the CRC {:08x}", crc32fast::hash(json.as_bytes())));
+    traits.insert("seccomp".into(), filter.unwrap_or("none".into()));
+    let is_shared =
+        list("/linux/namespaces").any(|it| it["type"] == "pid" && it["path"].is_string());
+    traits
+        .insert("its PID namespace".into(), if is_shared { "the pod's" } else { "its own" }.into());
+    traits.extend(
+        list("/mounts").map(|it| (format!("a mount at {}", it["destination"]), "one".into())),
+    );
     Ok(traits)
 }
 
+/// The request may add mounts, and says where each comes from.
 pub fn compare(asked: &Traits, saved: &Traits) -> Result<()> {
-    let Some(what) = first_difference(asked, saved) else { return Ok(()) };
-    let [asked, saved] =
-        [asked, saved].map(|traits| traits.get(what).map_or("none", String::as_str));
-    Err(fault!(
-        FailedPrecondition,
-        "the request differs from the checkpoint in {what}: it asks for {asked:.300}, and that has {saved:.300}"
-    ))
+    saved.iter().try_for_each(|(what, saved)| {
+        let asked = asked.get(what).map_or("none", String::as_str);
+        require!(
+            asked == saved,
+            FailedPrecondition,
+            "the request differs from the checkpoint in {what:.300}: it asks for {asked:.500}, and that has {saved:.500}"
+        );
+        Ok(())
+    })
 }
 
 /// What the spec does not tell. No value is shown, since it may be a secret.
@@ -87,7 +88,10 @@ pub fn compare_requests(asked: &ContainerConfig, saved: &ContainerConfig) -> Res
     let variables = |config: &ContainerConfig| {
         BTreeMap::from_iter(config.envs.iter().map(|one| (one.key.clone(), one.value.clone())))
     };
-    if let Some(name) = first_difference(&variables(asked), &variables(saved)) {
+    let (ours, theirs) = (variables(asked), variables(saved));
+    if let Some(name) =
+        ours.keys().chain(theirs.keys()).find(|key| ours.get(*key) != theirs.get(*key))
+    {
         let what = format!("the environment variable {name:?}");
         return Err(fault!(
             FailedPrecondition,
@@ -100,12 +104,4 @@ pub fn compare_requests(asked: &ContainerConfig, saved: &ContainerConfig) -> Res
         "the request differs from the checkpoint in whether the container has a standard input"
     );
     Ok(())
-}
-
-fn first_difference<'a, V: PartialEq>(
-    one: &'a BTreeMap<String, V>,
-    other: &'a BTreeMap<String, V>,
-) -> Option<&'a String> {
-    let keys = BTreeSet::from_iter(one.keys().chain(other.keys()));
-    keys.into_iter().find(|key| one.get(*key) != other.get(*key))
 }

@@ -80,7 +80,7 @@ async fn restore(
         if pod.request.isolation.ipc {
             let own = pod.clone();
             let fill = move || checkpoint::restore_shm(&checkpoint, own.files.shm(&own.request));
-            pod.trace.blocking_step("restore /dev/shm", fill).await?;
+            pod.trace.blocking_step("restore the shared memory", fill).await?;
         }
         let mut made = Vec::new();
         for (config, origin) in containers {

@@ -47,7 +47,7 @@ pub fn pack(tree: &Path, merged: Option<Merged<'_>>, out: impl Write) -> Result<
     let top = RootDir::open(tree)?.open_with("", DIRECTORY)?;
     let (stat, path) = (fs::fstat(&top)?, Path::new(""));
     let attributes = Node::new(&top, ".").attributes(&stat)?;
-    packer.header(".".as_ref(), header(EntryType::Directory, 0), &attributes, Vec::new())?;
+    packer.header("./".as_ref(), header(EntryType::Directory, 0), &attributes, Vec::new())?;
     packer.children(&top, path)?;
     packer.out.write_all(&[0; 1024])?;
     Ok(packer.out.flush()?)
@@ -86,7 +86,7 @@ impl<W: Write> Packer<'_, W> {
         match node::kind(stat) {
             FileType::Directory => {
                 let dir = OwnedFd::from(reopen(&content()?, FileType::Directory)?);
-                self.header(path, header(EntryType::Directory, 0), &attributes, records)?;
+                self.header(&path.join(""), header(EntryType::Directory, 0), &attributes, records)?;
                 if self.merged.is_some() && (leans || OPAQUE.is_on(&dir)?) {
                     self.mark(&path.join(EMPTIES))?;
                 }
