@@ -197,6 +197,52 @@ impl Client {
         self.try_status(id).await.unwrap()
     }
 
+    pub async fn try_checkpoint(
+        &self,
+        id: &str,
+        archive: &Path,
+        timeout: i64,
+    ) -> Result<(), Status> {
+        let location = archive.to_str().unwrap().into();
+        let request = CheckpointContainerRequest { container_id: id.into(), location, timeout };
+        self.runtime().checkpoint_container(request).await.map(drop)
+    }
+
+    /// It makes the directory if that is missing.
+    pub async fn try_checkpoint_pod(
+        &self,
+        pod: &str,
+        containers: &[&str],
+        dir: &Path,
+    ) -> Result<(), Status> {
+        std::fs::create_dir_all(dir).unwrap();
+        let request = CheckpointPodRequest {
+            pod_sandbox_id: pod.into(),
+            output_path: dir.to_str().unwrap().into(),
+            container_ids: containers.iter().map(ToString::to_string).collect(),
+            ..Default::default()
+        };
+        self.runtime().checkpoint_pod(with_deadline(request)).await.map(drop)
+    }
+
+    /// Returns the pod's id, and those of its containers, which are not started.
+    pub async fn try_restore_pod(
+        &self,
+        dir: &Path,
+        pod: PodSandboxConfig,
+        containers: &[ContainerConfig],
+    ) -> Result<(String, Vec<String>), Status> {
+        let request = RestorePodRequest {
+            checkpoint_path: dir.to_str().unwrap().into(),
+            config: Some(pod),
+            container_configs: containers.into(),
+            ..Default::default()
+        };
+        let made = self.runtime().restore_pod(with_deadline(request)).await?.into_inner();
+        let ids = made.restored_containers.into_iter().map(|one| one.container_id);
+        Ok((made.pod_sandbox_id, ids.collect()))
+    }
+
     /// By the call that the kubelet uses.
     pub async fn listed_stats(&self, id: &str) -> Option<ContainerStats> {
         let filter = Some(ContainerStatsFilter { id: id.into(), ..Default::default() });
@@ -271,6 +317,12 @@ impl Client {
         assert_eq!(reply.exit_code, 0, "`{script}`: {}", String::from_utf8_lossy(&reply.stderr));
         String::from_utf8_lossy(&reply.stdout).into_owned()
     }
+}
+
+pub fn with_deadline<T>(message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    request.set_timeout(crate::PATIENCE);
+    request
 }
 
 /// The content of a CRI log's whole records.

@@ -1,7 +1,7 @@
 //! Does, inside a test's container, the few things that busybox cannot.
 #![allow(unsafe_code)]
 
-use std::io::Write;
+use std::io::{BufRead, Write};
 use std::os::unix::process::CommandExt;
 
 fn main() {
@@ -78,6 +78,9 @@ fn main() {
                 std::thread::spawn(move || std::io::copy(&mut &stream, &mut &stream));
             }
         }
+        // Works out the length of every Collatz sequence up to this number, and then serves them at
+        // that address.
+        Some("warm") => serve(&collatz_lengths(args[1].parse().unwrap()), &args[2]),
         // Sends a message to `$NOTIFY_SOCKET`.
         Some("notify") => {
             let socket = std::os::unix::net::UnixDatagram::unbound().unwrap();
@@ -89,6 +92,32 @@ fn main() {
             (0..numbers().next().unwrap()).for_each(|line| writeln!(out, "{line:099}").unwrap());
         }
         _ => println!("Effective uid: {}", rustix::process::geteuid().as_raw()),
+    }
+}
+
+fn collatz_lengths(count: u64) -> Vec<u32> {
+    let length = |mut number: u64| {
+        let mut steps = 0;
+        while number > 1 {
+            number = if number.is_multiple_of(2) { number / 2 } else { 3 * number + 1 };
+            steps += 1;
+        }
+        steps
+    };
+    (0..count).map(length).collect()
+}
+
+/// Answers each line that holds a number with the table's entry, and how many it has been asked for.
+fn serve(table: &[u32], address: &str) {
+    let (listener, mut asked) = (std::net::TcpListener::bind(address).unwrap(), 0);
+    println!("listening");
+    for stream in listener.incoming().flatten() {
+        for line in std::io::BufReader::new(&stream).lines().map_while(Result::ok) {
+            asked += 1;
+            println!("question {asked}");
+            let answer = format!("{} {asked}\n", table[line.parse::<usize>().unwrap()]);
+            let _ = (&stream).write_all(answer.as_bytes());
+        }
     }
 }
 
