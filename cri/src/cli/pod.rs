@@ -109,7 +109,7 @@ async fn choose(daemon: &Daemon, name: String) -> Result<Pod> {
         FindRequest { name: Some(name.clone()), scope: Scope::Pods.into(), ..Default::default() };
     match &find::pods(daemon, request).await?[..] {
         [pod] if pod.state() == State::Starting => bail!(
-            "{name:?} is still starting, and can be removed once that ends; see `davit trace {}`",
+            "{name:?} is still starting, which must end first; see `davit trace {}`",
             short(&pod.id)
         ),
         [only] => Ok(only.clone()),

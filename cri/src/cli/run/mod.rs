@@ -2,7 +2,7 @@
 
 mod confinement;
 pub mod environment;
-mod mounts;
+pub mod mounts;
 mod network;
 pub mod request;
 

@@ -53,7 +53,7 @@ fn mount(given: &str) -> Result<cri::Mount> {
 }
 
 /// Its path, and its options after Docker's defaults.
-fn tmpfs(given: &str) -> Result<(String, String)> {
+pub fn tmpfs(given: &str) -> Result<(String, String)> {
     let (path, options) = given.split_once(':').unwrap_or((given, ""));
     let is_beneath_root = path.starts_with('/') && clean(path).parent().is_some();
     ensure!(is_beneath_root, "the path must start with /, and cannot be the root");

@@ -3,7 +3,8 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -134,8 +135,7 @@ impl Dump {
         };
         let outcome = cancel.explain(write.await);
         // If this fails, the record stays for the next daemon.
-        let cleared = async { recorded.remove_draft().await.and(Ok(recorded.forget()))?.await };
-        report(&self.pod.id, "remove the checkpoint's draft", cleared.await);
+        report(&self.pod.id, "remove the checkpoint's draft", recorded.undo(None).await);
         outcome.inspect(|()| tracing::info!(pod = &*self.pod.id, "checkpoint written"))
     }
 
@@ -145,36 +145,46 @@ impl Dump {
 
     /// All are frozen before any is copied, so the checkpoint shows them at one instant.
     async fn capture(&self, draft: &Arc<Draft>) -> Result<()> {
+        let (own, count) = (draft.clone(), self.containers.len());
+        let make = move || (0..count).map(|number| own.add_container(number)).collect();
+        let dirs: Vec<_> = task::blocking(make).await?;
         for container in &self.containers {
             self.cancel.check()?;
             container.running_task()?.freeze().await?;
         }
-        for (number, container) in self.containers.iter().enumerate() {
-            let draft = draft.clone();
-            let dir = task::blocking(move || draft.add_container(number)).await?;
-            let captured = self.capture_one(container, &dir).await;
+        for (container, dir) in self.containers.iter().zip(dirs) {
+            let captured = self.capture_one(container, dir).await;
             captured.with_context(|| format!("checkpoint container {}", container.id))?;
         }
         if self.is_of_pod && self.pod.request.isolation.ipc {
             let (pod, dir, cancel) = (self.pod.clone(), draft.path(), self.cancel.clone());
             let save = move || checkpoint::save_shm(pod.files.shm(&pod.request), &dir, &cancel);
-            self.pod.trace.blocking_step("save the shared memory", save).await?;
+            self.outlast(self.pod.trace.blocking_step("save the shared memory", save)).await?;
         }
         // Otherwise its files may have been deleted while they were read.
         let exited = |_| fault!(Aborted, "a container exited during the checkpoint");
         self.cancel.check().and(self.require_running().map_err(exited))
     }
 
-    async fn capture_one(&self, container: &Arc<Container>, dir: &Path) -> Result<()> {
+    async fn capture_one(&self, container: &Arc<Container>, dir: PathBuf) -> Result<()> {
         self.cancel.check()?;
         container.task.dump(&dir.join(IMAGES), &self.cancel).await?;
-        let (own, dir, cancel) = (container.clone(), dir.to_owned(), self.cancel.clone());
-        let with_volumes = self.is_of_pod;
+        let (own, cancel, with_volumes) = (container.clone(), self.cancel.clone(), self.is_of_pod);
         let save = move || {
             let record = own.record().clone();
             own.root.save_layer(root_layers(&record)?, &dir, &cancel)?;
             if with_volumes { own.root.save_volumes(&dir, &cancel) } else { Ok(()) }
         };
-        container.trace.blocking_step("save the container's files", save).await
+        self.outlast(container.trace.blocking_step("save the container's files", save)).await
+    }
+
+    /// Waits for a copy. If that is cancelled, the thaw does not wait for a disk that may hang.
+    async fn outlast(&self, copy: impl Future<Output = Result<()>>) -> Result<()> {
+        let mut copy = pin!(copy);
+        tokio::select! {
+            copied = &mut copy => return copied,
+            _ = self.cancel.raised() => intent::thaw(&self.containers).await,
+        }
+        copy.await.and(self.cancel.check())
     }
 }

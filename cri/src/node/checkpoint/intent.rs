@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 
 use super::Claim;
 use crate::fault::{persevere, report};
-use crate::node::{Container, Node};
+use crate::node::{Container, Node, Pod};
 use crate::request::Cancel;
 use crate::{layout, record, task};
 
@@ -25,9 +25,6 @@ pub struct Intent {
     /// The name of the pod that is being restored.
     #[prost(string, tag = 3)]
     pub pod: String,
-    /// A pod of that name that is older than this is another.
-    #[prost(int64, tag = 4)]
-    pub began_at: i64,
 }
 
 /// An intent that is on disk.
@@ -56,22 +53,25 @@ impl Recorded {
         task::blocking(move || layout::remove_file(&path)).await
     }
 
-    pub async fn remove_draft(&self) -> Result<()> {
+    async fn remove_draft(&self) -> Result<()> {
         let draft = PathBuf::from(OsStr::from_bytes(&self.intent.draft));
         let remove =
             move || davit_rootdir::remove_tree(&draft).with_context(|| format!("remove {draft:?}"));
         if self.intent.draft.is_empty() { Ok(()) } else { task::blocking(remove).await }
     }
 
-    /// Removes the pod that was being restored, if it got as far as being listed.
-    pub async fn remove_pod(&self, node: &Node) -> Result<()> {
-        let Intent { pod: name, began_at, .. } = &self.intent;
-        let mut all = node.pods.all().into_iter();
-        match all.find(|pod| pod.created_at >= *began_at && pod.request.name() == *name) {
-            Some(pod) => node.remove_pod(&pod).await,
-            None => Ok(()),
+    /// Undoes all but the freezing. `pod` is the one that was being restored, if it came to be listed.
+    pub async fn undo(&self, pod: Option<&Arc<Pod>>) -> Result<()> {
+        self.remove_draft().await?;
+        if let Some(pod) = pod {
+            pod.node.remove_pod(pod).await?;
         }
+        self.forget().await
     }
+}
+
+pub fn pod_named(node: &Node, name: &str) -> Option<Arc<Pod>> {
+    node.pods.all().into_iter().find(|pod| pod.request.name() == name)
 }
 
 /// It goes on until each is thawed.
@@ -93,12 +93,13 @@ pub fn recover(node: &'static Node) -> Result<()> {
         };
         let frozen = intent.containers.iter().filter_map(|id| node.containers.get(id).ok());
         let claims = frozen.filter_map(|one| Claim::take(&one, &Cancel::default()).ok()).collect();
-        tokio::spawn(undo(node, Recorded { intent, path }, claims));
+        let pod = pod_named(node, &intent.pod);
+        tokio::spawn(clear_away(Recorded { intent, path }, claims, pod));
     }
     Ok(())
 }
 
-async fn undo(node: &Node, recorded: Recorded, claims: Vec<Claim>) {
+async fn clear_away(recorded: Recorded, claims: Vec<Claim>, pod: Option<Arc<Pod>>) {
     let containers: Vec<_> = claims.iter().map(|claim| claim.0.clone()).collect();
     // Without its directory, a CRIU that is still at work soon gives up.
     let _ = recorded.remove_draft().await;
@@ -107,10 +108,5 @@ async fn undo(node: &Node, recorded: Recorded, claims: Vec<Claim>) {
     }
     thaw(&containers).await;
     drop(claims);
-    let finish = || async {
-        recorded.remove_draft().await?;
-        recorded.remove_pod(node).await?;
-        recorded.forget().await
-    };
-    persevere("", "undo an unfinished checkpoint or restore", finish).await;
+    persevere("", "undo an unfinished checkpoint or restore", || recorded.undo(pod.as_ref())).await;
 }

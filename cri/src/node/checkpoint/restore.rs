@@ -10,13 +10,13 @@ use davit_proto::bounded::weight;
 use davit_proto::cri::ContainerConfig;
 use futures_util::FutureExt;
 
-use super::intent::{Intent, Recorded};
+use super::intent::{self, Intent, Recorded};
 use super::likeness;
 use crate::fault::{fault, persevere, report, require};
 use crate::id::{self, ContainerId, PodId};
 use crate::memory::{CLIENTS, Need};
 use crate::node::create::create_from;
-use crate::node::{Container, Node, run_pod};
+use crate::node::{Container, Node, Pod, run_pod};
 use crate::request::{Cancel, ContainerRequest, PodRequest};
 use crate::spec::Spec;
 use crate::storage::Prepared;
@@ -72,36 +72,48 @@ async fn restore(
     let containers = pair(&checkpoint, containers, &pod)?;
     node.sandboxes.admit_restore(&pod).await?;
 
-    let intent =
-        Intent { pod: pod.name(), began_at: davit_linux::clock::now(), ..Intent::default() };
+    // Or the next daemon would take that pod for this one, and remove it.
+    let name = pod.name();
+    if let Some(holder) = intent::pod_named(node, &name) {
+        return Err(fault!(AlreadyExists, "the pod name {name} is reserved for {}", holder.id));
+    }
+    let intent = Intent { pod: name, ..Intent::default() };
     let recorded = task::blocking(move || intent.record(node, &id::random_hex()?)).await?;
+    let mut made = None;
     let build = async {
-        let pod = node.pods.get(&run_pod(node, pod).boxed().await?)?;
-        if pod.request.isolation.ipc {
-            let own = pod.clone();
-            let fill = move || checkpoint::restore_shm(&checkpoint, own.files.shm(&own.request));
-            pod.trace.blocking_step("restore the shared memory", fill).await?;
-        }
-        let mut made = Vec::new();
-        for (config, origin) in containers {
-            cancel.check()?;
-            let request = ContainerRequest::parse(config, None, &pod.request)?;
-            let name = request.name.clone();
-            let id = create_from(node, pod.clone(), request, Some(origin)).boxed().await;
-            made.push((
-                name.clone(),
-                id.with_context(|| format!("restore the container {name:?}"))?,
-            ));
-        }
+        let pod = made.insert(node.pods.get(&run_pod(node, pod).boxed().await?)?);
+        let containers = populate(pod, checkpoint, containers, cancel).await?;
         cancel.check()?;
-        recorded.forget().await?;
-        Ok((pod.id.clone(), made))
+        recorded.forget().await.map(|()| (pod.id.clone(), containers))
     };
     let built = build.await;
     if built.is_err() {
-        roll_back(node, recorded).await;
+        roll_back(recorded, made).await;
     }
     built
+}
+
+async fn populate(
+    pod: &Arc<Pod>,
+    checkpoint: Arc<Checkpoint>,
+    containers: Vec<(ContainerConfig, Origin)>,
+    cancel: &Cancel,
+) -> Result<Vec<(String, ContainerId)>> {
+    if pod.request.isolation.ipc {
+        let own = pod.clone();
+        let fill = move || checkpoint::restore_shm(&checkpoint, own.files.shm(&own.request));
+        pod.trace.blocking_step("restore the shared memory", fill).await?;
+    }
+    let mut made = Vec::new();
+    for (config, origin) in containers {
+        cancel.check()?;
+        let request = ContainerRequest::parse(config, None, &pod.request)?;
+        let name = request.name.clone();
+        let id = create_from(pod.node, pod.clone(), request, Some(origin)).boxed().await;
+        let id = id.with_context(|| format!("restore the container {name:?}"))?;
+        made.push((name, id));
+    }
+    Ok(made)
 }
 
 /// Matches each of the request's containers with the checkpoint's of the same name.
@@ -135,15 +147,11 @@ fn pair(
 }
 
 /// If it fails, it goes on in the background.
-async fn roll_back(node: &'static Node, recorded: Recorded) {
+async fn roll_back(recorded: Recorded, pod: Option<Arc<Pod>>) {
     const WHAT: &str = "remove a half-restored pod";
-    let undo = async move |recorded: &Recorded| {
-        recorded.remove_pod(node).await?;
-        recorded.forget().await
-    };
-    if let failed @ Err(_) = undo(&recorded).await {
+    if let failed @ Err(_) = recorded.undo(pod.as_ref()).await {
         report("", WHAT, failed);
-        tokio::spawn(async move { persevere("", WHAT, || undo(&recorded)).await });
+        tokio::spawn(async move { persevere("", WHAT, || recorded.undo(pod.as_ref())).await });
     }
 }
 

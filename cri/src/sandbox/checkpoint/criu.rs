@@ -1,0 +1,79 @@
+//! Whether this node can dump and restore at all.
+
+use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::Result;
+use davit_linux::error::describe;
+use davit_linux::spawn::find_program;
+use davit_proto::shim::RESTORE;
+
+use crate::config::HandlerKind;
+use crate::fault::{fault, is_shortage, require};
+use crate::host;
+use crate::request::PodRequest;
+use crate::sandbox::Sandboxes;
+use crate::task::{self, lock};
+
+/// The CRIU that has passed its check, by its inode and the time of that's last change.
+static FIT: Mutex<Option<(u64, i64, i64)>> = Mutex::new(None);
+
+impl Sandboxes {
+    /// Where CRIU is, if it is installed.
+    pub async fn find_criu(&self) -> Result<Option<PathBuf>> {
+        task::blocking(|| Ok(find_program("criu"))).await
+    }
+
+    /// Refuses a CRIU that is missing, or that cannot work on this kernel. Returns its path.
+    pub async fn require_criu(&self) -> Result<PathBuf> {
+        let missing = "checkpoints need CRIU, and there is no criu on the daemon's PATH";
+        let criu =
+            self.find_criu().await?.ok_or_else(|| fault!(FailedPrecondition, "{missing}"))?;
+        task::aside(async move {
+            let identity = criu.metadata().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))?;
+            if *lock(&FIT) != Some(identity) {
+                check(&criu).await?;
+                *lock(&FIT) = Some(identity);
+            }
+            Ok(criu)
+        })
+        .await
+    }
+
+    /// Refuses a pod whose containers could not be started from a checkpoint.
+    pub async fn admit_restore(&self, pod: &PodRequest) -> Result<()> {
+        let (handler, name) = (self.handlers.get(&pod.handler)?, &pod.handler);
+        require!(
+            handler.own && handler.settings.kind == HandlerKind::Runc,
+            Unimplemented,
+            "the runtime handler {name:?} cannot restore a pod: only davit-runtime keeps a \
+             checkpoint within what the request allows"
+        );
+        self.require_criu().await?;
+        // An older shim would start the program afresh.
+        let shim = task::aside(async {
+            let args = ["davit-shim", "--version"].map(OsString::from);
+            task::run_program(&host::shim_path()?, &args, b"").await
+        });
+        let knows =
+            String::from_utf8_lossy(&shim.await?).split_whitespace().any(|it| it == RESTORE);
+        require!(knows, FailedPrecondition, "the installed davit-shim is too old to restore a pod");
+        Ok(())
+    }
+}
+
+async fn check(criu: &Path) -> Result<()> {
+    match task::run_program(criu, &["criu", "check"].map(OsString::from), b"").await {
+        Err(error) if !is_shortage(&error) => {
+            let why = describe(&error).split_whitespace().collect::<Vec<_>>().join(" ");
+            let criu = criu.display();
+            Err(fault!(
+                FailedPrecondition,
+                "the CRIU at {criu} is unfit: `criu check` says: {why:.600}"
+            ))
+        }
+        checked => checked.map(drop),
+    }
+}
