@@ -38,6 +38,8 @@ fn a_missing_or_unfit_criu_is_named_by_the_calls_and_the_doctor() {
         node.environment =
             vec![("PATH", format!("{}/bin:/usr/bin:/bin", scratch().display()).leak())];
         node.restart().await;
+        let own = "$(ls /usr/sbin/criu /usr/bin/criu 2>/dev/null || true)";
+        shell(&format!("for criu in {own}; do mount --bind /dev/null $criu; done"));
         let (_, [a, _]) = two_sleepers(node).await;
         let archive = scratch().join("out/a.tar");
         let doctor = || operator("davit doctor | grep -A1 ' criu  '");
@@ -58,6 +60,7 @@ fn a_missing_or_unfit_criu_is_named_by_the_calls_and_the_doctor() {
         assert!(is_undone(node));
         wrap_criu("");
         assert_shows(&doctor(), &["ok", "passes"]);
+        shell(&format!("for criu in {own}; do umount $criu; done"));
     });
 }
 
@@ -97,16 +100,23 @@ fn a_dump_keeps_others_out_and_ends_with_its_time_its_caller_its_daemon_or_its_c
         let (both, archive) = ([&*a, &*b], out.join("a.tar"));
         let (close, open) =
             (|| std::fs::write(&gate, "").unwrap(), || std::fs::remove_file(&gate).unwrap());
-        let is_withdrawn =
-            async || shell("find $SCRATCH/out -name checkpoint 2>/dev/null || true").is_empty();
+        let is_withdrawn = async || {
+            shell("find $SCRATCH/out -path '*/0/checkpoint' 2>/dev/null || true").is_empty()
+        };
         wrap_criu(GATE);
 
         close();
-        let (late, ()) = tokio::join!(node.try_checkpoint(&a, &archive, 1), async {
+        let let_go = async {
             reaches_the_gate().await;
             until("the timeout", is_withdrawn).await;
             open();
-        });
+            std::future::pending().await
+        };
+        // On a slow node the time is up before the gate is reached.
+        let late = tokio::select! {
+            late = node.try_checkpoint(&a, &archive, 1) => late,
+            never = let_go => never,
+        };
         assert_refused(late, Code::DeadlineExceeded, "limit of 1s");
         assert!(is_undone(node));
 
@@ -139,8 +149,9 @@ fn a_dump_keeps_others_out_and_ends_with_its_time_its_caller_its_daemon_or_its_c
         close();
         let (stopped, ()) = tokio::join!(node.try_checkpoint_pod(&pod, &both, &out), async {
             reaches_the_gate().await;
-            node.try_remove(&b).await.unwrap();
+            node.try_stop(&b, 0).await.unwrap();
             open();
+            node.try_remove(&b).await.unwrap();
         });
         assert_refused(stopped, Code::Aborted, "was stopped during the checkpoint");
         assert!(is_undone(node));

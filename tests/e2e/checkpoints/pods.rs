@@ -162,7 +162,7 @@ fn a_container_that_started_before_its_image_had_arrived_is_saved_whole() {
         app.arrive(node).await;
 
         node.sh(&id, "chown 7 /mark /data/a; rm /data/c; mv /data /moved").await;
-        let show = "stat -c '%n %u' /mark /moved/*; cat /mark /moved/* | md5sum; ls /";
+        let show = "stat -c '%n %u' /mark /moved/*; cat /mark /moved/* | md5sum; test ! -e /data";
         node.try_checkpoint_pod(&pod, &[&id], &dir).await.unwrap();
         let config = sleeper("a").with(|it| it.image = Some(image(&app.id)));
         let (_, ids) = resume(node, &dir, host_pod("copy"), &[config]).await;
