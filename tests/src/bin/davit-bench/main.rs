@@ -15,6 +15,7 @@ mod pods;
 mod pulls;
 mod report;
 mod requests;
+mod restore;
 mod rollout;
 mod runtimes;
 mod stack;
@@ -27,8 +28,8 @@ use davit_tests::isolation::{self, Host};
 use crate::report::Report;
 
 /// What runs if no part is named.
-const NATIVE: [&str; 9] =
-    ["runtime", "pods", "node", "pull", "cold", "log", "growth", "images", "requests"];
+const NATIVE: [&str; 10] =
+    ["runtime", "pods", "node", "pull", "cold", "log", "growth", "images", "requests", "restore"];
 
 /// `make bench-vm` runs the first of these in the VM, and the second beside it.
 const OTHER: [&str; 2] = ["systemd", "rollout"];
@@ -69,6 +70,7 @@ async fn measure(parts: &[&str]) -> Report {
             "growth" => growth::measure(&mut report, &registry).await,
             "images" => growth::measure_images(&mut report, &registry).await,
             "requests" => requests::measure(&mut report).await,
+            "restore" => restore::measure(&mut report, &registry).await,
             _ => rollout::measure(&mut report),
         }
     }

@@ -78,7 +78,7 @@ impl Stack {
         crate::timed(Self::launch(contender, command, root)).await
     }
 
-    async fn launch(contender: Contender, mut command: Command, root: PathBuf) -> Self {
+    pub async fn launch(contender: Contender, mut command: Command, root: PathBuf) -> Self {
         let (log, began) = (root.with_extension("log"), Instant::now());
         let mut daemon = Service::start(command.stderr(std::fs::File::create(&log).unwrap()));
         loop {
