@@ -12,11 +12,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use davit_rootdir::RootDir;
 use prost::Message;
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, FileType, OFlags};
 
 use super::file_records::{self as records, Chunk, File, Ghost, Remap, Stream};
 use super::image::{self, Images, Kind};
-use super::{Checkpoint, as_path};
+use super::{Checkpoint, as_path, tmpfs};
 
 #[derive(Default)]
 pub struct Files {
@@ -60,8 +60,9 @@ impl Files {
         for remap in remaps {
             match remap.kind {
                 records::GHOST => {
-                    let beside =
-                        name(remap.file)?.with_file_name(format!(".ghost-{}", remap.content));
+                    // The directory may be shared with another restore.
+                    let unique = format!(".ghost-{}-{}", std::process::id(), remap.content);
+                    let beside = name(remap.file)?.with_file_name(unique);
                     let path = self.ghosts.entry(remap.content).or_insert(beside);
                     renamed.insert(remap.file, path.clone());
                 }
@@ -133,29 +134,23 @@ fn make_ghost(root: &RootDir, path: &Path, mut image: impl Read) -> Result<()> {
     let ghost = Ghost::decode(&image::next_record(&mut image)?.context("its image is empty")?[..])?;
     let (dir, name) = path.parent().zip(path.file_name()).context("it has no name")?;
     let dir = root.ensure_dir(dir)?;
-    let open =
-        |flags| fs::openat(&dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::RUSR);
-    let mut file = std::fs::File::from(match FileType::from_raw_mode(ghost.mode) {
-        FileType::RegularFile => open(OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?,
-        FileType::Directory => {
-            fs::mkdirat(&dir, name, Mode::RUSR).and_then(|()| open(OFlags::DIRECTORY))?
-        }
-        FileType::Fifo => {
-            fs::mknodat(&dir, name, FileType::Fifo, Mode::RUSR, 0)?;
-            open(OFlags::NONBLOCK)?
-        }
-        other => bail!("a deleted {other:?} cannot be restored"),
-    });
-    if ghost.chunked {
-        while let Some(record) = image::next_record(&mut image)? {
-            let Chunk { length, offset } = Chunk::decode(&record[..])?;
-            file.seek(SeekFrom::Start(offset))?;
-            let copied = std::io::copy(&mut image.by_ref().take(length), &mut file)?;
-            ensure!(copied == length, "its image is cut short");
-        }
-        file.set_len(ghost.size)?;
-    } else {
-        std::io::copy(&mut image, &mut file)?;
+    let kind = FileType::from_raw_mode(ghost.mode);
+    let file = tmpfs::create(&dir, name, kind)?;
+    if kind.is_file() {
+        fill(&file, &ghost, image)?;
     }
-    super::tmpfs::set_owner_and_mode(&file, ghost.uid, ghost.gid, ghost.mode)
+    tmpfs::set_owner_and_mode(&file, ghost.uid, ghost.gid, ghost.mode)
+}
+
+fn fill(mut file: &std::fs::File, ghost: &Ghost, mut image: impl Read) -> Result<()> {
+    if !ghost.chunked {
+        return Ok(std::io::copy(&mut image, &mut file).map(drop)?);
+    }
+    while let Some(record) = image::next_record(&mut image)? {
+        let Chunk { length, offset } = Chunk::decode(&record[..])?;
+        file.seek(SeekFrom::Start(offset))?;
+        let copied = std::io::copy(&mut image.by_ref().take(length), &mut file)?;
+        ensure!(copied == length, "its image is cut short");
+    }
+    Ok(file.set_len(ghost.size)?)
 }

@@ -28,6 +28,7 @@ pub enum Kind {
     Processes = 0x5027_3030,
     Ids = 0x5443_2030,
     Core = 0x5505_3847,
+    PageMap = 0x5608_4025,
     Filters = 0x6441_3049,
     Files = 0x5630_3138,
     Remaps = 0x5913_3954,

@@ -15,16 +15,18 @@ mod tmpfs;
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::io::BufReader;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use davit_linux::mount;
+use prost::Message;
 
 use crate::streams;
 use files::Files;
 use image::{Images, Kind};
-use records::{Ids, Inventory};
+use records::{Ids, Inventory, PageMap, Run};
 
 /// runc's name, in the images, for a PID namespace that the container only joins.
 pub const SHARED_PIDS: &str = "extRootPidNS";
@@ -50,14 +52,21 @@ impl Checkpoint {
         let processes: Vec<records::Process> = images.all("pstree.img", Kind::Processes)?;
         let first = processes.first().context("it has no process")?;
         let ids: Ids = images.one(&format!("ids-{}.img", first.pid), Kind::Ids)?;
-        for name in images.named("ids-") {
-            let other: Ids = images.one(name, Kind::Ids)?;
+        for pid in processes.iter().map(|process| process.pid) {
+            // A zombie has none.
+            let other = images.all::<Ids>(&format!("ids-{pid}.img"), Kind::Ids)?;
             let kinds =
                 |ids: &Ids| [ids.pid, ids.net, ids.ipc, ids.uts, ids.mnt, ids.user, ids.time];
             ensure!(
-                kinds(&other) == kinds(&ids),
-                "a process has a namespace of its own making, which cannot be restored ({name})"
+                other.iter().all(|other| kinds(other) == kinds(&ids)),
+                "process {pid} has a namespace of its own making, which cannot be restored"
             );
+        }
+        for process in &processes {
+            let name = format!("pagemap-{}.img", process.pid);
+            if images.names.contains(&name) {
+                check_pages(&images, &name).with_context(|| format!("check {name}"))?;
+            }
         }
         let streams = serde_json::from_slice::<Vec<String>>(&images.read(streams::FILE)?);
         Ok(Self {
@@ -90,6 +99,23 @@ impl Checkpoint {
         }
         Ok(())
     }
+}
+
+/// CRIU never stops trying to read pages that are not there.
+fn check_pages(images: &Images, map: &str) -> Result<()> {
+    const PRESENT: u32 = 1 << 2;
+    let mut map = BufReader::new(images.file(map)?);
+    Kind::PageMap.skip_heading(&mut map)?;
+    let head = PageMap::decode(&image::next_record(&mut map)?.context("it is empty")?[..])?;
+    let name = format!("pages-{}.img", head.pages);
+    let size = images.file(&name)?.get_ref().metadata()?.len();
+    let mut left = size / rustix::param::page_size() as u64;
+    while let Some(record) = image::next_record(&mut map)? {
+        let run = Run::decode(&record[..])?;
+        let pages = if run.flags & PRESENT == 0 { 0 } else { run.pages.into() };
+        left = left.checked_sub(pages).with_context(|| format!("{name} is cut short"))?;
+    }
+    Ok(())
 }
 
 fn as_path(bytes: &[u8]) -> &Path {

@@ -203,3 +203,19 @@ pub struct Filter {
     #[prost(uint32, optional, tag = "2")]
     pub previous: Option<u32>,
 }
+
+/// The first record of a map of pages. A [`Run`] follows for each stretch of memory.
+#[derive(Clone, PartialEq, Message)]
+pub struct PageMap {
+    /// The number of the image that holds the pages.
+    #[prost(uint32, tag = "1")]
+    pub pages: u32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Run {
+    #[prost(uint32, tag = "2")]
+    pub pages: u32,
+    #[prost(uint32, tag = "4")]
+    pub flags: u32,
+}

@@ -13,61 +13,21 @@ use super::{Checkpoint, SHARED_PIDS};
 use crate::criu::rpc;
 
 /// The images that describe only processes and what they hold, without their numbers.
-const OF_PROCESSES: [&str; 24] = [
-    "pstree",
-    "core",
-    "ids",
-    "mm",
-    "fs",
-    "fdinfo",
-    "pagemap",
-    "pagemap-shmem",
-    "pages",
-    "seccomp",
-    "pipes-data",
-    "fifo-data",
-    "sk-queues",
-    "tcp-stream",
-    "memfd",
-    "tty-info",
-    "tty-data",
-    "filelocks",
-    "ipcns-shm",
-    "ipcns-msg",
-    "ipcns-sem",
-    "cpuinfo",
-    "timens",
-    "pidfd",
+#[rustfmt::skip]
+const OF_PROCESSES: [&str; 23] = [
+    "pstree", "core", "ids", "mm", "fs", "fdinfo", "pagemap", "pagemap-shmem", "pages", "seccomp",
+    "pipes-data", "fifo-data", "sk-queues", "tcp-stream", "memfd", "tty-info", "tty-data",
+    "filelocks", "ipcns-shm", "ipcns-msg", "ipcns-sem", "cpuinfo", "pidfd",
 ];
 
 /// The images that are written anew or read only by the runtime, and those for which `config.json`
 /// stands in.
-const WITHHELD: [&str; 25] = [
-    "inventory",
-    "files",
-    "remap-fpath",
-    "ghost-file",
-    "mountpoints",
-    "tmpfs-dev",
-    "pidns",
-    "netns",
-    "ipcns-var",
-    "utsns",
-    "userns",
-    "cgroup",
-    "apparmor",
-    "binfmt-misc",
-    "autofs",
-    "netdev",
-    "ifaddr",
-    "route",
-    "route6",
-    "rule",
-    "iptables",
-    "ip6tables",
-    "nftables",
-    "netns-ct",
-    "netns-exp",
+#[rustfmt::skip]
+const WITHHELD: [&str; 26] = [
+    "inventory", "files", "remap-fpath", "ghost-file", "mountpoints", "tmpfs-dev", "pidns",
+    "timens", "netns", "ipcns-var", "utsns", "userns", "cgroup", "apparmor", "binfmt-misc",
+    "autofs", "netdev", "ifaddr", "route", "route6", "rule", "iptables", "ip6tables", "nftables",
+    "netns-ct", "netns-exp",
 ];
 
 /// The container's namespaces that are not the host's.
@@ -90,13 +50,20 @@ impl Checkpoint {
         // CRIU follows these links from inside the container, where an absolute one would lead.
         let up: PathBuf = std::fs::canonicalize(dir)?.iter().skip(1).map(|_| "..").collect();
         let images = up.join(self.images.path.strip_prefix("/")?);
-        for name in self.images.names.iter().filter(|name| is_shown(name)) {
-            // CRIU gives the processes a time namespace even if they had none.
-            let is_clock = kind_of(name) == Some("timens");
-            let staged = if is_clock { &format!("timens-{}.img", self.ids.time) } else { name };
+        let link = |name: &str, staged: &str| {
             std::os::unix::fs::symlink(images.join(name), dir.join(staged))
-                .with_context(|| format!("stage {name}"))?;
-        }
+                .with_context(|| format!("stage {name}"))
+        };
+        self.images
+            .names
+            .iter()
+            .filter(|name| is_shown(name))
+            .try_for_each(|name| link(name, name))?;
+        // The processes get a time namespace even if they had none, so that their clocks go on.
+        let had_none = self.inventory.outside.as_ref().is_none_or(|ids| ids.time == self.ids.time);
+        let clocks = format!("timens-{}.img", self.ids.time);
+        link(if had_none { "timens-0.img" } else { &clocks }, &clocks)?;
+
         let write = |name: &str, kind: Kind, records: Vec<Vec<u8>>| {
             std::fs::write(dir.join(name), kind.encode(records)?)
                 .with_context(|| format!("stage {name}"))

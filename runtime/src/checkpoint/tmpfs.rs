@@ -1,8 +1,9 @@
 //! Filling a new tmpfs from the archive that CRIU has made of the old one.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -63,22 +64,15 @@ fn make(entry: &mut tar::Entry<'_, impl Read>, path: &Path, top: &RootDir) -> Re
     let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(()) };
     let (dir, header) = (top.resolve(parent)?, entry.header().clone());
     let (uid, gid) = (header.uid()?.try_into()?, header.gid()?.try_into()?);
-    let open =
-        |flags| fs::openat(&dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::RUSR);
     let target = entry.link_name()?.unwrap_or_default().into_owned();
     let made = match header.entry_type() {
         EntryType::Regular | EntryType::GNUSparse => {
-            let file = File::from(open(OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
+            let file = create(&dir, name, FileType::RegularFile)?;
             copy_with_holes(entry, &file)?;
-            file.into()
+            file
         }
-        EntryType::Directory => {
-            fs::mkdirat(&dir, name, Mode::RUSR).and_then(|()| open(OFlags::DIRECTORY))?
-        }
-        EntryType::Fifo => {
-            fs::mknodat(&dir, name, FileType::Fifo, Mode::RUSR, 0)?;
-            open(OFlags::NONBLOCK)?
-        }
+        EntryType::Directory => create(&dir, name, FileType::Directory)?,
+        EntryType::Fifo => create(&dir, name, FileType::Fifo)?,
         EntryType::Symlink => {
             fs::symlinkat(target, &dir, name)?;
             let owner =
@@ -96,6 +90,19 @@ fn make(entry: &mut tar::Entry<'_, impl Read>, path: &Path, top: &RootDir) -> Re
     set_owner_and_mode(&made, uid, gid, header.mode()?)?;
     let time = Timespec { tv_sec: header.mtime()?.try_into()?, tv_nsec: 0 };
     Ok(fs::futimens(made, &Timestamps { last_access: time, last_modification: time })?)
+}
+
+/// Makes a file that must not exist yet, and opens it.
+pub(super) fn create(dir: &OwnedFd, name: &OsStr, kind: FileType) -> Result<File> {
+    let flags = match kind {
+        FileType::RegularFile => OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL,
+        FileType::Directory => fs::mkdirat(dir, name, Mode::RUSR).map(|()| OFlags::DIRECTORY)?,
+        FileType::Fifo => fs::mknodat(dir, name, kind, Mode::RUSR, 0).map(|()| OFlags::NONBLOCK)?,
+        other => bail!("a {other:?} cannot be restored"),
+    };
+    let file = fs::openat(dir, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::RUSR)?;
+    ensure!(FileType::from_raw_mode(fs::fstat(&file)?.st_mode) == kind, "it was replaced");
+    Ok(file.into())
 }
 
 /// A page of zeros takes no memory if it is left out.

@@ -41,6 +41,12 @@ pub struct Options {
     pub status_fd: Option<i32>,
 }
 
+impl Options {
+    fn keeps_container(&self) -> bool {
+        self.pre_dump || self.criu.request.leave_running
+    }
+}
+
 pub fn checkpoint(global: &Global, container: &Container, options: &Options) -> Result<()> {
     let status_fd = options.status_fd.map(spawn::inherit).transpose().context("--status-fd")?;
     let pid = check(container, options)?;
@@ -64,11 +70,7 @@ pub fn checkpoint(global: &Global, container: &Container, options: &Options) -> 
         }
         return Err(error);
     }
-    if options.pre_dump || options.criu.request.leave_running {
-        Ok(())
-    } else {
-        container.destroy()
-    }
+    if options.keeps_container() { Ok(()) } else { container.destroy() }
 }
 
 /// Returns the container's pid.
@@ -80,12 +82,13 @@ fn check(container: &Container, options: &Options) -> Result<i32> {
         init.with_context(|| format!("container cannot be checkpointed in {status} state"))?;
     ensure!(container.start_fifo()?.is_none(), "container cannot be checkpointed before its start");
     let cgroup = container.cgroup()?;
-    ensure!(
-        options.criu.ignore_cgroups
-            || cgroup.read("cgroup.procs")?.lines().count() >= cgroup.pids()?.len(),
-        "the container has processes in cgroups of its own making, which a restore would not make \
-         again; --manage-cgroups-mode ignore accepts that"
-    );
+    if !options.criu.ignore_cgroups
+        && cgroup.read("cgroup.procs")?.lines().count() < cgroup.pids()?.len()
+    {
+        let loss = "the container has made cgroups, which a restore will not make again";
+        ensure!(options.keeps_container(), "{loss}; --manage-cgroups-mode ignore accepts that");
+        log::warn(loss);
+    }
     if container.record.annotations.contains_key("org.criu.config") {
         log::warn("ignoring the annotation org.criu.config: it could make CRIU run any program");
     }

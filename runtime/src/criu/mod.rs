@@ -156,7 +156,30 @@ pub struct Criu {
 
 impl Criu {
     pub fn ask(&self, kind: i32, options: rpc::Options) -> Result<()> {
+        let track_memory = kind == rpc::PRE_DUMP || options.track_memory;
+        self.require(rpc::Features { track_memory, lazy_pages: options.lazy_pages })?;
         self.send(&rpc::Request { kind, options: Some(options), ..Default::default() })
+    }
+
+    /// CRIU would find out too late, and crash with its code in the container.
+    fn require(&self, wanted: rpc::Features) -> Result<()> {
+        if wanted == rpc::Features::default() {
+            return Ok(());
+        }
+        let features = Some(wanted.clone());
+        self.send(&rpc::Request {
+            kind: rpc::FEATURES,
+            keep_open: true,
+            features,
+            ..Default::default()
+        })?;
+        let has = self.receive()?.0.features.unwrap_or_default();
+        ensure!(
+            has.track_memory || !wanted.track_memory,
+            "CRIU cannot track changes to memory on this kernel, as --pre-dump and --parent-path need"
+        );
+        ensure!(has.lazy_pages || !wanted.lazy_pages, "CRIU cannot do --lazy-pages on this kernel");
+        Ok(())
     }
 
     /// The next stage at which CRIU waits for [`Self::proceed`], or `None` once it has succeeded.

@@ -6,6 +6,7 @@ use prost::Message;
 pub const DUMP: i32 = 1;
 pub const RESTORE: i32 = 2;
 pub const NOTIFY: i32 = 6;
+pub const FEATURES: i32 = 9;
 pub const VERSION: i32 = 10;
 pub const PRE_DUMP: i32 = 13;
 
@@ -24,6 +25,8 @@ pub struct Request {
     pub notify_success: bool,
     #[prost(bool, tag = "4")]
     pub keep_open: bool,
+    #[prost(message, optional, tag = "5")]
+    pub features: Option<Features>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -134,6 +137,8 @@ pub struct Reply {
     pub success: bool,
     #[prost(message, optional, tag = "5")]
     pub notice: Option<Notice>,
+    #[prost(message, optional, tag = "8")]
+    pub features: Option<Features>,
     #[prost(string, tag = "9")]
     pub error: String,
     #[prost(message, optional, tag = "10")]
@@ -156,4 +161,13 @@ pub struct Version {
     pub major: i32,
     #[prost(int32, tag = "2")]
     pub minor: i32,
+}
+
+/// What a request wants to know of the kernel, and what its reply confirms.
+#[derive(Clone, PartialEq, Message)]
+pub struct Features {
+    #[prost(bool, tag = "1")]
+    pub track_memory: bool,
+    #[prost(bool, tag = "2")]
+    pub lazy_pages: bool,
 }

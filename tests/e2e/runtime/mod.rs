@@ -1,7 +1,8 @@
-//! `davit-runtime` alone, through runc's command line. All but `beyond_runc`, `hold`, `pod` and
-//! `rdt` also pass on runc.
+//! `davit-runtime` alone, through runc's command line. All but `beyond_runc`, `checkpoints`, `hold`,
+//! `pod` and `rdt` also pass on runc.
 
 mod beyond_runc;
+mod checkpoints;
 mod command_line;
 mod filesystem;
 mod guarantees;
