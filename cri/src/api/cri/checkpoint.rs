@@ -15,6 +15,7 @@ use super::{Cri, container_status};
 use crate::fault::{fault, require};
 use crate::node::{self, Container, Restore};
 use crate::request::Cancel;
+use crate::storage::checkpoint::Documents;
 use crate::task::detached;
 
 /// For a CheckpointContainer that sets no timeout.
@@ -123,7 +124,7 @@ fn absolute(field: &str, path: String) -> Result<PathBuf> {
 }
 
 /// Under containerd's names, and with its keys. Blocks.
-fn documents(container: &Container) -> Result<Vec<(&'static str, Vec<u8>)>> {
+fn documents(container: &Container) -> Result<Documents> {
     let (status, pod) = (container_status(container), &container.pod.request);
     let cri::ContainerMetadata { name, attempt } = status.metadata.clone().unwrap_or_default();
     let cri::PodSandboxMetadata { name: pods_name, namespace, uid, .. } = &pod.metadata;

@@ -16,7 +16,7 @@ use crate::fault::{fault, report, require};
 use crate::node::files::root_layers;
 use crate::node::{Container, Pod};
 use crate::request::Cancel;
-use crate::storage::checkpoint::{self, Draft, IMAGES, Manifest, Place, SavedContainer};
+use crate::storage::checkpoint::{self, Documents, Draft, IMAGES, Manifest, Place, SavedContainer};
 use crate::{id, task};
 
 /// Each takes a thread, and memory for the names of hard links. Others wait, not yet frozen.
@@ -34,7 +34,7 @@ struct Dump {
 pub async fn checkpoint_container(
     container: Arc<Container>,
     location: PathBuf,
-    documents: fn(&Container) -> Result<Vec<(&'static str, Vec<u8>)>>,
+    documents: fn(&Container) -> Result<Documents>,
     cancel: Cancel,
 ) -> Result<()> {
     let (pod, containers) = (container.pod.clone(), vec![container.clone()]);

@@ -16,13 +16,16 @@ use crate::request::Cancel;
 /// What CRIU leaves beside its images.
 const REPORTS: [&str; 2] = ["dump.log", "stats-dump"];
 
+/// Members that describe the container, with their names.
+pub type Documents = Vec<(&'static str, Vec<u8>)>;
+
 type Archive = Builder<BufWriter<File>>;
 
 /// Takes the container's files out of `dir`, and returns the path of the archive there. That also
 /// gets these `documents`, and the container's `log` if it has one.
 pub fn write_archive(
     dir: &Path,
-    documents: &[(&str, Vec<u8>)],
+    documents: &Documents,
     log: &Path,
     cancel: &Cancel,
 ) -> Result<PathBuf> {

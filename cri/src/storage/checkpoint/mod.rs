@@ -16,7 +16,7 @@ use davit_image::snapshot::{self, Merged, Rules};
 use davit_rootdir::RootDir;
 use rustix::fs::OFlags;
 
-pub use self::archive::write_archive;
+pub use self::archive::{Documents, write_archive};
 pub use self::draft::{Draft, Place};
 pub use self::manifest::{Manifest, SavedContainer, Traits};
 pub use self::read::Checkpoint;
