@@ -25,6 +25,14 @@ fn is_undone(node: &Node) -> bool {
         && listing(&scratch().join("out")) + &listing(&node.root.join("checkpoints")) == ""
 }
 
+/// Returns their directory.
+async fn with_failure_points(node: &mut Node) -> PathBuf {
+    std::fs::create_dir(node::failure_points()).unwrap();
+    node.build = davit_tests::debug_build();
+    node.restart().await;
+    node::failure_points()
+}
+
 async fn two_sleepers(node: &Node) -> (String, [String; 2]) {
     let pod = node.run_pod(pod("web")).await;
     let ids = [node.launch(&pod, sleeper("a")).await, node.launch(&pod, sleeper("b")).await];
@@ -170,10 +178,7 @@ fn a_dump_and_a_restore_can_fail_or_crash_after_each_step_of_their_own() {
     const OF_RESTORE: [&str; 3] =
         ["restore the shared memory", "restore the container's files", "record the container"];
     with_criu(async |node| {
-        let (points, out) = (node::failure_points(), scratch().join("out"));
-        std::fs::create_dir(&points).unwrap();
-        node.build = davit_tests::debug_build();
-        node.restart().await;
+        let (points, out) = (with_failure_points(node).await, scratch().join("out"));
         let dir = saved(node, sleeper("a")).await;
         let (web, [a, b]) = two_sleepers(node).await;
         let files = BTreeSet::from_iter(node.pod_files());
@@ -196,5 +201,27 @@ fn a_dump_and_a_restore_can_fail_or_crash_after_each_step_of_their_own() {
             }
         }
         node.try_checkpoint_pod(&web, &[&a, &b], &out).await.unwrap();
+    });
+}
+
+#[test]
+fn a_restore_whose_caller_leaves_is_undone_and_keeps_a_second_one_out() {
+    with_criu(async |node| {
+        let point = with_failure_points(node).await.join("after 'record the container'");
+        let (dir, configs) = (saved(node, sleeper("a")).await, [sleeper("a")]);
+        let stalled = point.with_extension("stalled");
+        std::fs::write(point.with_extension("stall"), "").unwrap();
+        tokio::select! {
+            ended = node.try_restore_pod(&dir, pod("copy"), &configs) => panic!("{ended:?}"),
+            () = until("the stall", async || stalled.exists()) => {}
+        }
+        let second = node.try_restore_pod(&dir, pod("copy"), &configs).await;
+        assert_refused(second, Code::Aborted, "being restored already");
+        until("the daemon to miss its caller", async || {
+            node::daemon_log().contains("the client gave up")
+        })
+        .await;
+        std::fs::remove_file(stalled).unwrap();
+        until("the pod to go", async || node.pod_files().is_empty() && is_undone(node)).await;
     });
 }

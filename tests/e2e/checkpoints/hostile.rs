@@ -76,6 +76,10 @@ fn a_request_that_differs_from_the_checkpoint_is_refused_by_name() {
         let moved = [moved[0].clone().with(|it| it.mounts[0].readonly = true)];
         let (_, ids) = resume(node, &dir, pod("copy"), &moved).await;
         assert_eq!(node.sh(&ids[0], "! touch /secrets/new && ls /secrets").await, "file\n");
+
+        let again = node.try_restore_pod(&dir, pod("copy"), &moved).await;
+        assert_refused(again, Code::AlreadyExists, "is reserved");
+        assert_eq!(node.status(&ids[0]).await.state(), ContainerState::ContainerRunning);
     });
 }
 
