@@ -4,15 +4,15 @@ use prost::Message;
 
 // The values of `File::kind`.
 pub const PATH: u32 = 1;
+pub const FIFO: u32 = 3;
 pub const INET_SOCKET: u32 = 4;
 pub const UNIX_SOCKET: u32 = 5;
 pub const INOTIFY: u32 = 8;
 pub const PACKET_SOCKET: u32 = 10;
+pub const TERMINAL: u32 = 11;
 pub const TUN: u32 = 15;
-/// The kinds that any process can make. Beyond those above: pipes, FIFOs, eventfd, epoll, signalfd,
-/// terminals, netlink sockets, timerfd, memfd and pidfd.
-pub const HARMLESS: [u32; 14] =
-    [PATH, INET_SOCKET, UNIX_SOCKET, INOTIFY, 2, 3, 6, 7, 9, 11, 13, 17, 18, 20];
+/// Pipes, eventfd, epoll, signalfd, netlink sockets, timerfd, memfd and pidfd, which anyone can make.
+pub const HARMLESS: [u32; 8] = [2, 6, 7, 9, 13, 17, 18, 20];
 
 // The values of `Remap::kind`.
 pub const LINKED: u32 = 0;
@@ -36,6 +36,10 @@ pub struct File {
     /// A [`UnixSocket`].
     #[prost(bytes, optional, tag = "16")]
     pub unix: Option<Vec<u8>>,
+    #[prost(message, optional, tag = "17")]
+    pub fifo: Option<Fifo>,
+    #[prost(message, optional, tag = "19")]
+    pub terminal: Option<Terminal>,
 }
 
 /// Whatever is opened by its name.
@@ -59,6 +63,8 @@ pub struct InetSocket {
     pub kind: u32,
     #[prost(uint32, tag = "7")]
     pub port: u32,
+    #[prost(message, optional, tag = "14")]
+    pub options: Option<SocketOptions>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -141,4 +147,42 @@ pub struct Stream {
     pub name: Vec<u8>,
     #[prost(bool, tag = "9")]
     pub external: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Fifo {
+    /// The number of its [`Path`].
+    #[prost(uint32, optional, tag = "3")]
+    pub path: Option<u32>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Terminal {
+    #[prost(uint32, tag = "3")]
+    pub flags: u32,
+    #[prost(uint32, optional, tag = "6")]
+    pub path: Option<u32>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SocketOptions {
+    #[prost(uint32, tag = "10")]
+    pub mark: u32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Memory {
+    #[prost(message, repeated, tag = "14")]
+    pub areas: Vec<Area>,
+}
+
+/// A mapping. That of a file names its [`Path`], and the flags to open it with.
+#[derive(Clone, PartialEq, Message)]
+pub struct Area {
+    #[prost(uint64, tag = "4")]
+    pub file: u64,
+    #[prost(uint32, tag = "7")]
+    pub kind: u32,
+    #[prost(uint32, optional, tag = "10")]
+    pub flags: Option<u32>,
 }

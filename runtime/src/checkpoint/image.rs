@@ -14,7 +14,7 @@ use prost::Message;
 const MAX_IMAGES: usize = 1 << 18;
 /// The limits of an image that the runtime reads whole: its size, and that and the number of its records.
 const MAX_SIZE: u64 = 64 << 20;
-const MAX_RECORD: u32 = 1 << 20;
+const MAX_RECORD: u32 = 8 << 20;
 const MAX_RECORDS: usize = 1 << 19;
 
 /// It comes before the kind's own number, in all but the inventory.
@@ -29,6 +29,7 @@ pub enum Kind {
     Ids = 0x5443_2030,
     Core = 0x5505_3847,
     PageMap = 0x5608_4025,
+    Memory = 0x5749_2820,
     Filters = 0x6441_3049,
     Files = 0x5630_3138,
     Remaps = 0x5913_3954,
@@ -92,10 +93,6 @@ impl Images {
             ensure!(names.len() <= MAX_IMAGES, "it has more than {MAX_IMAGES} files");
         }
         Ok(Self { dir: RootDir::open(&path)?, path, names })
-    }
-
-    pub fn named(&self, prefix: &'static str) -> impl Iterator<Item = &String> {
-        self.names.iter().filter(move |name| name.starts_with(prefix))
     }
 
     /// An image of any size.

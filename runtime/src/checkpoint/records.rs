@@ -121,6 +121,11 @@ pub struct Task {
     pub state: u32,
     #[prost(message, optional, tag = "8")]
     pub rlimits: Option<Rlimits>,
+    /// Where these two of an old format are present, CRIU prefers them to the thread's.
+    #[prost(uint32, optional, tag = "11")]
+    pub seccomp_mode: Option<u32>,
+    #[prost(uint32, optional, tag = "12")]
+    pub seccomp_filter: Option<u32>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -202,6 +207,8 @@ pub struct Filter {
     pub program: Vec<u8>,
     #[prost(uint32, optional, tag = "2")]
     pub previous: Option<u32>,
+    #[prost(uint64, tag = "3")]
+    pub flags: u64,
 }
 
 /// The first record of a map of pages. A [`Run`] follows for each stretch of memory.

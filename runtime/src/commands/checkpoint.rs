@@ -75,6 +75,10 @@ pub fn checkpoint(global: &Global, container: &Container, options: &Options) -> 
 
 /// Returns the container's pid.
 fn check(container: &Container, options: &Options) -> Result<i32> {
+    ensure!(
+        options.status_fd.is_none() || options.criu.request.lazy_pages,
+        "--status-fd needs --lazy-pages"
+    );
     let status = container.status()?;
     let started = matches!(status, Status::Running | Status::Paused);
     let init = container.init()?.filter(|_| started);
@@ -168,24 +172,46 @@ fn start(program: Program, pid: i32, request: &rpc::Options) -> Result<Criu> {
     program.greet(child.release()?)
 }
 
+/// How far a dump has come, which decides what a signal does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Writing,
+    /// CRIU may be killing the container, which then lives only in the images.
+    Ending,
+    /// For `--lazy-pages`. CRIU has no code in the container any more.
+    Serving,
+}
+
 /// Lets CRIU pass each stage, until it is done or a signal comes.
 fn follow(criu: &Criu, log: &Log, signals: &SignalFd, mut status: Option<OwnedFd>) -> Result<()> {
-    // Past its last stage CRIU may kill the container, which then lives only in the images.
-    let mut cancellable = true;
+    let mut phase = Phase::Writing;
     loop {
-        if cancellable && is_signalled_first(signals, criu)? {
-            // CRIU knows no way to be interrupted, but it recovers from a full disk.
-            let nothing = Rlimit { current: Some(0), maximum: Some(0) };
-            let pid = Pid::from_raw(criu.process.pid());
-            let _ = rustix::process::prlimit(pid, Resource::Fsize, nothing);
+        if phase != Phase::Ending && is_signalled_first(signals, criu)? {
+            interrupt(criu, phase);
             bail!("the checkpoint was cancelled by a signal");
         }
         let Some((notice, _)) = criu.next(log)? else { return Ok(()) };
-        cancellable &= notice.stage != "post-dump";
-        if let Some(fd) = status.take_if(|_| notice.stage == "status-ready") {
+        match notice.stage.as_str() {
+            "post-dump" => phase = Phase::Ending,
+            "status-ready" => phase = Phase::Serving,
+            _ => {}
+        }
+        if let Some(fd) = status.take_if(|_| phase == Phase::Serving) {
             rustix::io::write(fd, &[0]).context("write to --status-fd")?;
         }
         criu.proceed()?;
+    }
+}
+
+/// It fails only if CRIU has ended already.
+fn interrupt(criu: &Criu, phase: Phase) {
+    if phase == Phase::Serving {
+        let _ = criu.process.signal(davit_linux::signal::Signal::KILL);
+    } else {
+        // CRIU knows no way to be interrupted, but it recovers from a full disk.
+        let nothing = Rlimit { current: Some(0), maximum: Some(0) };
+        let _ =
+            rustix::process::prlimit(Pid::from_raw(criu.process.pid()), Resource::Fsize, nothing);
     }
 }
 

@@ -100,7 +100,7 @@ pub fn is_device(stat: &Stat, kind: FileType, number: u64) -> bool {
         && (kind == FileType::Fifo || stat.st_rdev == number)
 }
 
-fn is_null(stat: &Stat) -> bool {
+pub fn is_null(stat: &Stat) -> bool {
     is_device(stat, FileType::CharacterDevice, fs::makedev(1, 3))
 }
 

@@ -2,7 +2,7 @@
 //! needs a privilege that a later one gives up.
 
 pub mod console;
-mod devices;
+pub mod devices;
 mod identity;
 pub mod labels;
 mod mounts;

@@ -205,3 +205,16 @@ fn a_dump_builds_on_an_earlier_one_where_the_kernel_tracks_memory() {
         assert_counts(bundle, "second", 3).await;
     });
 }
+
+#[test]
+fn the_hosts_null_device_stands_in_for_a_stream_without_being_exposed() {
+    bundle_story(async |bundle| {
+        start(bundle, "first", "").await;
+        call(bundle, "checkpoint first").ok();
+        bundle.shell(&format!("{} restore -d --confine quiet >/dev/null 2>&1", oci()));
+        exec(bundle, "quiet", "chmod 666 /proc/1/fd/1").fails_with("read-only");
+        call(bundle, "checkpoint --image-path again quiet").ok();
+        restore(bundle, "--confine --image-path again", "loud").ok();
+        assert_counts(bundle, "loud", 2).await;
+    });
+}

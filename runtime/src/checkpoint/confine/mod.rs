@@ -6,9 +6,10 @@
 
 mod files;
 mod live;
+mod paths;
 mod threads;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
 
 use super::Checkpoint;
@@ -40,8 +41,8 @@ impl<'a> Confinement<'a> {
     pub fn check_images(&self, checkpoint: &Checkpoint) -> Result<()> {
         let check = || {
             checkpoint.check_names()?;
-            self.check_threads(&checkpoint.images)?;
-            self.check_kinds_of_files(&checkpoint.files)
+            ensure!(checkpoint.files.links.is_empty(), "it was made with --link-remap");
+            self.check_threads(checkpoint)
         };
         check().context(REFUSAL)
     }

@@ -5,8 +5,9 @@ use rustix::process::Resource;
 use rustix::thread::CapabilitySet;
 
 use super::Confinement;
+use crate::checkpoint::Checkpoint;
 use crate::checkpoint::image::{Images, Kind};
-use crate::checkpoint::records::{Core, Credentials, Filter, Filters, Rlimit, Thread};
+use crate::checkpoint::records::{Core, Credentials, Filter, Filters, Process, Rlimit, Thread};
 use crate::init::labels;
 
 const ZOMBIE: u32 = 2;
@@ -19,26 +20,35 @@ const RLIMITS: [Resource; 16] = {
 };
 
 impl Confinement<'_> {
-    pub(super) fn check_threads(&self, images: &Images) -> Result<()> {
+    pub(super) fn check_threads(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let images = &checkpoint.images;
         let filters = images.all::<Filters>("seccomp.img", Kind::Filters)?;
         let filters = filters.first().map_or(&[][..], |filters| &filters.each);
-        for name in images.named("core-") {
-            let Core { task, thread } = images.one(name, Kind::Core)?;
-            let check = || match (task, thread) {
-                (Some(task), None) if task.state == ZOMBIE => Ok(()),
-                (task, Some(thread)) => {
-                    let rlimits = task.and_then(|task| task.rlimits).unwrap_or_default();
-                    self.check_credentials(thread.credentials.as_ref().context("it has no ids")?)?;
-                    self.check_seccomp(&thread, filters)?;
-                    self.check_rlimits(&rlimits.each)?;
-                    self.check_scheduling(&thread)
-                }
-                _ => bail!("its image is incomplete"),
-            };
-            let number = name.trim_start_matches("core-").trim_end_matches(".img");
-            check().with_context(|| format!("thread {}", number.escape_debug()))?;
+        checkpoint.processes.iter().try_for_each(|process| {
+            self.check_process(images, process, filters)
+                .with_context(|| format!("process {}", process.pid))
+        })
+    }
+
+    fn check_process(&self, images: &Images, process: &Process, filters: &[Filter]) -> Result<()> {
+        let core = |id| images.one::<Core>(&format!("core-{id}.img"), Kind::Core);
+        let Core { task, thread } = core(&process.pid)?;
+        let task = task.context("its image is incomplete")?;
+        if task.state == ZOMBIE {
+            return Ok(());
         }
-        Ok(())
+        ensure!(task.seccomp_mode.or(task.seccomp_filter).is_none(), "its image has an old format");
+        self.check_rlimits(&task.rlimits.unwrap_or_default().each)?;
+
+        let others = process.threads.iter().filter(|id| **id != process.pid);
+        let threads = std::iter::once(Ok(thread)).chain(others.map(|id| Ok(core(id)?.thread)));
+        let threads: Option<Vec<Thread>> = threads.collect::<Result<_>>()?;
+        let threads = threads.context("a thread's image is incomplete")?;
+        for thread in &threads {
+            self.check_credentials(thread.credentials.as_ref().context("a thread has no ids")?)?;
+            self.check_scheduling(thread)?;
+        }
+        self.check_seccomp(&threads, filters)
     }
 
     pub(super) fn check_credentials(&self, has: &Credentials) -> Result<()> {
@@ -106,16 +116,27 @@ impl Confinement<'_> {
         Ok(())
     }
 
-    /// Filters only ever add up, so one that is config.json's is enough.
-    fn check_seccomp(&self, thread: &Thread, filters: &[Filter]) -> Result<()> {
+    /// Filters only ever add up, so one that is config.json's is enough. Threads that had the same
+    /// filters get them from the first. If one of them had any of its own by then, that would fail in
+    /// silence.
+    fn check_seccomp(&self, threads: &[Thread], filters: &[Filter]) -> Result<()> {
         let Some(wanted) = self.filter else { return Ok(()) };
         let wanted: Vec<u8> = wanted.program.iter().flat_map(|word| word.to_ne_bytes()).collect();
         let at = |index: Option<u32>| filters.get(usize::try_from(index?).ok()?);
-        let last =
-            at(thread.seccomp_filter).filter(|_| thread.seccomp_mode == libc::SECCOMP_MODE_FILTER);
-        let chain = std::iter::successors(last, |filter| at(filter.previous));
+        let chain = |thread: &Thread| {
+            let filtered = thread.seccomp_mode == libc::SECCOMP_MODE_FILTER;
+            let last = at(thread.seccomp_filter).filter(|_| filtered);
+            std::iter::successors(last, |filter| at(filter.previous)).take(filters.len())
+        };
+        let is_wanted = |filter: &Filter| filter.program == wanted;
+        let spreads = |filter: &Filter| filter.flags & libc::SECCOMP_FILTER_FLAG_TSYNC != 0;
+        let from_first = threads.split_first().is_some_and(|(first, others)| {
+            chain(first).any(|filter| is_wanted(filter) && spreads(filter))
+                && others.iter().all(|thread| thread.seccomp_mode == 0)
+        });
+        let has_own = |thread| chain(thread).any(is_wanted) && !chain(thread).any(spreads);
         ensure!(
-            chain.take(filters.len()).any(|filter| filter.program == wanted),
+            from_first || threads.iter().all(has_own),
             "it is not under the seccomp filter that config.json asks for"
         );
         Ok(())
@@ -123,6 +144,7 @@ impl Confinement<'_> {
 
     /// Where config.json sets no limit, a container inherits the runtime's.
     fn check_rlimits(&self, limits: &[Rlimit]) -> Result<()> {
+        ensure!(limits.len() >= RLIMITS.len(), "its image lacks some rlimits");
         for (resource, has) in RLIMITS.into_iter().zip(limits) {
             let given = self.process.rlimits.iter().rfind(|(which, _)| *which == resource);
             let limit =

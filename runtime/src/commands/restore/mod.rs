@@ -52,6 +52,7 @@ pub fn restore(global: &Global, id: Id, options: &Options) -> Result<u8> {
     let images = options.criu.images();
     let checkpoint = &Checkpoint::read(images)
         .with_context(|| format!("read the checkpoint {}", images.display()))?;
+    streams::shield_null(&checkpoint.streams).context("shield /dev/null")?;
     let bundle = create::find_bundle(&options.create.bundle)?;
     let mut config = Config::load(&bundle)?;
     if let Some((linux, label)) = config.linux.as_mut().zip(options.mount_label.clone()) {

@@ -171,7 +171,7 @@ impl<'a, 'b> Stages<'a, 'b> {
         self.mounts = mount::table_of(self.pid)?;
         checkpoint.check_mounts(&self.mounts)?;
         if let Some(confinement) = &self.restore.confinement {
-            self.visit(|_| confinement.check_paths(checkpoint))?;
+            self.visit(|_| confinement.check_files(checkpoint))?;
         }
         self.has_ghosts = true;
         self.visit(|root| checkpoint.make_ghosts(root))

@@ -52,6 +52,15 @@ fn threads_keep_nothing_that_the_new_configuration_denies() {
         assert_refused(bundle, "not under the seccomp filter");
 
         bundle.config = same;
+        // One more field of the task, by which CRIU would switch seccomp off.
+        let core = bundle.dir.join("checkpoint/core-1.img");
+        let honest = std::fs::read(&core).unwrap();
+        let length = u32::try_from(honest.len() - 8).unwrap().to_ne_bytes();
+        std::fs::write(&core, [&honest[..8], &length, &honest[12..], b"\x1a\x02\x58\x00"].concat())
+            .unwrap();
+        assert_refused(bundle, "its image has an old format");
+
+        std::fs::write(&core, honest).unwrap();
         restore(bundle, "--confine", "new").ok();
         assert_counts(bundle, "new", 2).await;
     });
@@ -138,6 +147,19 @@ fn a_checkpoint_opens_only_what_the_container_could() {
 }
 
 #[test]
+fn a_mapping_cannot_open_its_file_for_more_than_the_container_could() {
+    bundle_story(async |bundle| {
+        bundle.config["root"]["readonly"] = json!(false);
+        bundle.shell("find rootfs -type f -exec chown 5 {} +");
+        start(bundle, "old", "").await;
+        call(bundle, "checkpoint old").ok();
+        // The flags of each mapped file, from O_RDONLY to O_RDWR.
+        forge(bundle, "mm-1.img", b"\x40\x01\x50\x00", b"\x40\x01\x50\x02");
+        assert_refused(bundle, "permission denied");
+    });
+}
+
+#[test]
 fn an_open_device_needs_the_new_configurations_leave() {
     bundle_story(async |bundle| {
         let (path, major, minor) = ("/dev/fuse", 10, 229);
@@ -171,7 +193,7 @@ fn damaged_and_foreign_images_are_named() {
             (r"printf '\377\377\377\377' >>pstree.img", "larger than the limit"),
             ("echo 1 >descriptors.json", "descriptors.json"),
             ("truncate -s 0 pages-1.img", "pages-1.img is cut short"),
-            ("truncate -s 40 mm-1.img", "CRIU failed"),
+            ("truncate -s 10 fs-1.img", "CRIU failed"),
             ("ln -s ../good parent", "\"parent\" is not a plain image"),
             ("touch creds-1.img", "\"creds-1.img\" is of a kind that is not allowed"),
             ("ln -s ../victim/log restore.log", "\"restore.log\" is not a plain image"),
