@@ -80,10 +80,12 @@ impl Checkpoint {
         })
     }
 
-    /// The pids of its processes and threads, as they see them.
-    pub fn pids(&self) -> BTreeSet<u32> {
+    /// Of its processes and threads, as they see it.
+    pub fn highest_pid(&self) -> u32 {
         let each = self.processes.iter();
-        each.flat_map(|process| process.threads.iter().copied().chain([process.pid])).collect()
+        each.flat_map(|process| process.threads.iter().copied().chain([process.pid]))
+            .max()
+            .unwrap_or(0)
     }
 
     /// Refuses to go on without a mount that the processes had, and whose files they would miss.

@@ -129,7 +129,7 @@ fn containers_that_shared_a_pod_come_back_in_a_new_one() {
                 kinds.map(|(_, kind)| format!(" --pin {kind}=/run/{name}/{kind}")).concat();
             let keeper = "/bin/sh -c 'exec sleep 1000 >&- 2>&-'";
             bundle.shell(&format!(
-                "mkdir /run/{name}; $OCI pod{pins} --hostname {name} {keeper} >pod.log 2>&1"
+                "mkdir /run/{name}; $OCI pod{pins} --hostname {name} {keeper} >>pids 2>pod.log"
             ));
             for (kind, pin) in kinds {
                 bundle.set_namespace(kind, Some(&format!("/run/{name}/{pin}")));
@@ -156,10 +156,8 @@ fn containers_that_shared_a_pod_come_back_in_a_new_one() {
             }
         }
         bundle.shell("$OCI delete -f c; $OCI delete -f d; umount /run/*/net /run/*/pid");
-        let pods =
-            process::all().into_iter().filter(|it| ["sleep", "davit-reaper"].contains(&&*it.name));
-        // A reaper may have followed its keeper already.
-        pods.for_each(|it| drop(shell(&format!("kill -9 {} || true", it.pid))));
+        // Each pod has printed the pids of its keeper and its reaper, which may follow the keeper.
+        bundle.shell("kill -9 $(cat pids) || true");
     });
 }
 

@@ -20,7 +20,7 @@ const DIRS_OF_LINKS: [&str; 3] = ["fd", "map_files", "ns"];
 
 pub struct Paths<'a> {
     root: RootDir,
-    /// Those that CRIU will put in the container's `/proc`.
+    /// Those that CRIU will put in the container's `/proc`, or fail. Any other may be a stranger's.
     pids: BTreeSet<u32>,
     ghosts: BTreeSet<&'a Path>,
 }
@@ -28,7 +28,7 @@ pub struct Paths<'a> {
 impl<'a> Paths<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
         let (root, files) = (RootDir::open("/")?, &checkpoint.files);
-        let mut pids = checkpoint.pids();
+        let mut pids: BTreeSet<_> = checkpoint.processes.iter().map(|it| it.pid).collect();
         pids.extend(files.of_dead_processes.iter().map(|remap| remap.content));
         let proc = root.open_with("/proc", OFlags::PATH | OFlags::NOFOLLOW);
         if !proc.and_then(|proc| is_procfs(&proc)).unwrap_or(false) {

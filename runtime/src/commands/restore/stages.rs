@@ -222,7 +222,7 @@ impl Restore<'_> {
     /// For a process in the container's PID namespace. It fails only near the highest pid of all.
     fn leave_pids_free(&self, proc: &Proc) {
         const LAST: &str = "sys/kernel/ns_last_pid";
-        let beyond = self.checkpoint.pids().last().map_or(0, |pid| pid.saturating_add(PID_GAP));
+        let beyond = self.checkpoint.highest_pid().saturating_add(PID_GAP);
         if self.joins.kinds().contains(CloneFlags::CLONE_NEWPID) && std::process::id() < beyond {
             let _ = proc.write(LAST, &beyond.to_string());
         }
