@@ -129,7 +129,7 @@ fn containers_that_shared_a_pod_come_back_in_a_new_one() {
                 kinds.map(|(_, kind)| format!(" --pin {kind}=/run/{name}/{kind}")).concat();
             let keeper = "/bin/sh -c 'exec sleep 1000 >&- 2>&-'";
             bundle.shell(&format!(
-                "mkdir /run/{name}; $OCI pod{pins} --hostname {name} {keeper} >pod.log 2>&1"
+                "mkdir /run/{name}; $OCI pod{pins} --hostname {name} {keeper} >>pids 2>pod.log"
             ));
             for (kind, pin) in kinds {
                 bundle.set_namespace(kind, Some(&format!("/run/{name}/{pin}")));
@@ -156,10 +156,8 @@ fn containers_that_shared_a_pod_come_back_in_a_new_one() {
             }
         }
         bundle.shell("$OCI delete -f c; $OCI delete -f d; umount /run/*/net /run/*/pid");
-        let pods =
-            process::all().into_iter().filter(|it| ["sleep", "davit-reaper"].contains(&&*it.name));
-        // A reaper may have followed its keeper already.
-        pods.for_each(|it| drop(shell(&format!("kill -9 {} || true", it.pid))));
+        // Each pod has printed the pids of its keeper and its reaper, which may follow the keeper.
+        bundle.shell("kill -9 $(cat pids) || true");
     });
 }
 
@@ -203,5 +201,18 @@ fn a_dump_builds_on_an_earlier_one_where_the_kernel_tracks_memory() {
         restore(bundle, "--confine", "second").fails_with("\"parent\" is not a plain image");
         restore(bundle, "", "second").ok();
         assert_counts(bundle, "second", 3).await;
+    });
+}
+
+#[test]
+fn the_hosts_null_device_stands_in_for_a_stream_without_being_exposed() {
+    bundle_story(async |bundle| {
+        start(bundle, "first", "").await;
+        call(bundle, "checkpoint first").ok();
+        bundle.shell(&format!("{} restore -d --confine quiet >/dev/null 2>&1", oci()));
+        exec(bundle, "quiet", "chmod 666 /proc/1/fd/1").fails_with("read-only");
+        call(bundle, "checkpoint --image-path again quiet").ok();
+        restore(bundle, "--confine --image-path again", "loud").ok();
+        assert_counts(bundle, "loud", 2).await;
     });
 }

@@ -171,7 +171,7 @@ impl<'a, 'b> Stages<'a, 'b> {
         self.mounts = mount::table_of(self.pid)?;
         checkpoint.check_mounts(&self.mounts)?;
         if let Some(confinement) = &self.restore.confinement {
-            self.visit(|_| confinement.check_paths(checkpoint))?;
+            self.visit(|_| confinement.check_files(checkpoint))?;
         }
         self.has_ghosts = true;
         self.visit(|root| checkpoint.make_ghosts(root))
@@ -222,7 +222,7 @@ impl Restore<'_> {
     /// For a process in the container's PID namespace. It fails only near the highest pid of all.
     fn leave_pids_free(&self, proc: &Proc) {
         const LAST: &str = "sys/kernel/ns_last_pid";
-        let beyond = self.checkpoint.pids().last().map_or(0, |pid| pid.saturating_add(PID_GAP));
+        let beyond = self.checkpoint.highest_pid().saturating_add(PID_GAP);
         if self.joins.kinds().contains(CloneFlags::CLONE_NEWPID) && std::process::id() < beyond {
             let _ = proc.write(LAST, &beyond.to_string());
         }
