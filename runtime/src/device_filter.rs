@@ -88,7 +88,7 @@ fn operation(opcode: u8, register: u8, skip: i16, operand: u32) -> u64 {
     instruction(opcode, register, 0, skip, operand)
 }
 
-fn instruction(opcode: u8, target: u8, source: u8, offset: i16, operand: u32) -> u64 {
+pub fn instruction(opcode: u8, target: u8, source: u8, offset: i16, operand: u32) -> u64 {
     let registers =
         if cfg!(target_endian = "little") { source << 4 | target } else { target << 4 | source };
     let ([a, b], [c, d, e, f]) = (offset.to_ne_bytes(), operand.to_ne_bytes());

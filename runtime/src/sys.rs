@@ -230,6 +230,34 @@ pub fn load_seccomp(program: &[u64], flags: u64) -> io::Result<Option<OwnedFd>> 
         .then(|| unsafe { OwnedFd::from_raw_fd(fd) }))
 }
 
+/// Loads an eBPF program, and shows it the outcome of each `getsockopt` on a cgroup's sockets until
+/// the result is closed.
+pub fn link_getsockopt_filter(program: &[u64], cgroup: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    const PROG_LOAD: u32 = 5;
+    const LINK_CREATE: u32 = 28;
+    const PROG_TYPE_CGROUP_SOCKOPT: u32 = 25;
+    const ATTACH_GETSOCKOPT: u32 = 21;
+    /// The zeros ask for no log, no name and no device.
+    #[repr(C)]
+    struct Load(u32, u32, *const u64, *const libc::c_char, [u32; 11], u32);
+
+    let (count, licence) = (program.len().try_into().map_err(io::Error::other)?, c"Apache-2.0");
+    let (kind, place) = (PROG_TYPE_CGROUP_SOCKOPT, ATTACH_GETSOCKOPT);
+    let load = Load(kind, count, program.as_ptr(), licence.as_ptr(), [0; 11], place);
+    // SAFETY: `load` is the start of `union bpf_attr`, and the kernel only reads what it points to.
+    // The result is a new descriptor, which nothing else owns.
+    let loaded = unsafe {
+        let fd = libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const load, size_of_val(&load));
+        OwnedFd::from_raw_fd(check(fd)?)
+    };
+    let link = [loaded.as_raw_fd().unsigned_abs(), number(cgroup), place];
+    // SAFETY: likewise, and `link` holds only integers.
+    unsafe {
+        let fd = libc::syscall(libc::SYS_bpf, LINK_CREATE, &raw const link, size_of_val(&link));
+        Ok(OwnedFd::from_raw_fd(check(fd)?))
+    }
+}
+
 /// Loads an eBPF program and makes it one of a cgroup's device filters.
 pub fn attach_device_filter(program: &[u64], cgroup: BorrowedFd<'_>) -> io::Result<()> {
     const PROG_LOAD: u32 = 5;

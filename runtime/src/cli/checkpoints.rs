@@ -54,6 +54,7 @@ fn shared_flag(options: &mut criu::Options, flag: &str, args: &mut Args) -> Resu
         "--image-path" => options.images = optional(args.path()?),
         "--work-path" => options.work = optional(args.path()?),
         "--tcp-established" => request.tcp_established = args.switch()?,
+        "--tcp-close" => request.tcp_close = args.switch()?,
         "--ext-unix-sk" => request.ext_unix_sk = args.switch()?,
         "--shell-job" => request.shell_job = args.switch()?,
         "--file-locks" => request.file_locks = args.switch()?,

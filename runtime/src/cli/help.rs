@@ -65,6 +65,7 @@ const IMAGES: &str = "
    --image-path DIR         the directory of the images (default: ./checkpoint)
    --work-path DIR          the directory of CRIU's log (default: that of the images)
    --tcp-established        allow open TCP connections
+   --tcp-close              allow them too, and restore them as closed
    --ext-unix-sk            allow Unix sockets whose peer is outside
    --shell-job              allow a session and a terminal from outside
    --file-locks             allow file locks

@@ -57,6 +57,9 @@ pub fn checkpoint(global: &Global, container: &Container, options: &Options) -> 
     check_parent(dir, options.criu.request.parent.as_deref())?;
     let before = names_in(dir)?;
 
+    // A newer CRIU, or a container without such sockets, does without.
+    let _answers = criu::socket_options::answer_as_before(&container.cgroup()?)
+        .inspect_err(|error| log::warn(format!("cannot {error:#}")));
     let dump = || {
         let mut request = options.criu.request(&images, &log);
         describe(&mut request, container, pid, dir)?;

@@ -3,6 +3,7 @@
 
 mod log;
 pub mod rpc;
+pub mod socket_options;
 
 use std::convert::Infallible;
 use std::ffi::OsString;

@@ -90,6 +90,8 @@ pub struct Options {
     pub orphan_terminal: bool,
     #[prost(string, optional, tag = "51")]
     pub config_file: Option<String>,
+    #[prost(bool, tag = "52")]
+    pub tcp_close: bool,
     #[prost(string, optional, tag = "53")]
     pub lsm_profile: Option<String>,
 }
