@@ -95,7 +95,7 @@ VM_SOAK_TESTS := --ignored an_oom_kill_is_reported_every_time
 VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS) $(SAMPLE_TESTS)))
 VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(FILTER),--ignored vm::)
 # The runtime's own tests have no daemon, and so no driver. The VM lacks the judges.
-SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip lazy:: --skip migration:: --skip read_by_skopeo $(FILTER)
+SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip lazy:: --skip migration:: --skip checkpoints:: --skip read_by_skopeo $(FILTER)
 
 test: test-native test-vm test-package test-kubernetes test-power test-upgrade parity ## Run parity, and every target that is named test-*
 
@@ -205,6 +205,7 @@ test-kubernetes: stories ## Run a Service and a Deployment's life on a real kube
 
 e2e: stories ## Run every one-node story
 	@tests/get-judges
+	@tests/get-criu
 	$(call run-stories,up,--skip kubeadm:: --skip migration:: $(FILTER))
 
 e2e-kubeadm: stories ## Set up two nodes with kubeadm, and run a Service across them
@@ -224,10 +225,11 @@ node-conformance: ## Run Kubernetes' own node conformance specs, with e2e.test a
 
 bench-tools: build
 	@packaging/prerequisites run
-	cargo build --locked --profile measure -p davit-tests --bin davit-bench
+	cargo build --locked --profile measure -p davit-tests --bin davit-bench --bin davit-probe
 
 bench: bench-tools ## Measure davit beside the peers on PATH
 	@$(if $(filter cold,$(or $(ROWS),cold)),tests/get-judges)
+	@$(if $(filter restore,$(or $(ROWS),restore)),tests/get-criu)
 	@$(AS_ROOT) target/measure/davit-bench target/bench $(ROWS)
 
 bench-vm: bench-tools cluster-tools ## The same under systemd in the VM, and under a real kubelet

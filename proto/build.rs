@@ -77,12 +77,12 @@ fn with_oci_json(mut builder: Builder, files: &FileDescriptorSet) -> Builder {
     builder
 }
 
-/// Lets the two configurations, and all that they hold, be written as Go writes them in verbose
-/// statuses: under the protocol's own names, and without what is zero or empty.
+/// Lets the two configurations and a container's status, and all that they hold, be written as Go
+/// writes them: under the protocol's own names, and without what is zero or empty.
 fn with_go_json(mut builder: Builder, files: &FileDescriptorSet) -> Builder {
     let cri = files.file.iter().filter(|file| file.package() == "runtime.v1");
     let mut left: Vec<_> = cri.flat_map(|file| &file.message_type).collect();
-    let mut wanted = vec!["PodSandboxConfig", "ContainerConfig"];
+    let mut wanted = vec!["PodSandboxConfig", "ContainerConfig", "ContainerStatus"];
     while let Some(name) = wanted.pop() {
         let Some(message) = left.extract_if(.., |one| one.name() == name).next() else { continue };
         builder =

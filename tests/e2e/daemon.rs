@@ -38,11 +38,6 @@ fn the_daemon_answers_what_a_kubelet_asks_at_start() {
             status.info["config"].parse::<serde_json::Value>().unwrap()["listen"],
             node::SOCKET
         );
-        assert_refused(
-            runtime.checkpoint_container(cri::CheckpointContainerRequest::default()).await,
-            Code::Unimplemented,
-            "checkpoint",
-        );
     });
 }
 

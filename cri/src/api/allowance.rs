@@ -19,10 +19,13 @@ use crate::task::lock;
 const CALL: usize = 16 << 10;
 
 /// Calls that add to the node's load. The others show or lessen it, and are the last to be refused.
-const WORK: [&str; 21] = [
+const WORK: [&str; 24] = [
     "RunPodSandbox",
     "CreateContainer",
     "StartContainer",
+    "CheckpointContainer",
+    "CheckpointPod",
+    "RestorePod",
     "ExecSync",
     "Exec",
     "Attach",

@@ -25,7 +25,7 @@ impl Cri {
         require!(!request.cmd.is_empty(), InvalidArgument, "no command was given");
         let _command = CLIENTS.take(Need::Work, weight(&request))?;
         let limit = Some(limit).filter(|limit| !limit.is_zero());
-        container.running_task()?.exec_sync(request.cmd, limit).await
+        container.task_for_exec()?.exec_sync(request.cmd, limit).await
     }
 
     /// `failed` says what the client gets in place of a process that could not be started.
@@ -44,7 +44,7 @@ impl Cri {
         require!(!cmd.is_empty(), InvalidArgument, "no command was given");
         let start = move |size| {
             let exec =
-                async move { container.running_task()?.exec(cmd, overrides, streams, size).await };
+                async move { container.task_for_exec()?.exec(cmd, overrides, streams, size).await };
             exec.map(move |started| started.or_else(|error| failed(describe(&error), streams)))
                 .inspect(|_| drop(share))
                 .boxed()
