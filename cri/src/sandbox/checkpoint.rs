@@ -1,1 +1,0 @@
-//! Dumping a container's processes, and starting one from such a dump.
