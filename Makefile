@@ -74,7 +74,7 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test test-native test-vm test-package test-power test-upgrade parity parity-vm systemd soak conformance integration nri-plugins lint audit
+.PHONY: test test-native test-vm test-package test-power test-upgrade parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
@@ -89,13 +89,15 @@ POWER_TESTS := --ignored reliability::power::
 UPGRADE_TESTS := --ignored reliability::upgrade::replacing
 VM_UPGRADE_TESTS := --ignored reliability::upgrade::under_systemd
 SAMPLE_TESTS := --ignored nri::samples::
+POINT_TESTS := reliability::points::the_daemon reliability::points::every_step
+NETSTACK_TESTS := sandboxed::gvisor::its_own_network_stack
 SOAK_TESTS := chaos::nothing reliability::load:: reliability::model::
 VM_SOAK_TESTS := --ignored an_oom_kill_is_reported_every_time
 # In the VM, FILTER picks among its own tests and the native ones, unless it says otherwise.
 VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS) $(SAMPLE_TESTS)))
 VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(FILTER),--ignored vm::)
 # The runtime's own tests have no daemon, and so no driver. The VM lacks the judges.
-SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip lazy:: --skip migration:: --skip checkpoints:: --skip read_by_skopeo $(FILTER)
+SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip lazy:: --skip migration:: --skip checkpoints:: --skip sandboxed::alike:: --skip read_by_skopeo $(FILTER)
 
 test: test-native test-vm test-package test-kubernetes test-power test-upgrade parity ## Run parity, and every target that is named test-*
 
@@ -143,6 +145,15 @@ systemd: tools ## Run the end-to-end stories under the systemd cgroup driver, in
 	@packaging/prerequisites test vm
 	$(call check-filter,$(E2E),$(SYSTEMD_TESTS))
 	DAVIT_SYSTEMD=1 vagrant/vm run sh -c 'vagrant/put-programs skopeo openssl && tests/in-vm $(SYSTEMD_TESTS)'
+
+sandboxed: tools ## Try every failure point on each sandboxed kind, and gVisor's network on Linux 6.1
+	@packaging/prerequisites test vm
+	@tests/get-sandboxes
+	$(call check-filter,$(E2E),$(POINT_TESTS))
+	$(call check-filter,$(E2E),$(NETSTACK_TESTS))
+	DAVIT_SANDBOXED=runsc $(E2E) -- $(POINT_TESTS)
+	DAVIT_SANDBOXED=shim-v2 $(E2E) -- $(POINT_TESTS)
+	VM_KERNEL=6.1 vagrant/vm run tests/in-vm $(NETSTACK_TESTS)
 
 soak: tools ## Run the long forms: 1,000 kills, 1,100 pods, 10,000 pod lives, 100 OOM kills
 	@packaging/prerequisites vm

@@ -34,7 +34,7 @@ impl Pod {
     pub(super) async fn watch(self: Arc<Self>) {
         self.sandbox.broken().await;
         if self.mark_not_ready() {
-            tracing::warn!(pod = &*self.id, "the pod's shim or reaper has died");
+            tracing::warn!(pod = &*self.id, "the pod's shim, reaper or sandbox has died");
             persevere(&self.id, "end the pod's processes", || self.end_processes()).await;
         }
     }
