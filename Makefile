@@ -217,7 +217,6 @@ test-kubernetes: stories ## Run a Service, a Deployment's life and RuntimeClasse
 
 e2e: stories ## Run every one-node story
 	@tests/get-judges
-	@tests/get-criu
 	$(call run-stories,up,--skip kubeadm:: --skip migration:: $(FILTER))
 
 e2e-kubeadm: stories ## Set up two nodes with kubeadm, and run a Service across them

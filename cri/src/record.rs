@@ -22,11 +22,7 @@ pub enum Version {
     Second = 2,
 }
 
-pub fn save(path: &Path, record: &impl Message) -> Result<()> {
-    save_as(Version::First, path, record)
-}
-
-pub fn save_as(version: Version, path: &Path, record: &impl Message) -> Result<()> {
+pub fn save(version: Version, path: &Path, record: &impl Message) -> Result<()> {
     file::replace(path, &encode(version, record), 0o600)
         .with_context(|| format!("write {}", path.display()))
 }
@@ -89,7 +85,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("record");
         let record = String::from("a message of one field");
-        save(&path, &record).unwrap();
+        save(Version::First, &path, &record).unwrap();
         assert_eq!(load(&path).unwrap(), Some(record.clone()));
         for length in 0..encode(Version::First, &record).len() {
             std::fs::write(&path, &encode(Version::First, &record)[..length]).unwrap();

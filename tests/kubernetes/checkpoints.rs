@@ -1,6 +1,5 @@
 //! A container's checkpoint through the kubelet, by the real CRIU and judged by checkpointctl.
 
-use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -10,12 +9,8 @@ use crate::namespace::{Namespace, first};
 
 /// The daemon looks for CRIU at each use, so it needs no restart.
 fn install_criu() {
-    let (top, name) = (davit_tests::criu_dir().with_file_name(""), std::env::var("VM_NAME"));
-    for part in ["bin", "usr/bin", "usr/sbin", "usr/lib"] {
-        let mut vm = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../vagrant/vm"));
-        vm.env("VM_NAME", name.as_deref().unwrap_or("cluster")).arg("put");
-        stdout(vm.arg(Path::new("/opt/criu").join(part).with_file_name("")).arg(top.join(part)));
-    }
+    let mut put = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/put-criu"));
+    stdout(put.env("VM_NAME", std::env::var("VM_NAME").as_deref().unwrap_or("cluster")));
     on_node("ln -sf /opt/criu/bin/* /usr/local/bin");
 }
 

@@ -22,7 +22,6 @@ use crate::log::Named;
 use crate::memory::{Need, Share};
 use crate::nri::View;
 use crate::record::Version;
-use crate::request::Cancel;
 use crate::sandbox::{Cause, CpuMeter, Task};
 use crate::storage::Root;
 use crate::task::lock;
@@ -50,8 +49,7 @@ pub struct Container {
     pub(super) condemned: OnceLock<String>,
     /// What plugins are shown of its spec, from its creation until its start or its first update.
     pub(super) view: Mutex<Option<Box<(View, Share)>>>,
-    /// What ends the dump that it is part of.
-    pub(super) dump: Mutex<Option<Cancel>>,
+    pub(super) availability: Mutex<super::checkpoint::Availability>,
     /// The state is added to it when it is saved.
     record: Mutex<ContainerRecord>,
     state: watch::Sender<State>,
@@ -93,7 +91,7 @@ impl Container {
             told: Progress::default(),
             condemned: OnceLock::new(),
             view: Mutex::default(),
-            dump: Mutex::default(),
+            availability: Mutex::default(),
             record: Mutex::new(record),
             state: watch::Sender::new(state),
             memory: Mutex::new(memory),
@@ -130,7 +128,7 @@ impl Container {
         // An older davit would start it afresh.
         let version =
             if record.resumes && record.state.is_none() { Version::Second } else { Version::First };
-        self.trace.step_here(step, || record::save_as(version, &self.record_path, &record))
+        self.trace.step_here(step, || record::save(version, &self.record_path, &record))
     }
 
     /// Keeps the request's environment, which the record leaves out, where a reboot erases it. Blocks.

@@ -142,7 +142,7 @@ impl Pod {
             resized: self.resized(),
         };
         let (path, version) = (self.record_path.clone(), self.sandbox.record_version());
-        self.trace.blocking_step(step, move || record::save_as(version, &path, &record)).await
+        self.trace.blocking_step(step, move || record::save(version, &path, &record)).await
     }
 
     /// The kubelet has already resized the pod's cgroup, which is its own, so mostly this only takes

@@ -94,6 +94,7 @@ impl ContainerRequest {
             "a container's user namespace must be the same as its pod's"
         );
         refuse_classes(&name, &config, &sandbox)?;
+        super::tmpfs::check_annotations(&config)?;
         let seccomp = Profile::parse(security.seccomp.as_ref(), &security.seccomp_profile_path)?;
         Ok(Self {
             pid: match (mode(namespaces.pid)?, pod.isolation.pid) {

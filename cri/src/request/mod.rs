@@ -5,6 +5,7 @@ mod cancel;
 mod container;
 mod pod;
 pub mod resources;
+mod tmpfs;
 mod volume;
 
 use std::path::{Component, Path, PathBuf};
@@ -17,6 +18,7 @@ pub use self::container::{
     ContainerRequest, PidChoice, Profile, Target, container_name, host_signal,
 };
 pub use self::pod::{IdRanges, Isolation, PidMode, PodRequest};
+pub use self::tmpfs::{TMPFS, check_tmpfs};
 pub use self::volume::{ImageVolume, Volume};
 use crate::fault::{fault, require};
 
@@ -26,10 +28,6 @@ pub const AWAIT_CLIENT: &str = "davit/await-client";
 
 /// A container's annotation that has the shim bound its log, as no kubelet will.
 pub const ROTATE_LOG: &str = "davit/rotate-log";
-
-/// With a path after it, a container's annotation that holds the options of a tmpfs there. A pod's
-/// author cannot set a container's annotations.
-pub const TMPFS: &str = "davit/tmpfs:";
 
 /// A pod's annotation that says that no kubelet looks after it.
 pub const STANDALONE: &str = "davit/standalone";

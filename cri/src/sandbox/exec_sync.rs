@@ -1,6 +1,7 @@
 //! ExecSync: a command whose output is kept until it ends.
 
 use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
@@ -48,18 +49,28 @@ impl Task {
         drop(share);
         let hangup = connection.as_fd().try_clone_to_owned()?;
 
+        let has_exited = AtomicBool::new(false);
         let mut collecting = std::pin::pin!(async {
             let process = join(connection, None, End::SoonAfterExit).await?;
             let kept = Kept(Mutex::new((CLIENTS.seize(0), 0)));
-            let (stdout, stderr) =
-                tokio::try_join!(kept.read(process.stdout), kept.read(process.stderr))?;
+            let exit = async {
+                let exit = process.exit.await;
+                has_exited.store(true, Ordering::Relaxed);
+                Ok(exit)
+            };
+            let (stdout, stderr, exit) =
+                tokio::try_join!(kept.read(process.stdout), kept.read(process.stderr), exit)?;
             let (share, _) = kept.0.into_inner().unwrap_or_else(PoisonError::into_inner);
-            let exit_code = process.exit.await.map_err(|message| anyhow!(message))?;
+            let exit_code = exit.map_err(|message| anyhow!(message))?;
             Ok(fit(Finished { stdout, stderr, exit_code, share }))
         });
         let Some(deadline) = deadline else { return collecting.await };
         if let Ok(result) = timeout_at(deadline, &mut collecting).await {
             return result;
+        }
+        // It was in time, and only a child of it still holds the output.
+        if has_exited.load(Ordering::Relaxed) {
+            return collecting.await;
         }
         rustix::net::shutdown(hangup, rustix::net::Shutdown::Write)?;
         let _ = timeout(KILL_PATIENCE, collecting).await;

@@ -62,7 +62,8 @@ impl Sandbox {
         let spec = Spec::sandbox(SandboxFacts {
             host: self.all.host,
             pod,
-            place: own.place(&PidChoice::Own, None)?,
+            // A guest gives one PID namespace to all that name the same path, and this must head it.
+            place: own.place(&PidChoice::Pod, None)?,
             etc: files.etc(),
             shm: files.shm(pod),
             annotations: annotations(),

@@ -26,9 +26,10 @@ impl Sandboxes {
 }
 
 impl Sandbox {
-    /// Whether the process is the pod's own, as its shim and its reaper are.
+    /// Whether the process is the pod's own, as its shim, its reaper and its sandbox container are.
     pub fn has(&self, process: &Whereabouts) -> bool {
-        self.cgroup_of(&self.id).is_some_and(|own| process.0.starts_with(own))
+        let mut own = [self.cgroup_of(&self.id), self.cgroup_of(&self.guest_name())].into_iter();
+        own.any(|own| own.is_some_and(|own| process.0.starts_with(own)))
     }
 }
 

@@ -38,6 +38,8 @@ struct Latest {
     /// With its timestamp.
     report: Option<(Report, i64)>,
     answered_at: Option<Instant>,
+    /// In a row. One alone is no news, since a container may exit while it is asked.
+    failures: u32,
 }
 
 impl Task {
@@ -58,13 +60,16 @@ impl Task {
         }
         let own = Arc::new(Self::new(&self.id, self.sandbox.clone(), self.trace.clone()));
         tokio::spawn(async move {
-            let report = own.clone().ask_for_report().await.unwrap_or_else(|error| {
-                let (container, error) = (&*own.id, describe(&error));
-                tracing::debug!(container, error, "cannot get the container's figures");
-                None
-            });
-            let (report, answered_at) = (report.map(|it| (it, clock::now())), Some(Instant::now()));
-            *lock(&reports.latest) = Latest { asked_at: None, report, answered_at };
+            let answer = own.clone().ask_for_report().await;
+            let mut latest = lock(&reports.latest);
+            let failures = if answer.is_ok() { 0 } else { latest.failures.saturating_add(1) };
+            if let (Err(error), 2) = (&answer, failures) {
+                let (container, error) = (&*own.id, describe(error));
+                tracing::warn!(container, error, "cannot get the container's figures");
+            }
+            let report = answer.ok().flatten().map(|it| (it, clock::now()));
+            *latest =
+                Latest { asked_at: None, report, answered_at: Some(Instant::now()), failures };
             reports.answered.notify_all();
         });
     }

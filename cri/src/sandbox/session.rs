@@ -25,6 +25,7 @@ use tokio::net::unix::pipe;
 use super::Task;
 use super::bundle::read_spec;
 use super::call::log_warnings;
+use crate::config::HandlerKind;
 use crate::fault::require;
 use crate::id::ContainerId;
 use crate::memory::{Need, Share};
@@ -36,8 +37,8 @@ use crate::{spec, task};
 /// in the background can hold it for ever.
 const LINGER: Duration = Duration::from_millis(200);
 
-/// As [`LINGER`], where the output is still on its way through another runtime at the exit.
-const GUEST_LINGER: Duration = Duration::from_secs(2);
+/// As [`LINGER`], where the output is still on its way through another shim at the exit.
+const RELAYED_LINGER: Duration = Duration::from_secs(2);
 
 type Exit = Shared<BoxFuture<'static, Result<i32, String>>>;
 
@@ -123,7 +124,8 @@ impl Task {
         );
         let mut stream = self.shim()?.open_session().await?;
         session::send(&mut stream, &request).await.context("ask the pod's shim")?;
-        let linger = if self.sandbox.has_guest() { GUEST_LINGER } else { LINGER };
+        let is_relayed = self.sandbox.handler_kind() == HandlerKind::ShimV2;
+        let linger = if is_relayed { RELAYED_LINGER } else { LINGER };
         Ok(Session { stream, container: self.id.clone(), linger })
     }
 }

@@ -160,7 +160,12 @@ impl Task {
 
     /// Kills a container whose shim has died.
     pub async fn orphaned(&self, run: Option<Run>) -> State {
-        self.give_up(run, "the pod's shim died, so the container was killed").await
+        let was_ended = self.shim().is_ok_and(|shim| shim.death().is_none());
+        let why = match was_ended && self.sandbox.has_guest() {
+            true => "the pod's sandbox did not end when it was told to, and was killed",
+            false => "the pod's shim died, so the container was killed",
+        };
+        self.give_up(run, why).await
     }
 
     /// Reports a container whose shim cannot, once it is certain that nothing of it still runs.
@@ -209,7 +214,12 @@ impl Task {
     /// Signals its first process, once that runs.
     pub async fn signal(&self, signal: Signal) -> Result<()> {
         let request = SignalRequest { bundle: text(&self.bundle), signal: signal.number() };
-        self.shim()?.call_promptly("Signal", &request).await
+        let sent = self.shim()?.call_promptly("Signal", &request).await;
+        if self.sandbox.has_guest() {
+            sent.context("signal it through the pod's sandbox")
+        } else {
+            sent
+        }
     }
 
     /// Kills all its processes without the shim, which may be dead, frozen or still starting it.

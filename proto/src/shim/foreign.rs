@@ -30,8 +30,12 @@ impl ForeignNote {
     }
 
     /// The flags that follow the program in each of its commands. It must run in the bundle.
-    pub fn flags(&self, id: &str) -> [OsString; 6] {
-        ["-namespace", NAMESPACE, "-address", &self.daemon_socket, "-id", id].map(Into::into)
+    ///
+    /// Kata's shim insists on the last, which names a program that no present shim runs.
+    pub fn flags(&self, id: &str) -> [OsString; 8] {
+        let socket = &self.daemon_socket;
+        ["-namespace", NAMESPACE, "-address", socket, "-id", id, "-publish-binary", "davit"]
+            .map(Into::into)
     }
 
     /// The file at which the shim listens, if it has said and that is a file.

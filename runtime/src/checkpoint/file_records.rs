@@ -132,7 +132,7 @@ pub struct Chunk {
     pub offset: u64,
 }
 
-/// All that is kept of a [`Path`] that was a standard stream: another file takes its place.
+/// All that is kept of a [`Path`] whose place another file takes, as with a standard stream.
 #[derive(Clone, PartialEq, Message)]
 pub struct Stream {
     #[prost(uint32, required, tag = "1")]

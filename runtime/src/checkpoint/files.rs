@@ -6,17 +6,23 @@
 
 use std::collections::BTreeMap;
 use std::io::{Read, Seek, SeekFrom};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use davit_linux::error::found;
 use davit_rootdir::RootDir;
 use prost::Message;
-use rustix::fs::{self, AtFlags, FileType, OFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::io::Errno;
 
 use super::file_records::{self as records, Chunk, File, Ghost, Remap, Stream};
 use super::image::{self, Images, Kind};
 use super::{Checkpoint, as_path, tmpfs};
+
+/// An engine writes these anew for each container, so CRIU is not to insist on their sizes.
+const REPLACED: [&[u8]; 3] = [b"/etc/hosts", b"/etc/hostname", b"/etc/resolv.conf"];
 
 #[derive(Default)]
 pub struct Files {
@@ -89,6 +95,10 @@ fn rewrite(record: Vec<u8>, renamed: &BTreeMap<u32, PathBuf>) -> Result<Vec<u8>>
             *path = Stream { flags, position: 0, ..stream }.encode_to_vec();
         }
         (records::PATH, Some(path), _) => {
+            let bare = Stream::decode(&path[..])?;
+            if REPLACED.contains(&&bare.name[..]) {
+                *path = bare.encode_to_vec();
+            }
             let name = renamed.get(&records::Path::decode(&path[..])?.id);
             let name = name.map(|name| name.as_os_str().as_bytes().into()).unwrap_or_default();
             records::Path { name, mount: NO_MOUNT, ..Default::default() }.encode(path)?;
@@ -106,7 +116,8 @@ impl Checkpoint {
     pub fn make_ghosts(&self, root: &RootDir) -> Result<()> {
         self.files.ghosts.iter().try_for_each(|(number, path)| {
             let image = self.images.file(&format!("ghost-file-{number:x}.img"))?;
-            make_ghost(root, path, image).with_context(|| format!("make the deleted file {path:?}"))
+            make_ghost(self, root, path, image)
+                .with_context(|| format!("make the deleted file {path:?}"))
         })
     }
 
@@ -115,12 +126,13 @@ impl Checkpoint {
         for path in self.files.ghosts.values().chain(&self.files.links) {
             let remove = || {
                 let (dir, name) = path.parent().zip(path.file_name()).context("it has no name")?;
-                let dir = root.resolve(dir)?;
-                match fs::unlinkat(&dir, name, AtFlags::empty()) {
-                    Err(rustix::io::Errno::ISDIR) => fs::unlinkat(&dir, name, AtFlags::REMOVEDIR)?,
-                    Err(rustix::io::Errno::NOENT) => {}
+                let opened = root.resolve(dir)?;
+                match fs::unlinkat(&opened, name, AtFlags::empty()) {
+                    Err(Errno::ISDIR) => fs::unlinkat(&opened, name, AtFlags::REMOVEDIR)?,
+                    Err(Errno::NOENT) => {}
                     result => result?,
                 }
+                remove_scaffold(root, dir);
                 anyhow::Ok(())
             };
             remove().with_context(|| format!("remove {path:?}"))?;
@@ -129,17 +141,40 @@ impl Checkpoint {
     }
 }
 
-fn make_ghost(root: &RootDir, path: &Path, mut image: impl Read) -> Result<()> {
+fn make_ghost(from: &Checkpoint, root: &RootDir, path: &Path, mut image: impl Read) -> Result<()> {
     Kind::Ghost.skip_heading(&mut image)?;
     let ghost = Ghost::decode(&image::next_record(&mut image)?.context("its image is empty")?[..])?;
     let (dir, name) = path.parent().zip(path.file_name()).context("it has no name")?;
-    let dir = root.ensure_dir(dir)?;
+    let dir = scaffold(root, dir)?;
     let kind = FileType::from_raw_mode(ghost.mode);
     let file = tmpfs::create(&dir, name, kind)?;
     if kind.is_file() {
         fill(&file, &ghost, image)?;
     }
-    tmpfs::set_owner_and_mode(&file, ghost.uid, ghost.gid, ghost.mode)
+    from.set_owner_and_mode(&file, ghost.uid, ghost.gid, ghost.mode)
+}
+
+/// Opens a deleted file's directory. If that was deleted too, it is made without any permissions, by
+/// which [`remove_scaffold`] knows it.
+fn scaffold(root: &RootDir, dir: &Path) -> Result<OwnedFd> {
+    let mut opened = root.resolve("/")?;
+    for path in Vec::from_iter(dir.ancestors()).into_iter().rev() {
+        if let (None, Some(name)) = (found(root.resolve(path))?, path.file_name()) {
+            fs::mkdirat(&opened, name, Mode::empty())?;
+        }
+        opened = root.resolve(path)?;
+    }
+    Ok(opened)
+}
+
+/// It ends at the first directory that is the container's own, or still holds something.
+fn remove_scaffold(root: &RootDir, dir: &Path) -> Option<()> {
+    dir.ancestors().try_for_each(|path| {
+        let (parent, name) = (root.resolve(path.parent()?).ok()?, path.file_name()?);
+        let stat = fs::statat(&parent, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        let is_ours = (stat.st_uid, stat.st_mode & 0o777) == (0, 0);
+        is_ours.then(|| fs::unlinkat(&parent, name, AtFlags::REMOVEDIR).ok())?
+    })
 }
 
 fn fill(mut file: &std::fs::File, ghost: &Ghost, mut image: impl Read) -> Result<()> {

@@ -15,6 +15,7 @@ mod tmpfs;
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::BufReader;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -42,6 +43,9 @@ pub struct Checkpoint {
     pub files: Files,
     /// What its descriptors 0 to 2 were.
     pub streams: Vec<String>,
+    /// If it is not trusted and its container is not root's: the only uid and gid that one of its
+    /// files may confer.
+    pub sole_user: Option<(u32, u32)>,
 }
 
 impl Checkpoint {
@@ -73,6 +77,7 @@ impl Checkpoint {
             mounts: images.all(&format!("mountpoints-{}.img", ids.mnt), Kind::Mounts)?,
             files: Files::read(&images)?,
             streams: streams.context(streams::FILE)?.into_iter().take(3).collect(),
+            sole_user: None,
             images,
             inventory,
             processes,
@@ -86,6 +91,18 @@ impl Checkpoint {
         each.flat_map(|process| process.threads.iter().copied().chain([process.pid]))
             .max()
             .unwrap_or(0)
+    }
+
+    /// The mode comes last, as a change of owner clears its set-id bits.
+    fn set_owner_and_mode(&self, file: &File, uid: u32, gid: u32, mode: u32) -> Result<()> {
+        let confers = |bit, id, own| mode & bit != 0 && id != own;
+        let changes_ids = |(user, group)| confers(0o4000, uid, user) || confers(0o2000, gid, group);
+        ensure!(
+            !self.sole_user.is_some_and(changes_ids) || file.metadata()?.is_dir(),
+            "a checkpoint cannot grant a set-id file of another user"
+        );
+        std::os::unix::fs::fchown(file, Some(uid), Some(gid))?;
+        Ok(rustix::fs::fchmod(file, (mode & 0o7777).into())?)
     }
 
     /// Refuses to go on without a mount that the processes had, and whose files they would miss.

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -30,7 +30,7 @@ impl Checkpoint {
             return Ok(false);
         };
         let archive = MultiGzDecoder::new(BufReader::new(self.images.file(&name)?));
-        unpack(archive, tmpfs).with_context(|| format!("unpack {name}")).map(|()| true)
+        unpack(self, archive, tmpfs).with_context(|| format!("unpack {name}")).map(|()| true)
     }
 }
 
@@ -47,23 +47,31 @@ impl<R: Read> Read for Rationed<'_, R> {
     }
 }
 
-fn unpack(archive: impl Read, top: &RootDir) -> Result<()> {
+fn unpack(from: &Checkpoint, archive: impl Read, top: &RootDir) -> Result<()> {
     let allowance = std::cell::Cell::new(MAX_HEADERS);
     for entry in tar::Archive::new(Rationed(archive, &allowance)).entries()? {
         let mut entry = entry?;
         let path = entry.path()?.into_owned();
         allowance.set(u64::MAX);
-        make(&mut entry, &path, top).with_context(|| format!("make {path:?}"))?;
+        make(from, &mut entry, &path, top).with_context(|| format!("make {path:?}"))?;
         allowance.set(MAX_HEADERS);
     }
     Ok(())
 }
 
-fn make(entry: &mut tar::Entry<'_, impl Read>, path: &Path, top: &RootDir) -> Result<()> {
-    // The top's own owner and mode are config.json's to decide.
-    let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(()) };
-    let (dir, header) = (top.resolve(parent)?, entry.header().clone());
+fn make(
+    from: &Checkpoint,
+    entry: &mut tar::Entry<'_, impl Read>,
+    path: &Path,
+    top: &RootDir,
+) -> Result<()> {
+    let header = entry.header().clone();
     let (uid, gid) = (header.uid()?.try_into()?, header.gid()?.try_into()?);
+    let Some((parent, name)) = path.parent().zip(path.file_name()) else {
+        let top = top.open_with("", OFlags::DIRECTORY)?.into();
+        return from.set_owner_and_mode(&top, uid, gid, header.mode()?);
+    };
+    let dir = top.resolve(parent)?;
     let target = entry.link_name()?.unwrap_or_default().into_owned();
     let made = match header.entry_type() {
         EntryType::Regular | EntryType::GNUSparse => {
@@ -87,7 +95,7 @@ fn make(entry: &mut tar::Entry<'_, impl Read>, path: &Path, top: &RootDir) -> Re
         EntryType::Char | EntryType::Block => return Ok(()),
         other => bail!("its type {other:?} is unknown"),
     };
-    set_owner_and_mode(&made, uid, gid, header.mode()?)?;
+    from.set_owner_and_mode(&made, uid, gid, header.mode()?)?;
     let time = Timespec { tv_sec: header.mtime()?.try_into()?, tv_nsec: 0 };
     Ok(fs::futimens(made, &Timestamps { last_access: time, last_modification: time })?)
 }
@@ -124,10 +132,4 @@ fn copy_with_holes(entry: &mut tar::Entry<'_, impl Read>, mut file: &File) -> Re
     }
     ensure!(file.stream_position()? == size, "it is cut short");
     Ok(())
-}
-
-/// The mode comes last, as a change of owner clears its set-id bits.
-pub(super) fn set_owner_and_mode(file: impl AsFd, uid: u32, gid: u32, mode: u32) -> Result<()> {
-    std::os::unix::fs::fchown(&file, Some(uid), Some(gid))?;
-    Ok(fs::fchmod(file, Mode::from(mode & 0o7777))?)
 }

@@ -15,12 +15,11 @@ use crate::sys;
 const PROGRAM: &str = "davit-runtime";
 
 /// Does nothing until it is asked to end, as at the node's shutdown. As the first process of a PID
-/// namespace it inherits orphans.
+/// namespace it inherits orphans, but gVisor does not shield it from signals as Linux would.
 pub fn idle() -> Result<()> {
     sys::reap_automatically();
-    let ending = SigSet::from(Signal::SIGTERM);
-    ending.thread_block()?;
-    Ok(ending.wait().map(drop)?)
+    SigSet::all().thread_block()?;
+    Ok(SigSet::from(Signal::SIGTERM).wait().map(drop)?)
 }
 
 /// Copies this program into a directory, with the libraries that it needs if it is not static.

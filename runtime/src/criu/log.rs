@@ -16,6 +16,8 @@ const MAX_LINE: usize = 240;
 pub struct Log {
     pub dir: File,
     pub name: &'static str,
+    /// Whether an error should point to it. The daemon deletes it with a checkpoint's images.
+    pub is_kept: bool,
     path: PathBuf,
 }
 
@@ -24,7 +26,7 @@ impl Log {
     pub fn new(dir: &Path, name: &'static str) -> Result<Self> {
         let (path, dir) = (dir.join(name), super::open_dir(dir)?);
         found(std::fs::remove_file(&path)).with_context(|| format!("remove {}", path.display()))?;
-        Ok(Self { dir, name, path })
+        Ok(Self { dir, name, is_kept: true, path })
     }
 
     /// The error for a failure of CRIU, given what it said or did last.
@@ -35,7 +37,8 @@ impl Log {
         let verdict = if unfit { "CRIU is unfit for this kernel" } else { "CRIU failed" };
         let errors = errors(&tail);
         let causes = if errors.is_empty() { shorten(last) } else { errors.join("; ") };
-        anyhow!("{verdict}: {causes} (its log is {})", self.path.display())
+        let place = self.is_kept.then(|| format!(" (its log is {})", self.path.display()));
+        anyhow!("{verdict}: {causes}{}", place.unwrap_or_default())
     }
 
     fn tail(&self) -> std::io::Result<String> {

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -12,12 +13,12 @@ use davit_linux::signal::Signal;
 use davit_proto::shim::report::Report;
 use davit_proto::shim::session::Descriptors;
 use davit_proto::shim::{StartRequest, Streams};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::streams::{Console, pipes};
 use super::{Launch, Runtime, new_in_memory, start_of};
 use crate::command::{Command, Started};
-use crate::guest::{Driver, Ending, promptly};
+use crate::guest::{Driver, Ending, PATIENCE, promptly};
 use crate::hold::Hold;
 use crate::reaper::{Child, DYING};
 use crate::{lock, spare};
@@ -39,6 +40,9 @@ struct Waited {
 
 /// How much is read of what a command prints, which is enough for a table of 10,000 processes.
 const MAX_PRINTED: u64 = 1 << 20;
+
+/// How often `runsc wait` may fail before the container counts as lost.
+const WAITS: u32 = 10;
 
 /// The streams of a call that passes them to no container.
 const WORDS: Streams = Streams { stdin: false, stdout: true, stderr: true, terminal: false };
@@ -68,6 +72,21 @@ impl Runsc {
         let theirs = [input, printed.try_clone()?.into(), errors];
         self.runtime.call(&launch, words(command), theirs.into(), &ours).await?;
         Ok(String::from_utf8_lossy(&start_of(&printed, MAX_PRINTED)?).into())
+    }
+
+    /// A runsc that cannot be started, or is killed, says nothing of the container, and the question
+    /// can be put again. Only failures that follow one another count.
+    async fn run_wait(&self, container: &StartRequest) -> Result<String> {
+        let mut failures = 0;
+        loop {
+            let began = Instant::now();
+            let printed = self.run(container, &["wait", &container.id]).await;
+            failures = if began.elapsed() < PATIENCE { failures + 1 } else { 1 };
+            if printed.is_ok() || failures == WAITS {
+                return printed;
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
     }
 
     /// The sandbox keeps the streams of `create`, and says there why it could not boot.
@@ -125,7 +144,7 @@ impl Driver for Runsc {
             let mut process = lock(&self.process).1.take().context("the sandbox has no process")?;
             return Ok(Ending { code: process.exit().await.code, oom_killed: false });
         }
-        let printed = self.run(container, &["wait", &container.id]).await?;
+        let printed = self.run_wait(container).await?;
         let Waited { exit_status } = serde_json::from_str(&printed)
             .with_context(|| format!("read {printed:?}, which runsc wait has printed"))?;
         // In a shared PID namespace the others outlive it. runsc may object that none is left.
@@ -180,21 +199,22 @@ struct Target {
 }
 
 impl Target {
-    /// With its descendants, parents first. Not every runsc can signal a process group.
+    /// With its group, and since not every runsc can signal that, with its descendants.
     async fn kill(self) -> Result<()> {
         let (Self { runsc, container, pid_file }, id) = (&self, &*self.container.id);
-        let pid = spare::with(|| std::fs::read_to_string(pid_file))?.parse()?;
+        let pid: NonZeroU32 = spare::with(|| std::fs::read_to_string(pid_file))?.parse()?;
         let table = promptly(runsc.run(container, &["ps", id])).await.unwrap_or_default();
-        for pid in family_of(pid, &table) {
+        let family = family_of(pid, &table).into_iter().map(|pid| ("--pid", pid));
+        for (flag, pid) in [("--pgid", pid)].into_iter().chain(family) {
             // It fails for one that has just ended.
-            let kill = ["kill", "--pid", &pid.to_string(), id, "KILL"];
+            let kill = ["kill", flag, &pid.to_string(), id, "KILL"];
             let _ = promptly(runsc.run(container, &kill)).await;
         }
         Ok(())
     }
 }
 
-/// A process and its descendants, by the table that `runsc ps` prints.
+/// A process and its descendants, parents first, by the table that `runsc ps` prints.
 fn family_of(head: NonZeroU32, table: &str) -> Vec<NonZeroU32> {
     let row = |line: &str| {
         let mut numbers = line.split_whitespace().skip(1).map(str::parse::<NonZeroU32>);

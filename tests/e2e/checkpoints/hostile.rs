@@ -1,5 +1,8 @@
 //! A checkpoint that differs from the request, that is damaged, or that was made to do harm.
 
+use base64::prelude::*;
+use davit_tests::operator::{assert_fails, operator};
+use prost::Message;
 use serde_json::Value;
 use tar::EntryType;
 
@@ -138,6 +141,33 @@ fn a_forged_layer_grants_nothing_and_stays_in_its_root() {
         let (_, ids) = node.try_restore_pod(&dir, pod("copy"), &configs).await.unwrap();
         assert_eq!(node.status(&ids[0]).await.user.unwrap().linux.unwrap().uid, 1000);
         assert_refused(node.try_start(&ids[0]).await, Code::Unknown, "it has uid 0");
+    });
+}
+
+#[test]
+fn a_forged_tmpfs_changes_no_other_mount() {
+    with_criu(async |node| {
+        node.pull(BUSYBOX).await;
+        operator(&format!(
+            "mkdir data; davit run -d --name web -v ./data:/data:ro {BUSYBOX} sleep 999"
+        ));
+        operator("davit pod checkpoint web saved; davit pod rm web");
+        for (path, options) in
+            [("/data", "size=1m\tremount\trw"), ("/x:size=/../data", "remount rw")]
+        {
+            edit_manifest(&scratch().join("saved"), |manifest| {
+                let saved = BASE64_STANDARD.decode(manifest["request"].as_str().unwrap()).unwrap();
+                let mut request = cri::RestorePodRequest::decode(&*saved).unwrap();
+                let annotation = (format!("davit/tmpfs:{path}"), options.into());
+                request.container_configs[0].annotations = [annotation].into();
+                manifest["request"] = BASE64_STANDARD.encode(request.encode_to_vec()).into();
+            });
+            assert_fails(
+                "davit pod restore -v ./data:/data:ro saved",
+                1,
+                "\"remount\" is not among",
+            );
+        }
     });
 }
 

@@ -4,6 +4,7 @@ mod archives;
 mod commands;
 mod failures;
 mod hostile;
+mod oddities;
 mod pods;
 
 use std::io::{BufRead, BufReader, Write};
@@ -22,7 +23,7 @@ fn with_criu(body: impl AsyncFnOnce(&mut Node)) {
     });
 }
 
-async fn find_criu(node: &mut Node) {
+pub async fn find_criu(node: &mut Node) {
     node.environment = vec![("PATH", path_with_criu().leak())];
     node.restart().await;
 }
@@ -78,7 +79,7 @@ async fn saved(node: &Node, config: cri::ContainerConfig) -> PathBuf {
 }
 
 /// Restores a pod, and starts its containers.
-async fn resume(
+pub async fn resume(
     client: &davit_tests::client::Client,
     dir: &Path,
     pod: cri::PodSandboxConfig,

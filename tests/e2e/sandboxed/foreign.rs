@@ -15,6 +15,9 @@ fn a_shim_of_version_2_is_started_for_each_container_and_names_the_same_server()
             assert_eq!(runtime_of(node, &one).await, runtime_of(node, &other).await);
             node.try_stop(&one, 0).await.unwrap();
             node.try_remove(&one).await.unwrap();
+            let ours = process::find(runtime_of(node, &other).await).unwrap().parent;
+            let holds_files = || shell(&format!("ls -l /proc/{ours}/fd")).contains(&one);
+            until("its files to be closed", async || !holds_files()).await;
             assert_eq!(node.sh(&other, "echo alive").await, "alive\n");
         });
     });
@@ -61,6 +64,21 @@ fn a_shim_is_given_its_settings_file_under_the_name_that_it_checks() {
             node.restart().await;
             let refused = node.try_run_pod_with(pod("web"), "other").await;
             assert_refused(refused, Code::Unknown, "runtimeoptions.v1.Options");
+        });
+    });
+}
+
+/// The wait for the last of its output is longer than the limit, which is a probe's usual one.
+#[test]
+fn a_command_that_exits_in_time_succeeds_although_its_child_holds_the_output() {
+    Kind::Shim.run(|| {
+        story(async |node| {
+            let id = node.launch(&node.run_pod(pod("web")).await, sleeper("a")).await;
+            let command = ["sh", "-c", "sleep 999 & echo hi"];
+            let reply = eventually("a start that takes under a second", async || {
+                node.try_exec(&id, &command, 1).await.ok()
+            });
+            assert_eq!(reply.await.stdout, b"hi\n");
         });
     });
 }

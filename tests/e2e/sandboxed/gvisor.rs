@@ -42,6 +42,22 @@ fn a_container_runs_on_gvisors_kernel() {
 }
 
 #[test]
+fn a_container_outlives_the_runsc_that_waits_for_it() {
+    Kind::Runsc.run(|| {
+        story(async |node| {
+            let config = container("a", "until [ -e /go ]; do sleep 0.01; done; exit 6");
+            let id = node.launch(&node.run_pod(pod("web")).await, config).await;
+            let find = || shell(&format!("pgrep -f ' [w]ait {id}' || true")).trim().parse().ok();
+            let waiter = eventually("runsc wait", async || find()).await;
+            process::signal(waiter, Signal::KILL);
+            until("another", async || find().is_some_and(|pid| pid != waiter)).await;
+            let _ = node.try_exec(&id, &["touch", "/go"], 0).await;
+            assert_eq!(node.exit_of(&id).await.exit_code, 6);
+        });
+    });
+}
+
+#[test]
 fn its_own_network_stack_takes_the_pods_address_and_ports_are_forwarded_into_it() {
     story(async |node| {
         add_own_stack(node).await;

@@ -15,6 +15,7 @@ on_each_kind! {
     a_stop_sends_the_stop_signal_and_then_kills = stops,
     a_start_or_an_exec_that_fails_says_why_and_the_pod_goes_on = failures,
     containers_share_pids_only_as_asked = pids,
+    the_sandbox_container_outlasts_its_pods_processes_and_is_known_as_the_pods = first_process,
     a_containers_terminal_can_be_attached_to = terminal,
     each_container_has_its_own_figures = figures,
     plugins_adjust_a_container_and_can_refuse_its_start = plugins,
@@ -115,6 +116,26 @@ fn pids() {
             config.namespaces().target_id = target;
         });
         assert_eq!(node.output(&apart, joining).await, "1\n");
+    });
+}
+
+fn first_process() {
+    story(async |node| {
+        let in_pod =
+            |config: &mut cri::ContainerConfig| config.namespaces().set_pid(NamespaceMode::Pod);
+        let shared = pod("shared").with(|config| config.namespaces().set_pid(NamespaceMode::Pod));
+        let pod = node.run_pod(shared).await;
+        let first = node.launch(&pod, sleeper("a").with(in_pod)).await;
+        let second = node.launch(&pod, sleeper("b").with(in_pod)).await;
+        node.try_stop(&first, 0).await.unwrap();
+        let find = "ps | awk '/[d]avit-runtime sandbox/ { print $1; exit }'";
+        let pid = node.sh(&second, &format!("pid=$({find}); kill -HUP $pid; echo $pid")).await;
+        assert_eq!(node.sh(&second, find).await, pid);
+
+        if Kind::chosen() == Some(Kind::Shim) {
+            let pid = shell("pgrep -f '^/davit-runtime sandbox'");
+            assert_shows(&operator(&format!("davit ps --pid {}", pid.trim())), &["shared"]);
+        }
     });
 }
 

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use davit_proto::admin::Pod;
 use davit_proto::admin::container::State;
 use davit_proto::cri;
+use tokio::time::{Instant, timeout_at};
 
 use super::args::Restore;
 use super::attach::Interrupts;
@@ -57,8 +58,12 @@ pub async fn restore(daemon: &Daemon, options: Restore) -> Result<()> {
     require_images(daemon, &manifest).await?;
     let (config, mut runtime) = (request.config.clone().unwrap_or_default(), daemon.runtime());
     let restore = async {
-        let made = runtime.restore_pod(within(options.timeout, request)).await?.into_inner();
-        let resumed = resume(daemon, &made, &config).await;
+        let (seconds, began) = (options.timeout, Instant::now());
+        let made = runtime.restore_pod(within(seconds, request)).await?.into_inner();
+        let deadline = began + Duration::from_secs(seconds.into());
+        let resumed = timeout_at(deadline, resume(daemon, &made, &config)).await.ok();
+        let resumed = resumed.with_context(|| format!("the pod had not resumed after {seconds} s"));
+        let resumed = resumed.flatten();
         if resumed.is_err() {
             pod::remove(daemon, &made.pod_sandbox_id).await.unwrap_or_else(complain);
         }

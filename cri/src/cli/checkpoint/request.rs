@@ -3,14 +3,13 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use davit_proto::cri::{self, NamespaceMode};
 
 use super::grants;
 use crate::cli::args::{Network, Restore, Run};
 use crate::cli::image;
 use crate::cli::output::tell;
-use crate::cli::run::mounts;
 use crate::cli::run::request::Request;
 use crate::request::{ROTATE_LOG, STANDALONE, TMPFS, clean};
 use crate::storage::checkpoint::{Manifest, SavedContainer};
@@ -48,12 +47,6 @@ pub fn build(manifest: &Manifest, options: &Restore) -> Result<cri::RestorePodRe
             all.any(|it| it.container_path == *place),
             "-v: the checkpoint has no volume at {place}"
         );
-    }
-    for (key, words) in containers.iter().flat_map(|one| &one.annotations) {
-        if let Some(path) = key.strip_prefix(TMPFS) {
-            let flag = format!("{path}:{}", words.replace(' ', ","));
-            mounts::tmpfs(&flag).with_context(|| format!("the checkpoint's tmpfs at {path}"))?;
-        }
     }
     grants::require_allowed(&pod, &containers, &usual, &options.allow)?;
     let left_out = left_out(manifest, &pod);

@@ -7,13 +7,8 @@ use davit_proto::cri;
 
 use super::request::each;
 use crate::cli::args::Run;
-use crate::request::{TMPFS, clean};
+use crate::request::{TMPFS, check_tmpfs, clean};
 use crate::text::text;
-
-/// The options of a tmpfs. Those that end with `=` take a value.
-const TMPFS_OPTIONS: &str = "ro rw exec noexec suid nosuid dev nodev sync async dirsync atime \
-    noatime diratime nodiratime relatime norelatime strictatime nostrictatime \
-    size= mode= uid= gid= nr_inodes= nr_blocks= mpol=";
 
 pub fn add(options: &Run, container: &mut cri::ContainerConfig) -> Result<()> {
     container.mounts = each("-v", &options.volume, mount)?;
@@ -53,17 +48,11 @@ fn mount(given: &str) -> Result<cri::Mount> {
 }
 
 /// Its path, and its options after Docker's defaults.
-pub fn tmpfs(given: &str) -> Result<(String, String)> {
+fn tmpfs(given: &str) -> Result<(String, String)> {
     let (path, options) = given.split_once(':').unwrap_or((given, ""));
-    let is_beneath_root = path.starts_with('/') && clean(path).parent().is_some();
-    ensure!(is_beneath_root, "the path must start with /, and cannot be the root");
-    let mut all = vec!["noexec", "nosuid", "nodev"];
-    for option in options.split(',').filter(|option| !["", "defaults"].contains(option)) {
-        let name = option.split_inclusive('=').next();
-        let is_known = TMPFS_OPTIONS.split(' ').any(|known| Some(known) == name);
-        ensure!(is_known && !option.contains(' '), "{option:?} is not among {TMPFS_OPTIONS}");
-        all.push(option);
-    }
+    let given = options.split(',').filter(|option| !["", "defaults"].contains(option));
+    let all = Vec::from_iter(["noexec", "nosuid", "nodev"].into_iter().chain(given));
+    check_tmpfs(path, all.iter().copied())?;
     Ok((path.into(), all.join(" ")))
 }
 

@@ -16,6 +16,7 @@ use crate::fault::{fault, report, require};
 use crate::node::files::root_layers;
 use crate::node::{Container, Pod};
 use crate::request::Cancel;
+use crate::spec::Spec;
 use crate::storage::checkpoint::{self, Documents, Draft, IMAGES, Manifest, Place, SavedContainer};
 use crate::{id, task};
 
@@ -168,14 +169,29 @@ impl Dump {
 
     async fn capture_one(&self, container: &Arc<Container>, dir: PathBuf) -> Result<()> {
         self.cancel.check()?;
+        self.mind_strays(container).await?;
         container.task.dump(&dir.join(IMAGES), &self.cancel).await?;
-        let (own, cancel, with_volumes) = (container.clone(), self.cancel.clone(), self.is_of_pod);
+        let (own, cancel, is_of_pod) = (container.clone(), self.cancel.clone(), self.is_of_pod);
         let save = move || {
-            let record = own.record().clone();
-            own.root.save_layer(root_layers(&record)?, &dir, &cancel)?;
-            if with_volumes { own.root.save_volumes(&dir, &cancel) } else { Ok(()) }
+            own.task.keep_dump_log(&dir)?;
+            let (record, spec): (_, Spec) = (own.record().clone(), own.task.spec()?);
+            let user = is_of_pod.then_some(&spec.process().user);
+            own.root.save_layer(root_layers(&record)?, user, &dir, &cancel)?;
+            user.map_or(Ok(()), |user| own.root.save_volumes(user, &dir, &cancel))
         };
         self.outlast(container.trace.blocking_step("save the container's files", save)).await
+    }
+
+    /// An archive without them is still worth examining, but a restored pod would lack them.
+    async fn mind_strays(&self, container: &Arc<Container>) -> Result<()> {
+        let strays = container.blocking(|own| own.task.strays()).await?;
+        let Some(pid) = strays.first() else { return Ok(()) };
+        let why = format!(
+            "process {pid} has lost its parent in a shared PID namespace, and CRIU cannot save it"
+        );
+        require!(!self.is_of_pod, FailedPrecondition, "{why}");
+        tracing::warn!(container = &*container.id, why, "the checkpoint lacks a process");
+        Ok(())
     }
 
     /// Waits for a copy. If that is cancelled, the thaw does not wait for a disk that may hang.

@@ -101,12 +101,14 @@ pub fn recover(node: &'static Node) -> Result<()> {
 
 async fn clear_away(recorded: Recorded, claims: Vec<Claim>, pod: Option<Arc<Pod>>) {
     let containers: Vec<_> = claims.iter().map(|claim| claim.0.clone()).collect();
-    // Without its directory, a CRIU that is still at work soon gives up.
-    let _ = recorded.remove_draft().await;
-    for one in &containers {
-        report(&one.id, "end the dump of an earlier daemon", one.task.end_dump().await);
-    }
-    thaw(&containers).await;
-    drop(claims);
+    let release = async {
+        for one in &containers {
+            report(&one.id, "end the dump of an earlier daemon", one.task.end_dump().await);
+        }
+        thaw(&containers).await;
+        drop(claims);
+    };
+    // Without its directory, a CRIU that is still at work soon gives up. But that disk may hang.
+    let _ = tokio::join!(recorded.remove_draft(), release);
     persevere("", "undo an unfinished checkpoint or restore", || recorded.undo(pod.as_ref())).await;
 }

@@ -21,13 +21,23 @@ use crate::request::Cancel;
 use crate::sandbox::Task;
 use crate::task::lock;
 
+/// Whether a container can be dumped.
+#[derive(Default)]
+pub(super) struct Availability {
+    /// What ends the dump that it is part of.
+    dump: Option<Cancel>,
+    is_stopping: bool,
+}
+
 /// Keeps other dumps and execs out of a container, until it is dropped.
 struct Claim(Arc<Container>);
 
 impl Claim {
     fn take(container: &Arc<Container>, cancel: &Cancel) -> Result<Self> {
-        let (mut dump, id) = (lock(&container.dump), &container.id);
+        let (Availability { dump, is_stopping }, id) =
+            (&mut *lock(&container.availability), &container.id);
         require!(dump.is_none(), Aborted, "container {id} is being checkpointed already");
+        require!(!*is_stopping, Aborted, "container {id} is being stopped");
         *dump = Some(cancel.clone());
         Ok(Self(container.clone()))
     }
@@ -35,7 +45,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        lock(&self.0.dump).take();
+        lock(&self.0.availability).dump.take();
     }
 }
 
@@ -43,15 +53,17 @@ impl Container {
     /// Its task, if a process can be started in it. The kubelet counts a probe that hangs as
     /// failed, but not one that is refused.
     pub fn task_for_exec(&self) -> Result<&Task> {
-        let (is_free, id) = (lock(&self.dump).is_none(), &self.id);
+        let (is_free, id) = (lock(&self.availability).dump.is_none(), &self.id);
         require!(is_free, Aborted, "container {id} is being checkpointed; try again afterwards");
         self.running_task()
     }
 
-    /// A frozen process would sleep through its grace period.
+    /// Also keeps later dumps out. A frozen process would sleep through its grace period.
     pub(super) fn cancel_dump(&self) {
         let why = || fault!(Aborted, "container {} was stopped during the checkpoint", self.id);
-        lock(&self.dump).iter().for_each(|cancel| cancel.raise(why()));
+        let mut availability = lock(&self.availability);
+        availability.is_stopping = true;
+        availability.dump.iter().for_each(|cancel| cancel.raise(why()));
     }
 
     /// After its start, whatever came of that.

@@ -23,8 +23,10 @@ impl Dumpers {
         let children = runtime.iter().flat_map(|runtime| children_of(runtime.pid()));
         let mut others = Vec::from_iter(children.filter_map(|pid| Process::open(pid).ok()));
         let held = cgroup.and_then(|path| Cgroup::open(path).ok()?.pids().ok()).unwrap_or_default();
-        others
-            .extend(held.into_iter().find_map(|pid| open_if_run_with(tracer_of(pid)?, &["swrk"])));
+        others.extend(
+            held.into_iter()
+                .find_map(|pid| open_if_run_with(relative_of(pid, "TracerPid:")?, &["swrk"])),
+        );
         Self { runtime, others }
     }
 }
@@ -44,8 +46,9 @@ fn children_of(pid: i32) -> Vec<i32> {
     String::from_iter(lists).split_whitespace().filter_map(|child| child.parse().ok()).collect()
 }
 
-fn tracer_of(pid: i32) -> Option<i32> {
+/// The pid in a field of its status.
+pub fn relative_of(pid: i32, field: &str) -> Option<i32> {
     let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| line.strip_prefix("TracerPid:")?.trim().parse().ok())
+    status.lines().find_map(|line| line.strip_prefix(field)?.trim().parse().ok())
 }

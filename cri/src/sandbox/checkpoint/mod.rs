@@ -48,32 +48,46 @@ impl Task {
         self.trace.blocking_step("thaw the container", thaw).await
     }
 
-    /// Writes the images of a frozen container into `images`, and CRIU's log and figures into the
-    /// directory above. The container stays frozen.
+    /// Those of its processes that another container or the pod's reaper has adopted. CRIU saves only
+    /// the descendants of the first. Blocks.
+    pub fn strays(&self) -> Result<Vec<i32>> {
+        let pids =
+            Cgroup::open(self.cgroup.as_ref().context("the container has no cgroup")?)?.pids()?;
+        let namespace = |pid| std::fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+        // The parent of the first process, and of an exec, is outside the namespace.
+        let is_stray = |pid: &i32| {
+            let parent = dumpers::relative_of(*pid, "PPid:").filter(|it| !pids.contains(it));
+            parent.is_some_and(|parent| namespace(parent) == namespace(*pid))
+        };
+        Ok(pids.iter().copied().filter(is_stray).collect())
+    }
+
+    /// Where CRIU writes its log and figures. It is not beside the images, or the log could not tell
+    /// that their disk is full. After a failure the log stays there, until the next dump.
+    fn work_dir(&self) -> PathBuf {
+        self.bundle.join("criu")
+    }
+
+    /// Writes the images of a frozen container into `images`. The container stays frozen.
     pub async fn dump(&self, images: &Path, cancel: &Cancel) -> Result<()> {
-        // Not beside the images, or the log could not tell that their disk is full.
-        let work = self.bundle.join("criu");
-        let dumped = self
-            .trace
-            .step("dump the processes", self.call_checkpoint(images, &work, cancel))
-            .await;
-        if dumped.is_err() {
-            // CRIU outlives a runtime that is killed.
-            report(&self.id, "end the dump", self.end_dump().await);
+        let work = self.work_dir();
+        let call = self.call_checkpoint(images, &work, cancel);
+        let Err(error) = self.trace.step("dump the processes", call).await else { return Ok(()) };
+        // CRIU outlives a runtime that is killed.
+        report(&self.id, "end the dump", self.end_dump().await);
+        if self.handler()?.own {
+            return Err(error);
         }
-        let (above, is_own) = (images.with_file_name(""), self.handler()?.own);
-        task::blocking(move || {
-            let keep = |report: PathBuf| {
-                std::fs::copy(&report, above.join(report.file_name().unwrap_or_default())).map(drop)
-            };
-            let outcome = match dumped {
-                Ok(()) => layout::entries(&work).try_for_each(keep).context("keep CRIU's log"),
-                Err(error) if is_own => Err(error),
-                Err(error) => Err(errors_in(&work.join("dump.log")).unwrap_or(error)),
-            };
-            outcome.and(layout::remove(&work))
-        })
-        .await
+        task::blocking(move || Err(errors_in(&work.join("dump.log")).unwrap_or(error))).await
+    }
+
+    /// Moves CRIU's log and figures into `dir`, after a dump. Blocks.
+    pub fn keep_dump_log(&self, dir: &Path) -> Result<()> {
+        let keep = |report: PathBuf| {
+            std::fs::copy(&report, dir.join(report.file_name().unwrap_or_default())).map(drop)
+        };
+        layout::entries(&self.work_dir()).try_for_each(keep).context("keep CRIU's log")?;
+        layout::remove(&self.work_dir())
     }
 
     async fn call_checkpoint(&self, images: &Path, work: &Path, cancel: &Cancel) -> Result<()> {
@@ -86,14 +100,17 @@ impl Task {
         let call = handler.call_within(Duration::MAX, Some((&self.id, &self.bundle)), &args, b"");
         let interrupt = async {
             cancel.raised().await;
-            // Without its directory, CRIU gives up in good order at the next file.
+            // Without its directory, CRIU gives up in good order at the next file. That disk may hang.
             let images = images.to_owned();
-            let _ = task::blocking(move || layout::remove(&images)).await;
+            let withdraw = task::blocking(move || layout::remove(&images));
             // The runtime may not have started yet.
-            loop {
-                report(&self.id, "end the dump", self.end_dump().await);
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
+            let end = async {
+                loop {
+                    report(&self.id, "end the dump", self.end_dump().await);
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            };
+            tokio::join!(withdraw, end).1
         };
         tokio::select! {
             called = call => cancel.check().and(called.map(drop)),
@@ -120,7 +137,7 @@ impl Task {
     }
 }
 
-/// runc only names CRIU's log, which is about to be deleted. Blocks.
+/// runc only names CRIU's log. Blocks.
 fn errors_in(log: &Path) -> Option<anyhow::Error> {
     let lines = BufReader::new(File::open(log).ok()?).lines().map_while(Result::ok);
     let words = |line: String| Some(line.split_once("Error (")?.1.split_once("): ")?.1.to_owned());

@@ -26,6 +26,9 @@ pub use self::runsc::IGNORE_CGROUPS;
 
 pub const ALL: [&dyn Kind; 3] = [&native::Native, &runsc::Runsc, &shim_v2::ShimV2];
 
+const GUESTS_LACK: [&str; 3] =
+    ["user namespaces", "checkpoints", "environment values that are not UTF-8"];
+
 pub fn of(kind: HandlerKind) -> &'static dyn Kind {
     ALL[kind as usize]
 }

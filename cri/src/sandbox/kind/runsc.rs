@@ -17,7 +17,7 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::native::Native;
-use super::{Dialled, Kind, dial_loopback};
+use super::{Dialled, GUESTS_LACK, Kind, dial_loopback};
 use crate::config::{HandlerKind, HandlerSettings};
 use crate::fault::{fault, require};
 use crate::request::{ContainerRequest, PidChoice, PidMode, PodRequest, Profile};
@@ -30,9 +30,6 @@ use crate::{id, layout, task};
 
 /// With this flag the sandbox stays in the cgroup of the pod's shim.
 pub const IGNORE_CGROUPS: &str = "--ignore-cgroups";
-
-/// The one kernel parameter that gVisor takes from a container's configuration.
-const KNOWN_SYSCTL: &str = "fs.nr_open";
 
 /// How long a kill may take before the sandbox counts as frozen.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -68,16 +65,15 @@ fn refuse(handler: &str, asked: bool, what: &str) -> Result<()> {
 #[async_trait]
 impl Kind for Runsc {
     fn lacks(&self, settings: &HandlerSettings) -> Vec<&'static str> {
-        let mut all = vec![
-            "user namespaces",
-            "checkpoints",
+        let mut all = GUESTS_LACK.to_vec();
+        all.extend([
             "access to a container's files from the host",
             "the host's PID and IPC namespaces",
             "sysctls",
             "Bidirectional mounts",
             "AppArmor profiles",
             "limits of single containers",
-        ];
+        ]);
         all.extend((!uses_host_stack(settings)).then_some("the host's network"));
         all.extend((!is_on(settings, "oci-seccomp")).then_some("seccomp profiles"));
         all
@@ -91,7 +87,7 @@ impl Kind for Runsc {
         refuse(handler, own.pid == PidMode::Host, "host PID namespace")?;
         refuse(handler, !own.ipc, "host IPC namespace")?;
         let mut keys = sysctls.map(|(key, _)| key);
-        keys.try_for_each(|key| refuse(handler, key != KNOWN_SYSCTL, &format!("sysctl {key:?}")))
+        keys.try_for_each(|key| refuse(handler, true, &format!("sysctl {key:?}")))
     }
 
     /// The default profiles are the runtime's to choose, and gVisor's is its own kernel.
@@ -131,10 +127,7 @@ impl Kind for Runsc {
 
     /// gVisor opens no such path. It gives one namespace to the containers that name the same.
     fn own_pids(&self, task: &Task) -> Option<PathBuf> {
-        Some(match task.is_sandbox() {
-            true => task.sandbox.pid_namespace()?,
-            false => task.bundle.join("pid"),
-        })
+        (!task.is_sandbox()).then(|| task.bundle.join("pid"))
     }
 
     fn pids_of(&self, _: &Task, target: &Task, _: Run) -> Result<PathBuf> {

@@ -36,26 +36,38 @@ const LAYER: &str = "rootfs-diff.tar";
 /// The pod's `/dev/shm`.
 const SHM: &str = "shm.tar";
 
+/// It is mounted `nosuid`.
+const SHM_RULES: Rules = Rules { is_layer: false, user: None };
+
 const BUFFER: usize = 128 << 10;
 
 impl Root {
-    /// Writes its writable layer into `dir`. `layers` are those of its image.
-    pub fn save_layer(&self, layers: &[String], dir: &Path, cancel: &Cancel) -> Result<()> {
+    /// Writes its writable layer into `dir`. `layers` are those of its image. With its `user`, what a
+    /// restore would refuse is refused now.
+    pub fn save_layer(
+        &self,
+        layers: &[String],
+        user: Option<&User>,
+        dir: &Path,
+        cancel: &Cancel,
+    ) -> Result<()> {
         let view = OnceCell::new();
         let merged = |path: &Path| {
             let view = view.get_or_init(|| Ok(RootDir::from(self.remains(layers, &[], None)?.0)));
             let failed = |error: &anyhow::Error| io::Error::other(format!("{error:#}"));
             view.as_ref().map_err(failed)?.open_with(path, OFlags::PATH | OFlags::NOFOLLOW)
         };
-        save(&self.dir.join("upper"), Some(&merged), &dir.join(LAYER), cancel)
+        let rules = user.map(|user| rules(true, user));
+        save(&self.dir.join("upper"), Some(&merged), rules, &dir.join(LAYER), cancel)
             .context("save the writable layer")
     }
 
     /// Writes the volumes that its image declares into `dir`.
-    pub fn save_volumes(&self, dir: &Path, cancel: &Cancel) -> Result<()> {
+    pub fn save_volumes(&self, user: &User, dir: &Path, cancel: &Cancel) -> Result<()> {
         self.anonymous_volumes()?.iter().try_for_each(|name| {
             let archive = dir.join(format!("{name}.tar"));
-            save(&self.dir.join(name), None, &archive, cancel).context("save a VOLUME of the image")
+            save(&self.dir.join(name), None, Some(rules(false, user)), &archive, cancel)
+                .context("save a VOLUME of the image")
         })
     }
 
@@ -66,9 +78,8 @@ impl Root {
 
     /// Gives a prepared root the files of the checkpoint's container with this number.
     pub fn restore(&self, from: &Checkpoint, number: usize, user: &User) -> Result<()> {
-        let user = (user.uid != 0).then_some((user.uid, user.gid));
         let (layer, root) = (format!("{number}/{LAYER}"), self.bundle.join(spec::ROOT));
-        from.unpack(&layer, &root, Rules { is_layer: true, user })?;
+        from.unpack(&layer, &root, rules(true, user))?;
 
         let (volumes, dir) = (self.anonymous_volumes()?, format!("{number}/"));
         let saved = from.names_in(&dir).filter_map(|name| name.strip_suffix(".tar"));
@@ -82,7 +93,7 @@ impl Root {
         for name in volumes {
             let volume = self.dir.join(&name);
             davit_rootdir::remove_tree(&volume).and_then(|()| std::fs::create_dir(&volume))?;
-            from.unpack(&format!("{dir}{name}.tar"), &volume, Rules { is_layer: false, user })?;
+            from.unpack(&format!("{dir}{name}.tar"), &volume, rules(false, user))?;
         }
         Ok(())
     }
@@ -100,15 +111,24 @@ impl Root {
 
 /// Writes a pod's `/dev/shm` into `dir`.
 pub fn save_shm(shm: &Path, dir: &Path, cancel: &Cancel) -> Result<()> {
-    save(shm, None, &dir.join(SHM), cancel).context("save /dev/shm")
+    save(shm, None, Some(SHM_RULES), &dir.join(SHM), cancel).context("save /dev/shm")
 }
 
 pub fn restore_shm(from: &Checkpoint, shm: &Path) -> Result<()> {
-    // It is mounted `nosuid`.
-    from.unpack(SHM, shm, Rules { is_layer: false, user: None })
+    from.unpack(SHM, shm, SHM_RULES)
 }
 
-fn save(tree: &Path, merged: Option<Merged<'_>>, archive: &Path, cancel: &Cancel) -> Result<()> {
+fn rules(is_layer: bool, user: &User) -> Rules {
+    Rules { is_layer, user: (user.uid != 0).then_some((user.uid, user.gid)) }
+}
+
+fn save(
+    tree: &Path,
+    merged: Option<Merged<'_>>,
+    rules: Option<Rules>,
+    archive: &Path,
+    cancel: &Cancel,
+) -> Result<()> {
     let out = BufWriter::with_capacity(BUFFER, cancel.guard(draft::create(archive)?));
-    Ok(snapshot::pack(tree, merged, out)?)
+    Ok(snapshot::pack(tree, merged, rules, out)?)
 }

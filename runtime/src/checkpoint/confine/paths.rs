@@ -1,7 +1,9 @@
 //! Whether this process, which has the container's root and rights, could open a path.
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, ensure};
@@ -47,6 +49,9 @@ impl<'a> Paths<'a> {
             }
             let dir = path.parent().unwrap_or(path);
             if self.ghosts.contains(path) {
+                // Its directory may have been deleted too.
+                let is_there = |dir: &&Path| !matches!(found(self.root.resolve(dir)), Ok(None));
+                let dir = dir.ancestors().find(is_there).unwrap_or(dir);
                 return may_write_in(&self.open(dir, OFlags::PATH)?);
             }
             // A terminal appears only when its master is opened.
@@ -108,6 +113,7 @@ impl<'a> Paths<'a> {
             let kind =
                 there.map(fs::fstat).transpose()?.map(|stat| FileType::from_raw_mode(stat.st_mode));
             ensure!(kind.is_none_or(FileType::is_socket), "another file has that name");
+            ensure!(kind.is_none() || is_abandoned(&dir, &path)?, "a server is using it");
             may_write_in(&dir)
         };
         check().with_context(|| format!("the container may not bind the socket {path:?}"))
@@ -127,6 +133,14 @@ fn is_plain(path: &Path) -> bool {
     path.is_absolute()
         && spelt.as_os_str() == path
         && !path.as_os_str().as_encoded_bytes().contains(&0)
+}
+
+/// A datagram socket finds that out without troubling a server of any type. It changes the working
+/// directory, since the whole path may be too long for an address.
+fn is_abandoned(dir: &OwnedFd, socket: &Path) -> Result<bool> {
+    rustix::process::fchdir(dir)?;
+    let reached = UnixDatagram::unbound()?.connect(socket.file_name().unwrap_or_default());
+    Ok(reached.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused))
 }
 
 fn may_write_in(dir: &OwnedFd) -> Result<()> {

@@ -50,7 +50,7 @@ pub fn restore(global: &Global, id: Id, options: &Options) -> Result<u8> {
     launch::protect_runtime()?;
     let program = Program::find(global)?;
     let images = options.criu.images();
-    let checkpoint = &Checkpoint::read(images)
+    let mut checkpoint = Checkpoint::read(images)
         .with_context(|| format!("read the checkpoint {}", images.display()))?;
     streams::shield_null(&checkpoint.streams).context("shield /dev/null")?;
     let bundle = create::find_bundle(&options.create.bundle)?;
@@ -60,6 +60,9 @@ pub fn restore(global: &Global, id: Id, options: &Options) -> Result<u8> {
         linux.set_mount_label(Some(label));
     }
     let plan = &Plan::new(config, &bundle)?;
+    let (uid, gid) = (plan.process.uid, plan.process.gid);
+    checkpoint.sole_user = (options.confine && uid != 0).then_some((uid, gid));
+    let checkpoint = &checkpoint;
 
     let (mut container, joins, filter) = create::claim(global, id, bundle, plan, &options.create)?;
     let filter = filter.as_ref();
@@ -97,7 +100,8 @@ impl Restore<'_> {
     }
 
     fn run(&self, program: Program, container: &mut Container) -> Result<u8> {
-        let log = self.options.criu.open_log("restore.log")?;
+        let mut log = self.options.criu.open_log("restore.log")?;
+        log.is_kept = !self.options.confine;
         let staging = container.dir.join("images");
         let staged = criu::open_dir(&staging)?;
         self.checkpoint

@@ -12,6 +12,7 @@ use davit_proto::task::{Bootstrap, NAMESPACE};
 use prost::Message;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
+use tokio::task::JoinSet;
 
 use super::events::Events;
 use super::fifos::make_fifo;
@@ -28,8 +29,11 @@ pub struct Listening {
 }
 
 /// The end of what a shim has logged.
-#[derive(Clone, Default)]
-pub struct LogTail(Arc<Mutex<Vec<u8>>>);
+pub struct LogTail {
+    kept: Arc<Mutex<Vec<u8>>>,
+    /// The FIFO has no end to wait for if the shim of an earlier container serves this one too.
+    _reader: JoinSet<()>,
+}
 
 pub async fn start(
     runtime: &Runtime,
@@ -92,24 +96,22 @@ fn parse(reply: &[u8]) -> Result<(String, i32)> {
 impl LogTail {
     /// A shim waits until this FIFO has a reader, and later whenever it is full.
     fn follow(path: &Path) -> Result<Self> {
-        let (mut source, tail) =
-            (pipe::Receiver::from_owned_fd(make_fifo(path)?)?, Self::default());
-        let (kept, mut chunk) = (Arc::downgrade(&tail.0), vec![0; KEPT]);
-        tokio::spawn(async move {
-            while let (Ok(length @ 1..), Some(kept)) =
-                (source.read(&mut chunk).await, kept.upgrade())
-            {
-                let mut kept = lock(&kept);
+        let mut source = pipe::Receiver::from_owned_fd(make_fifo(path)?)?;
+        let (kept, mut reader) = (Arc::<Mutex<Vec<u8>>>::default(), JoinSet::new());
+        let (shared, mut chunk) = (kept.clone(), vec![0; KEPT]);
+        reader.spawn(async move {
+            while let Ok(length @ 1..) = source.read(&mut chunk).await {
+                let mut kept = lock(&shared);
                 kept.extend_from_slice(&chunk[..length]);
                 let excess = kept.len().saturating_sub(KEPT);
                 kept.drain(..excess);
             }
         });
-        Ok(tail)
+        Ok(Self { kept, _reader: reader })
     }
 
     pub fn text(&self) -> String {
-        String::from_utf8_lossy(&lock(&self.0)).trim().into()
+        String::from_utf8_lossy(&lock(&self.kept)).trim().into()
     }
 }
 

@@ -117,7 +117,8 @@ impl Driver for Foreign {
 
     async fn wait(&self, container: &StartRequest) -> Result<Ending> {
         let code = self.first_of(&container.id)?.wait().await?;
-        let was_killed = code == 128 + Signal::KILL.number();
+        // gVisor's says 128 of a container whose whole sandbox has been killed.
+        let was_killed = [128, 128 + Signal::KILL.number()].contains(&code);
         let oom_killed = was_killed && self.events().await?.ran_out_of_memory(&container.id).await;
         Ok(Ending { code, oom_killed })
     }

@@ -11,6 +11,7 @@ use std::path::Path;
 use davit_linux::error::found;
 use rustix::fs::{self, FileType};
 
+use super::rules::{Rules, no_devices};
 use super::{EMPTIES, WHITEOUT};
 use crate::error::{Error, Result, excerpt};
 use crate::layer::cursor::Cursor;
@@ -18,15 +19,6 @@ use crate::layer::node::{self, DIRECTORY, Node};
 use crate::limits::Budget;
 use crate::tarball::{Entry, Extent, Kind, Reader};
 use crate::work::Cancel;
-
-/// How an archive is to be read.
-#[derive(Clone, Copy)]
-pub struct Rules {
-    /// Whether it is of a writable layer, whose whiteouts delete.
-    pub is_layer: bool,
-    /// The uid and gid of a container that does not run as root. No file may make it anyone else.
-    pub user: Option<(u32, u32)>,
-}
 
 /// Devices are refused, and so are attributes that only the host could have set. Blocks.
 pub fn apply(archive: impl BufRead, tree: &Path, rules: Rules) -> Result<(), Error> {
@@ -37,33 +29,11 @@ pub fn apply(archive: impl BufRead, tree: &Path, rules: Rules) -> Result<(), Err
         if let Kind::File(size) | Kind::Sparse(size, _) = entry.kind {
             budget.bytes.spend(size)?;
         }
-        let added =
-            rules.admit(&entry).and_then(|()| add(&mut cursor, &entry, &mut archive, rules));
+        let admitted = rules.admit(entry.kind == Kind::Directory, &entry.attributes);
+        let added = admitted.and_then(|()| add(&mut cursor, &entry, &mut archive, rules));
         added.map_err(|error| error.during(excerpt(entry.path.display())))?;
     }
     cursor.leave()
-}
-
-impl Rules {
-    fn admit(self, Entry { kind, attributes, .. }: &Entry) -> Result<()> {
-        for (name, _) in &attributes.xattrs {
-            let is_plain = name.starts_with(b"user.") || name.starts_with(b"system.posix_acl_");
-            if !(is_plain || (name == b"security.capability" && self.user.is_none())) {
-                let name = excerpt(name.escape_ascii());
-                return Err(Error::corrupt(format!(
-                    "a checkpoint cannot grant the attribute {name}"
-                )));
-            }
-        }
-        let changes_ids = |(uid, gid)| {
-            let has = |bit| *kind != Kind::Directory && attributes.mode & bit != 0;
-            (has(0o4000) && attributes.uid != uid) || (has(0o2000) && attributes.gid != gid)
-        };
-        if self.user.is_some_and(changes_ids) {
-            return Err(Error::corrupt("a checkpoint cannot grant a set-id file of another user"));
-        }
-        Ok(())
-    }
 }
 
 fn add(cursor: &mut Cursor<'_>, entry: &Entry, content: impl Read, rules: Rules) -> Result<()> {
@@ -102,9 +72,7 @@ fn make(cursor: &Cursor<'_>, node: Node<'_>, entry: &Entry, content: impl Read) 
         }
         Kind::Fifo => node.make_special(FileType::Fifo, 0).map(|()| FileType::Fifo)?,
         Kind::HardLink(target) => return link(cursor, node, target),
-        Kind::Character(..) | Kind::Block(..) => {
-            return Err(Error::corrupt("a checkpoint cannot grant a device"));
-        }
+        Kind::Character(..) | Kind::Block(..) => return Err(no_devices()),
     };
     let Some(left_out) = node.apply(kind, &entry.attributes)? else { return Ok(()) };
     let name = excerpt(left_out.escape_ascii());

@@ -5,11 +5,13 @@
 
 mod apply;
 mod pack;
+mod rules;
 
 use std::io::{self, Read, Write};
 
-pub use self::apply::{Rules, apply};
+pub use self::apply::apply;
 pub use self::pack::{Merged, pack};
+pub use self::rules::Rules;
 
 /// What the name of a whiteout starts with.
 const WHITEOUT: &str = ".wh.";

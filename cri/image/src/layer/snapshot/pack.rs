@@ -14,6 +14,7 @@ use rustix::fs::{self, FileType, OFlags, SeekFrom, Stat};
 use rustix::io::Errno;
 use tar::{EntryType, Header};
 
+use super::rules::{Rules, no_devices};
 use super::{EMPTIES, WHITEOUT};
 use crate::error::{Error, Result, excerpt};
 use crate::layer::node::{self, DIRECTORY, Node};
@@ -33,6 +34,7 @@ pub type Merged<'a> = &'a dyn Fn(&Path) -> io::Result<OwnedFd>;
 struct Packer<'a, W> {
     out: W,
     merged: Option<Merged<'a>>,
+    rules: Option<Rules>,
     budget: Budget,
     /// The first name of each file that has several, by its device and inode.
     firsts: HashMap<(u64, u64), PathBuf>,
@@ -40,13 +42,19 @@ struct Packer<'a, W> {
 }
 
 /// With `merged`, the tree is a writable layer, and what that hides is written as whiteouts. Sockets
-/// are left out, since only their servers can make them again. Blocks.
-pub fn pack(tree: &Path, merged: Option<Merged<'_>>, out: impl Write) -> Result<(), Error> {
+/// are left out, since only their servers can make them again. With `rules`, it fails for what could
+/// not be applied under them. Blocks.
+pub fn pack(
+    tree: &Path,
+    merged: Option<Merged<'_>>,
+    rules: Option<Rules>,
+    out: impl Write,
+) -> Result<(), Error> {
     let (budget, firsts) = (Budget::of_snapshot(), HashMap::new());
-    let mut packer = Packer { out, merged, budget, firsts, names_kept: 0 };
+    let mut packer = Packer { out, merged, rules, budget, firsts, names_kept: 0 };
     let top = RootDir::open(tree)?.open_with("", DIRECTORY)?;
     let (stat, path) = (fs::fstat(&top)?, Path::new(""));
-    let attributes = Node::new(&top, ".").attributes(&stat)?;
+    let attributes = packer.admit(Node::new(&top, ".").attributes(&stat)?, &stat)?;
     packer.header("./".as_ref(), header(EntryType::Directory, 0), &attributes, Vec::new())?;
     packer.children(&top, path)?;
     packer.out.write_all(&[0; 1024])?;
@@ -78,6 +86,7 @@ impl<W: Write> Packer<'_, W> {
         }
         let attributes = node.attributes(stat)?;
         let leans = attributes.xattrs.iter().any(|(name, _)| LEANING.contains(&&name[..]));
+        let attributes = self.admit(attributes, stat)?;
         let content = || match self.merged.filter(|_| leans) {
             Some(merged) => merged(path),
             None => Ok(node.open(OFlags::PATH)?),
@@ -105,6 +114,9 @@ impl<W: Write> Packer<'_, W> {
                 add_record(&mut records, b"linkpath", node.read_link()?.as_os_str().as_bytes());
             }
             FileType::Fifo => head.set_entry_type(EntryType::Fifo),
+            FileType::CharacterDevice | FileType::BlockDevice if self.rules.is_some() => {
+                return Err(no_devices());
+            }
             kind @ (FileType::CharacterDevice | FileType::BlockDevice) => {
                 let is_block = kind == FileType::BlockDevice;
                 head.set_entry_type(if is_block { EntryType::Block } else { EntryType::Char });
@@ -114,6 +126,14 @@ impl<W: Write> Packer<'_, W> {
             FileType::Socket | FileType::Unknown => return Ok(None),
         }
         self.header(path, head, &attributes, records).map(|()| None)
+    }
+
+    /// Returns those that are to be saved.
+    fn admit(&self, mut attributes: Attributes, stat: &Stat) -> Result<Attributes> {
+        attributes.xattrs.retain(|(name, _)| !is_the_hosts(name));
+        let is_directory = node::kind(stat) == FileType::Directory;
+        self.rules.iter().try_for_each(|rules| rules.admit(is_directory, &attributes))?;
+        Ok(attributes)
     }
 
     /// The name under which this file has been written already, if it has.
@@ -169,7 +189,7 @@ impl<W: Write> Packer<'_, W> {
         let (path, (seconds, nanoseconds)) = (path.as_os_str().as_bytes(), attributes.mtime);
         add_record(&mut records, b"path", path);
         add_record(&mut records, b"mtime", format!("{seconds}.{nanoseconds:09}").as_bytes());
-        for (name, value) in attributes.xattrs.iter().filter(|(name, _)| !is_the_hosts(name)) {
+        for (name, value) in &attributes.xattrs {
             if name.contains(&b'=') {
                 return Err(Error::corrupt("an archive cannot hold an attribute's name with a ="));
             }

@@ -1,6 +1,8 @@
 //! Pods under another runtime's shim, which speaks containerd's protocol. Only the pod's own shim
 //! talks to it while it runs. Its containers may be on the host, or in a virtual machine.
 
+mod figures;
+
 use std::ffi::OsString;
 use std::net::IpAddr;
 use std::os::unix::fs::FileTypeExt;
@@ -13,7 +15,6 @@ use davit_linux::cgroup::Cgroup;
 use davit_linux::job::Job;
 use davit_linux::process::Process;
 use davit_linux::signal::Signal;
-use davit_proto::containerd::Metrics;
 use davit_proto::shim::report::shorten;
 use davit_proto::shim::{Answer, ForeignNote, ForeignShim, Question, RELAY, sandbox_request};
 use davit_proto::task::{self as wire, Any, OtherOptions, RuncOptions};
@@ -21,7 +22,7 @@ use nix::sched::{CloneFlags, unshare};
 use prost::Message;
 use tokio::net::TcpStream;
 
-use super::{Dialled, Kind, dial_loopback};
+use super::{Dialled, GUESTS_LACK, Kind, dial_loopback};
 use crate::config::HandlerSettings;
 use crate::fault::{report, require};
 use crate::sandbox::handlers::Handler;
@@ -39,7 +40,11 @@ pub struct ShimV2;
 #[async_trait]
 impl Kind for ShimV2 {
     fn lacks(&self, _: &HandlerSettings) -> Vec<&'static str> {
-        vec!["user namespaces", "checkpoints"]
+        let in_guest = [
+            "access to a container's files from the host, if it runs in a guest",
+            "joining a container's PID namespace, if it runs in a guest",
+        ];
+        GUESTS_LACK.into_iter().chain(in_guest).collect()
     }
 
     async fn features(&self, handler: &Handler) -> Result<Vec<u8>> {
@@ -71,9 +76,7 @@ impl Kind for ShimV2 {
     async fn report(&self, task: &Task) -> Result<Report> {
         let whose = wire::Process { id: task.id.to_string(), ..Default::default() };
         let stats = wire::Stats::decode(&*relay(task, "Stats", &whose).await?)?;
-        let Any { type_url, value } = stats.metrics.unwrap_or_default();
-        ensure!(type_url.ends_with("cgroups.v2.Metrics"), "the shim's figures are {type_url:?}");
-        Ok(as_files(Metrics::decode(&*value)?))
+        figures::as_files(stats.metrics.unwrap_or_default())
     }
 
     async fn update(&self, task: &Task, limits: &Resources) -> Result<()> {
@@ -132,29 +135,6 @@ async fn relay(task: &Task, method: &str, request: &impl Message) -> Result<Vec<
     let answer = task.shim()?.call::<Answer>(RELAY, &Question { bundle, method, request }).await?;
     require!(answer.is_some(), FailedPrecondition, "container {} is not running", task.id);
     Ok(answer.unwrap_or_default().reply)
-}
-
-fn as_files(Metrics { pids, cpu, memory, .. }: Metrics) -> Report {
-    let mut files = Report::new();
-    files.extend(pids.map(|pids| ("pids.current", pids.current.to_string())));
-    files.extend(cpu.map(|cpu| {
-        let (all, user, system) = (cpu.usage_usec, cpu.user_usec, cpu.system_usec);
-        ("cpu.stat", format!("usage_usec {all}\nuser_usec {user}\nsystem_usec {system}"))
-    }));
-    let Some(memory) = memory else { return files };
-    let parts = [
-        ("anon", memory.anon),
-        ("file", memory.file),
-        ("inactive_file", memory.inactive_file),
-        ("pgfault", memory.pgfault),
-        ("pgmajfault", memory.pgmajfault),
-    ];
-    files.push(("memory.stat", parts.map(|(key, value)| format!("{key} {value}\n")).concat()));
-    files.push(("memory.current", memory.usage.to_string()));
-    // Shims say "no limit" with zero, or with a number near the largest.
-    let limit = Some(memory.usage_limit).filter(|limit| (1..1 << 62).contains(limit));
-    files.extend(limit.map(|limit| ("memory.max", limit.to_string())));
-    files
 }
 
 /// Kata's moves itself out of the pod's cgroups, so it is killed by its pid. Blocks.
