@@ -6,6 +6,7 @@ use davit_tests::counter::Counter;
 use davit_tests::isolation::Host;
 use davit_tests::nri;
 use davit_tests::operator::{assert_fails, assert_shows, attempt, operator};
+use davit_tests::sandboxed::Kind;
 
 use super::{install, install_as, live};
 use crate::prelude::*;
@@ -80,13 +81,32 @@ fn replacing_the_release_leaves_its_images_to_be_mended_by_a_pull_which_bars_the
         node.delete_all_pods().await;
         until("the old tree to go", async || !node.root.join("images/l/0").exists()).await;
 
-        node.crash();
-        let ours = node::daemon_command(&node.root, "");
-        let mut theirs = std::process::Command::new(released.join("davit"));
-        let output = theirs.args(ours.get_args()).current_dir(scratch()).output().unwrap();
-        assert!(String::from_utf8_lossy(&output.stderr).contains("version 2, from a newer davit"));
-        node.restart().await;
+        assert!(refusal_of(&released, node).await.contains("version 2, from a newer davit"));
     });
+}
+
+#[test]
+#[ignore = "needs the programs of the last release: make test-upgrade"]
+fn replacing_this_build_with_the_release_is_refused_while_a_pod_is_sandboxed() {
+    let released = std::env::var_os("DAVIT_RELEASED_BIN").expect("run `make test-upgrade`");
+    story(async |node| {
+        node.root = scratch().join("without-images");
+        node.settings = Kind::Shim.settings();
+        node.restart().await;
+        let pod = node.run_pod(host_pod("web")).await;
+        assert_shows(&refusal_of(released.as_ref(), node).await, &[&pod, "newer davit"]);
+        assert_eq!(node.pod_status(&pod).await.state(), PodSandboxState::SandboxReady);
+    });
+}
+
+/// What another build says as it refuses to take over. The node's own daemon then comes back.
+async fn refusal_of(build: &Path, node: &mut Node) -> String {
+    node.crash();
+    let ours = node::daemon_command(&node.root, "");
+    let mut theirs = std::process::Command::new(build.join("davit"));
+    let output = theirs.args(ours.get_args()).current_dir(scratch()).output().unwrap();
+    node.restart().await;
+    String::from_utf8_lossy(&output.stderr).into()
 }
 
 /// The release's shim cannot hold a start half-way.
@@ -171,13 +191,8 @@ fn under_systemd_old_pods_keep_their_layout_and_new_ones_bar_the_way_back() {
         assert!(cgroup_in(&new).await.ends_with(".slice/cri-containerd-ID.scope\n"));
         old.use_and_remove(node).await;
 
-        node.crash();
-        let ours = node::daemon_command(&node.root, "");
-        let mut theirs = std::process::Command::new(Path::new(&released).join("davit"));
-        let output = theirs.args(ours.get_args()).current_dir(scratch()).output().unwrap();
-        let message = String::from_utf8_lossy(&output.stderr);
+        let message = refusal_of(released.as_ref(), node).await;
         assert!(message.contains(&format!("pod {new} speaks version 2")), "{message}");
-        node.restart().await;
     });
 }
 

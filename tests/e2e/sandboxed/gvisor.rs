@@ -96,6 +96,11 @@ fn what_gvisor_would_pass_over_is_refused_by_name() {
             let refused = node.try_run_pod_with(config, OWN_STACK).await;
             assert_refused(refused, Code::InvalidArgument, words);
         }
+        let pod = node.try_run_pod_with(pod("e"), OWN_STACK).await.unwrap();
+        let masked = sleeper("a").with(|it| {
+            it.security().masked_paths = ["/proc/kcore", "/etc/shadow"].map(Into::into).into()
+        });
+        assert_refused(node.try_create(&pod, masked).await, Code::InvalidArgument, "/etc/shadow");
     });
 }
 

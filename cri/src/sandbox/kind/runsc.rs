@@ -20,7 +20,7 @@ use super::native::Native;
 use super::{Dialled, GUESTS_LACK, Kind, dial_loopback};
 use crate::config::{HandlerKind, HandlerSettings};
 use crate::fault::{fault, require};
-use crate::request::{ContainerRequest, PidChoice, PidMode, PodRequest, Profile};
+use crate::request::{ContainerRequest, PidChoice, PidMode, PodRequest, Profile, clean};
 use crate::sandbox::handlers::Handler;
 use crate::sandbox::reports::Report;
 use crate::sandbox::{Run, Sandbox, Task};
@@ -72,6 +72,7 @@ impl Kind for Runsc {
             "sysctls",
             "Bidirectional mounts",
             "AppArmor profiles",
+            "masked and read-only paths",
             "limits of single containers",
         ]);
         all.extend((!uses_host_stack(settings)).then_some("the host's network"));
@@ -94,6 +95,11 @@ impl Kind for Runsc {
     fn admit(&self, handler: &str, one: &ContainerRequest) -> Result<()> {
         refuse(handler, matches!(one.apparmor, Some(Profile::Local(_))), "AppArmor profiles")?;
         refuse(handler, one.pid == PidChoice::Host, "host PID namespace")?;
+        // The usual ones guard the host's /proc and /sys, and gVisor shows its own.
+        for path in one.security.masked_paths.iter().chain(&one.security.readonly_paths) {
+            let is_kernels = ["/proc", "/sys"].iter().any(|top| clean(path).starts_with(top));
+            refuse(handler, !is_kernels, &format!("masked or read-only paths, such as {path:?}"))?;
+        }
         let size = one.sandbox.linux.as_ref().and_then(|linux| linux.resources.clone());
         let (size, own) = (size.unwrap_or_default(), &one.resources);
         let is_unbounded = (own.memory_limit_in_bytes > 0 && size.memory_limit_in_bytes <= 0)
