@@ -19,6 +19,8 @@ impl Signal {
     pub const KILL: Self = Self(libc::SIGKILL);
     /// `SIGTERM`.
     pub const TERM: Self = Self(libc::SIGTERM);
+    /// `SIGHUP`.
+    pub const HUP: Self = Self(libc::SIGHUP);
 
     /// The signal with this number, if there is one.
     pub fn from_number(number: i32) -> Option<Self> {

@@ -66,7 +66,7 @@ pub async fn start(
                 let running = Running { process: process.clone(), pid, cgroup: cgroup.into() };
                 let connected = fifos.connect(&process, &mut ours);
                 let _ = started.send(connected.map(|()| (running.clone(), ours)));
-                running.see_out(spared.await.is_ok(), outputs).await;
+                running.see_out(spared.await.is_ok(), terminal, outputs).await;
             }
             Err(error) => drop(started.send(Err(error))),
         }
@@ -88,9 +88,12 @@ impl Running {
     }
 
     /// Once the client has gone. The shim would keep the process waiting for room in its FIFOs.
-    async fn see_out(&self, is_spared: bool, outputs: [Option<OwnedFd>; 2]) {
+    async fn see_out(&self, is_spared: bool, has_terminal: bool, outputs: [Option<OwnedFd>; 2]) {
         if !is_spared {
             let _ = self.kill().await;
+        } else if has_terminal {
+            // gVisor's shim keeps the terminal open, and a shell would wait on it for ever.
+            let _ = self.process.kill(Signal::HUP, false).await;
         }
         let discard = async {
             if let Ok(mut sources) = Sources::new(outputs) {

@@ -118,9 +118,10 @@ impl Driver for Foreign {
     async fn wait(&self, container: &StartRequest) -> Result<Ending> {
         let code = self.first_of(&container.id)?.wait().await?;
         // gVisor's says 128 of a container whose whole sandbox has been killed.
-        let was_killed = [128, 128 + Signal::KILL.number()].contains(&code);
+        let killed = 128 + Signal::KILL.number();
+        let was_killed = [128, killed].contains(&code);
         let oom_killed = was_killed && self.events().await?.ran_out_of_memory(&container.id).await;
-        Ok(Ending { code, oom_killed })
+        Ok(Ending { code: if oom_killed { killed } else { code }, oom_killed })
     }
 
     async fn signal(&self, container: &StartRequest, signal: Signal) -> Result<()> {
