@@ -32,7 +32,7 @@ fn a_users_container_comes_back_as_confined_as_it_was_and_gains_no_set_id_file()
 
         // The file is in no layer, and comes back from CRIU's images.
         operator(
-            "davit exec -u 0 copy sh -c 'mkdir -m 777 /tmp/open; install -m 4755 /dev/null /tmp/open/x'",
+            "davit exec -u 0 copy sh -c 'mkdir -m 777 /tmp/open; touch /tmp/open/x; chmod 4755 /tmp/open/x'",
         );
         process::signal(node.pid(&ids[0]).await, Signal::USR1);
         node.wait_for_log(&ids[0], "held").await;
