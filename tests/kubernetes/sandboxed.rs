@@ -56,7 +56,7 @@ fn a_runtime_class_runs_its_pods_in_a_sandbox_that_outlasts_the_daemon() {
         assert_eq!(first(&status)["containerID"], first(&before)["containerID"]);
         let memory = || {
             let summary: serde_json::Value =
-                serde_json::from_str(&from_kubelet("stats/summary")).unwrap();
+                serde_json::from_str(&from_kubelet("/stats/summary")).unwrap();
             let mut pods = summary["pods"].as_array()?.iter();
             pods.find(|one| one["podRef"]["name"] == pod)?["containers"][0]["memory"]["workingSetBytes"].as_u64()
         };

@@ -22,7 +22,8 @@ fn frozen() -> usize {
 /// Whether nothing is frozen, and nothing is left of a dump into `out`.
 fn is_undone(node: &Node) -> bool {
     frozen() == 0
-        && listing(&scratch().join("out")) + &listing(&node.root.join("checkpoints")) == ""
+        && listing(&scratch().join("out")).is_empty()
+        && listing(&node.root.join("checkpoints")).is_empty()
 }
 
 /// Returns their directory.

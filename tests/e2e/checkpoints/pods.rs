@@ -177,7 +177,7 @@ fn a_plugin_hears_of_a_restored_container_and_can_refuse_its_start() {
         node.settings = nri::settings(nri::SOCKET);
         node.restart().await;
         let plugin = Plugin::named("10-a").join().await;
-        plugin.reply("StartContainer", Reply::Error("not today".into()));
+        plugin.reply("StartContainer", Reply::Error("not today"));
         let (_, ids) = node.try_restore_pod(&dir, pod("copy"), &[sleeper("a")]).await.unwrap();
         assert_eq!(plugin.heard("CreateContainer").await.container().id, ids[0]);
         assert_refused(node.try_start(&ids[0]).await, Code::Unknown, "not today");
