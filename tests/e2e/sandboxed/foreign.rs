@@ -82,3 +82,30 @@ fn a_command_that_exits_in_time_succeeds_although_its_child_holds_the_output() {
         });
     });
 }
+
+#[test]
+fn a_shim_whose_start_is_given_up_before_it_names_its_socket_leaves_none() {
+    Kind::Shim.run(|| {
+        story(async |node| {
+            let (real, dir) = (Kind::Shim.program(), scratch());
+            let script = format!(
+                "#!/bin/sh\nreply=$({real:?} \"$@\")
+                case $* in *start) touch {dir:?}/listens; sleep 0.5; esac; printf %s \"$reply\""
+            );
+            let path = dir.join("containerd-shim-runc-v2");
+            davit_linux::file::replace(&path, script.as_bytes(), 0o755).unwrap();
+            node.settings = format!("handlers.slow = {{ kind = 'shim-v2', path = {path:?} }}");
+            node.restart().await;
+            let client = davit_tests::client::Client::clone(node);
+            let _ = tokio::join!(client.try_run_pod_with(pod("web"), "slow"), async {
+                until("the shim to listen", async || dir.join("listens").exists()).await;
+                node.restart().await;
+            });
+            until("its files to go", async || {
+                node.delete_all_pods().await;
+                node.pod_files().is_empty()
+            })
+            .await;
+        });
+    });
+}

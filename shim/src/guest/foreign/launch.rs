@@ -1,7 +1,7 @@
 //! A foreign shim's `start`, which leaves a server behind and prints where that listens.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
@@ -12,10 +12,12 @@ use davit_proto::task::{Bootstrap, NAMESPACE};
 use prost::Message;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
+use tokio::sync::OwnedRwLockReadGuard;
 use tokio::task::JoinSet;
 
 use super::events::Events;
 use super::fifos::make_fifo;
+use crate::guest::promptly;
 use crate::lock;
 use crate::runtime::{Runtime, new_in_memory, start_of};
 
@@ -35,11 +37,14 @@ pub struct LogTail {
     _reader: JoinSet<()>,
 }
 
+/// It goes on if it is given up, and holds `launching` until the bundle's note has the address. Nobody
+/// could otherwise remove the socket that the shim may have made by then.
 pub async fn start(
     runtime: &Runtime,
     note: &ForeignNote,
     container: &StartRequest,
     events: &Events,
+    launching: OwnedRwLockReadGuard<()>,
 ) -> Result<Listening> {
     let (program, mut args) = runtime.on_host(&note.program, &[]);
     args.extend(note.flags(&container.id).into_iter().chain(["start".into()]));
@@ -61,13 +66,29 @@ pub async fn start(
     std::env::set_current_dir(&container.bundle).context("enter the bundle")?;
     let spawned = runtime.spawn(&program, args, env, streams.map(Into::into).into());
     std::env::set_current_dir("/")?;
-    let code = spawned.with_context(|| format!("run {}", note.program))?.exit().await.code;
+    let mut child = spawned.with_context(|| format!("run {}", note.program))?;
+    let (note, bundle) = (note.clone(), PathBuf::from(&container.bundle));
+    let finish = async move {
+        let code = promptly(async { Ok(child.exit().await.code) }).await?;
+        let (address, version) = read_reply(&note, code, &reply, &complaints)?;
+        let note = ForeignNote { address, ..note };
+        note.save(&bundle).context("note the runtime's shim in the bundle")?;
+        drop(launching);
+        Ok(Listening { address: note.address, version, log })
+    };
+    tokio::spawn(finish).await?
+}
 
-    let (reply, complaints) = (start_of(&reply, KEPT as u64)?, start_of(&complaints, KEPT as u64)?);
+fn read_reply(
+    note: &ForeignNote,
+    code: i32,
+    reply: &File,
+    complaints: &File,
+) -> Result<(String, i32)> {
+    let (reply, complaints) = (start_of(reply, KEPT as u64)?, start_of(complaints, KEPT as u64)?);
     let words = || shorten(String::from_utf8_lossy(&[&*complaints, &*reply].concat()).trim());
     ensure!(code == 0, "{} start exited with code {code}: {}", note.program, words());
-    let (address, version) = parse(&reply).with_context(|| format!("start {}", note.program))?;
-    Ok(Listening { address, version, log })
+    parse(&reply).with_context(|| format!("start {}", note.program))
 }
 
 /// The address and the protocol's version, from any of the three forms that shims print.

@@ -22,7 +22,7 @@ use davit_proto::shim::session::Descriptors;
 use davit_proto::shim::{ForeignNote, ForeignShim, StartRequest, Streams};
 use davit_proto::task::{self, Any};
 use prost::Message;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, RwLock};
 
 use self::connection::{Connection, Remote};
 use self::events::Events;
@@ -41,6 +41,8 @@ pub struct Foreign {
     /// By their ids, from before their creation until their deletion.
     containers: Mutex<BTreeMap<String, Known>>,
     execs: AtomicU64,
+    /// Shared by each shim's `start`, so that a deletion can wait for those that were given up.
+    launches: Arc<RwLock<()>>,
 }
 
 struct Known {
@@ -51,8 +53,8 @@ struct Known {
 
 impl Foreign {
     pub fn new(runtime: Arc<Runtime>, sandbox: &StartRequest, settings: ForeignShim) -> Self {
-        let (events, containers, execs) = Default::default();
-        Self { runtime, sandbox: sandbox.clone(), settings, events, containers, execs }
+        let (events, containers, execs, launches) = Default::default();
+        Self { runtime, sandbox: sandbox.clone(), settings, events, containers, execs, launches }
     }
 
     fn first_of(&self, id: &str) -> Result<Remote> {
@@ -76,8 +78,8 @@ impl Foreign {
         if let Some(shim) = pods.clone().filter(|shim| shim.version >= 3) {
             return Ok(shim);
         }
-        let listening =
-            launch::start(&self.runtime, &note, container, self.events().await?).await?;
+        let (events, launching) = (self.events().await?, self.launches.clone().read_owned().await);
+        let listening = launch::start(&self.runtime, &note, container, events, launching).await?;
         match pods.filter(|shim| shim.address == listening.address) {
             Some(shim) => Ok(shim),
             None => Ok(Connection::open(listening, note, container).await?.into()),
@@ -130,7 +132,11 @@ impl Driver for Foreign {
 
     async fn delete(&self, container: &StartRequest) -> Result<()> {
         // Without a shim to ask, the note stays, and the daemon runs the program's `delete`.
-        let Some(known) = lock(&self.containers).remove(&container.id) else { return Ok(()) };
+        let known = lock(&self.containers).remove(&container.id);
+        let Some(known) = known else {
+            drop(self.launches.write().await);
+            return Ok(());
+        };
         self.events().await?.forget(&container.id);
         if known.first.delete().await.is_err() {
             // Its start was given up, and it runs all the same.
