@@ -42,15 +42,6 @@ async fn churn_briefly(node: &Node, dice: &Dice, round: u64) {
         .unwrap_err();
 }
 
-/// Pods that were still starting may yet appear, or be rolled back.
-async fn drain(node: &Node) {
-    until("every pod to go", async || {
-        node.delete_all_pods().await;
-        node.pod_files().is_empty()
-    })
-    .await;
-}
-
 #[test]
 pub fn nothing_leaks_and_no_line_is_lost_whenever_the_daemon_is_killed() {
     story(async |node| {
@@ -74,7 +65,7 @@ pub fn nothing_leaks_and_no_line_is_lost_whenever_the_daemon_is_killed() {
             }
         }
         witness.stop_and_check(node).await;
-        drain(node).await;
+        node.drain().await;
     });
 }
 
@@ -90,7 +81,7 @@ pub fn nothing_leaks_whenever_callers_give_up() {
             churn_briefly(node, &dice, round).await;
             node.delete_all_pods().await;
         }
-        drain(node).await;
+        node.drain().await;
         until("the descriptors to be closed", async || descriptors() <= before).await;
     });
 }

@@ -63,12 +63,17 @@ pub fn criu_dir() -> PathBuf {
 
 /// Asks until there is an answer.
 pub async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) -> T {
+    insist(async || ask().await.ok_or(what)).await
+}
+
+/// Asks until there is an answer. Each refusal says what is still awaited.
+pub async fn insist<T, E: std::fmt::Display>(mut ask: impl AsyncFnMut() -> Result<T, E>) -> T {
     let deadline = Instant::now() + PATIENCE;
     loop {
-        if let Some(answer) = ask().await {
-            return answer;
+        match ask().await {
+            Ok(answer) => return answer,
+            Err(what) => assert!(Instant::now() < deadline, "gave up waiting for {what}"),
         }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
 }

@@ -13,7 +13,7 @@ use crate::isolation::{self, Host, scratch};
 use crate::process::Service;
 use crate::registry::Registry;
 use crate::request::BUSYBOX;
-use crate::sandboxed::{HANDLER, Kind};
+use crate::sandboxed::Kind;
 
 pub const SOCKET: &str = "/run/davit/davit.sock";
 pub const STATE: &str = "/run/davit";
@@ -115,28 +115,26 @@ impl Node {
         }
     }
 
+    /// Deletes pods until no file of any is left, since those that were still starting may yet
+    /// appear, or be rolled back.
+    pub async fn drain(&self) {
+        crate::insist(async || {
+            self.delete_all_pods().await;
+            let left = self.pod_files();
+            left.is_empty().then_some(()).ok_or_else(|| format!("these files to go: {left:#?}"))
+        })
+        .await;
+    }
+
     /// All that the daemon keeps about pods and containers, but for torn records.
     pub fn pod_files(&self) -> Vec<PathBuf> {
+        let list = |dir: PathBuf| dir.read_dir().into_iter().flatten().map(|it| it.unwrap().path());
+        let state = Path::new(STATE);
         let kept = ["pods", "networks", "etc", "containers"].map(|name| self.root.join(name));
-        let [runsc, shim] = ["", "/k8s.io"].map(|below| format!("runtimes/{HANDLER}{below}"));
         // The last is where containerd's shim listens.
-        let volatile = [
-            "pods",
-            "containers",
-            "runtimes/davit",
-            "runtimes/runc",
-            &runsc,
-            &shim,
-            "../containerd/s",
-        ]
-        .map(|name| Path::new(STATE).join(name));
-        let entries = kept
-            .iter()
-            .chain(&volatile)
-            .flat_map(std::fs::read_dir)
-            .flatten()
-            .map(|entry| entry.unwrap().path());
-        entries
+        let volatile = ["pods", "containers", "../containerd/s"].map(|name| state.join(name));
+        let of_handlers = list(state.join("runtimes")).flat_map(|dir| [dir.join("k8s.io"), dir]);
+        (kept.into_iter().chain(volatile).chain(of_handlers).flat_map(list))
             .filter(|path| {
                 ![".seccomp", "k8s.io", "null-netns"].iter().any(|shared| path.ends_with(shared))
                     && path.extension().is_none_or(|kind| kind != "torn")
