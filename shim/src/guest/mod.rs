@@ -45,7 +45,7 @@ pub trait Driver: Send + Sync {
     /// Returns the pid that stands for the container on the host. Whatever becomes of this call,
     /// [`Self::delete`] follows.
     async fn start(
-        &self,
+        self: Arc<Self>,
         container: &StartRequest,
         streams: Streams,
         hold: Option<&Hold>,
@@ -119,7 +119,7 @@ impl Guest {
         hold: Option<&Hold>,
         report: &mut Report,
     ) -> Result<(i32, Descriptors)> {
-        self.unless_lost(self.driver.start(container, streams, hold, report)).await
+        self.unless_lost(self.driver.clone().start(container, streams, hold, report)).await
     }
 
     pub async fn exec(

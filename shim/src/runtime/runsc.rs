@@ -125,7 +125,7 @@ impl Runsc {
 #[async_trait]
 impl Driver for Runsc {
     async fn start(
-        &self,
+        self: Arc<Self>,
         container: &StartRequest,
         streams: Streams,
         hold: Option<&Hold>,

@@ -83,29 +83,54 @@ fn a_command_that_exits_in_time_succeeds_although_its_child_holds_the_output() {
     });
 }
 
+/// Puts a program in `scratch()/bin` that runs `real`, and stays after that if `scratch()/slow` names
+/// one of its arguments. It removes that file once it is there.
+fn lingering(real: &Path) -> std::path::PathBuf {
+    let (dir, slow) = (scratch().join("bin"), scratch().join("slow"));
+    let script = format!(
+        "#!/bin/sh\n{real:?} \"$@\" || exit
+        for word; do
+            if grep -qsxFe \"${{0##*/}} $word\" {slow:?}; then rm {slow:?}; sleep 1; fi
+        done"
+    );
+    let path = dir.join(real.file_name().unwrap());
+    std::fs::create_dir_all(dir).unwrap();
+    davit_linux::file::replace(&path, script.as_bytes(), 0o755).unwrap();
+    path
+}
+
+/// Until a shim has answered, it denies all knowledge of what it has made.
 #[test]
-fn a_shim_whose_start_is_given_up_before_it_names_its_socket_leaves_none() {
-    Kind::Shim.run(|| {
-        story(async |node| {
-            let (real, dir) = (Kind::Shim.program(), scratch());
-            let script = format!(
-                "#!/bin/sh\nreply=$({real:?} \"$@\")
-                case $* in *start) touch {dir:?}/listens; sleep 0.5; esac; printf %s \"$reply\""
-            );
-            let path = dir.join("containerd-shim-runc-v2");
-            davit_linux::file::replace(&path, script.as_bytes(), 0o755).unwrap();
-            node.settings = format!("handlers.slow = {{ kind = 'shim-v2', path = {path:?} }}");
-            node.restart().await;
+fn a_start_that_is_given_up_while_the_shim_is_at_work_leaves_nothing() {
+    story(async |node| {
+        let shim = lingering(&Kind::Shim.program());
+        let runc = lingering(&process::on_path("runc").unwrap());
+        let path =
+            format!("{}:{}", runc.parent().unwrap().display(), std::env::var("PATH").unwrap());
+        node.environment.push(("PATH", path.leak()));
+        node.settings = format!("handlers.slow = {{ kind = 'shim-v2', path = {shim:?} }}");
+        node.restart().await;
+        let slow = scratch().join("slow");
+        let reached = async || until("the slow step", async || !slow.exists()).await;
+
+        for step in ["containerd-shim-runc-v2 start", "runc create", "runc start"] {
+            std::fs::write(&slow, step).unwrap();
             let client = davit_tests::client::Client::clone(node);
             let _ = tokio::join!(client.try_run_pod_with(pod("web"), "slow"), async {
-                until("the shim to listen", async || dir.join("listens").exists()).await;
+                reached().await;
                 node.restart().await;
             });
-            until("its files to go", async || {
-                node.delete_all_pods().await;
-                node.pod_files().is_empty()
-            })
-            .await;
-        });
+            node.drain().await;
+        }
+        for step in ["runc create", "runc start"] {
+            let pod = node.try_run_pod_with(pod("web"), "slow").await.unwrap();
+            let id = node.try_create(&pod, sleeper("a")).await.unwrap();
+            std::fs::write(&slow, step).unwrap();
+            let _ = tokio::join!(node.try_start(&id), async {
+                reached().await;
+                node.delete_pod(&pod).await;
+            });
+            node.drain().await;
+        }
     });
 }

@@ -44,6 +44,7 @@ impl Connection {
         container: &StartRequest,
     ) -> Result<Self> {
         let (mut note, bundle) = (ForeignNote { address, ..note }, Path::new(&container.bundle));
+        note.save(bundle).context("note the runtime's shim in the bundle")?;
         let stream = socket::connect(&note.socket().unwrap_or_default())
             .with_context(|| format!("connect to the runtime's shim at {}", note.address))?;
         let client = Client::new(tokio::net::UnixStream::from_std(stream)?.into());

@@ -1,7 +1,7 @@
 //! A foreign shim's `start`, which leaves a server behind and prints where that listens.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +12,6 @@ use davit_proto::task::{Bootstrap, NAMESPACE};
 use prost::Message;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::sync::OwnedRwLockReadGuard;
 use tokio::task::JoinSet;
 
 use super::events::Events;
@@ -37,14 +36,11 @@ pub struct LogTail {
     _reader: JoinSet<()>,
 }
 
-/// It goes on if it is given up, and holds `launching` until the bundle's note has the address. Nobody
-/// could otherwise remove the socket that the shim may have made by then.
 pub async fn start(
     runtime: &Runtime,
     note: &ForeignNote,
     container: &StartRequest,
     events: &Events,
-    launching: OwnedRwLockReadGuard<()>,
 ) -> Result<Listening> {
     let (program, mut args) = runtime.on_host(&note.program, &[]);
     args.extend(note.flags(&container.id).into_iter().chain(["start".into()]));
@@ -67,28 +63,13 @@ pub async fn start(
     let spawned = runtime.spawn(&program, args, env, streams.map(Into::into).into());
     std::env::set_current_dir("/")?;
     let mut child = spawned.with_context(|| format!("run {}", note.program))?;
-    let (note, bundle) = (note.clone(), PathBuf::from(&container.bundle));
-    let finish = async move {
-        let code = promptly(async { Ok(child.exit().await.code) }).await?;
-        let (address, version) = read_reply(&note, code, &reply, &complaints)?;
-        let note = ForeignNote { address, ..note };
-        note.save(&bundle).context("note the runtime's shim in the bundle")?;
-        drop(launching);
-        Ok(Listening { address: note.address, version, log })
-    };
-    tokio::spawn(finish).await?
-}
+    let code = promptly(async { Ok(child.exit().await.code) }).await?;
 
-fn read_reply(
-    note: &ForeignNote,
-    code: i32,
-    reply: &File,
-    complaints: &File,
-) -> Result<(String, i32)> {
-    let (reply, complaints) = (start_of(reply, KEPT as u64)?, start_of(complaints, KEPT as u64)?);
+    let (reply, complaints) = (start_of(&reply, KEPT as u64)?, start_of(&complaints, KEPT as u64)?);
     let words = || shorten(String::from_utf8_lossy(&[&*complaints, &*reply].concat()).trim());
     ensure!(code == 0, "{} start exited with code {code}: {}", note.program, words());
-    parse(&reply).with_context(|| format!("start {}", note.program))
+    let (address, version) = parse(&reply).with_context(|| format!("start {}", note.program))?;
+    Ok(Listening { address, version, log })
 }
 
 /// The address and the protocol's version, from any of the three forms that shims print.

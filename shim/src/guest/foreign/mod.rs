@@ -22,7 +22,8 @@ use davit_proto::shim::session::Descriptors;
 use davit_proto::shim::{ForeignNote, ForeignShim, StartRequest, Streams};
 use davit_proto::task::{self, Any};
 use prost::Message;
-use tokio::sync::{OnceCell, RwLock};
+use tokio::sync::{OnceCell, oneshot};
+use tokio::task::JoinHandle;
 
 use self::connection::{Connection, Remote};
 use self::events::Events;
@@ -40,9 +41,10 @@ pub struct Foreign {
     events: OnceCell<Events>,
     /// By their ids, from before their creation until their deletion.
     containers: Mutex<BTreeMap<String, Known>>,
+    /// Each container's [`Self::create`], which goes on if its start is given up. A deletion waits
+    /// for that: until it has answered, a shim says "not found" of what it is making.
+    creations: Mutex<BTreeMap<String, JoinHandle<()>>>,
     execs: AtomicU64,
-    /// Shared by each shim's `start`, so that a deletion can wait for those that were given up.
-    launches: Arc<RwLock<()>>,
 }
 
 struct Known {
@@ -51,10 +53,18 @@ struct Known {
     _fifos: Option<Fifos>,
 }
 
+/// A container whose program has yet to run.
+struct Created {
+    first: Remote,
+    pid: i32,
+    fifos: Fifos,
+    ours: Descriptors,
+}
+
 impl Foreign {
     pub fn new(runtime: Arc<Runtime>, sandbox: &StartRequest, settings: ForeignShim) -> Self {
-        let (events, containers, execs, launches) = Default::default();
-        Self { runtime, sandbox: sandbox.clone(), settings, events, containers, execs, launches }
+        let (events, containers, creations, execs) = Default::default();
+        Self { runtime, sandbox: sandbox.clone(), settings, events, containers, creations, execs }
     }
 
     fn first_of(&self, id: &str) -> Result<Remote> {
@@ -78,41 +88,50 @@ impl Foreign {
         if let Some(shim) = pods.clone().filter(|shim| shim.version >= 3) {
             return Ok(shim);
         }
-        let (events, launching) = (self.events().await?, self.launches.clone().read_owned().await);
-        let listening = launch::start(&self.runtime, &note, container, events, launching).await?;
+        let listening =
+            launch::start(&self.runtime, &note, container, self.events().await?).await?;
         match pods.filter(|shim| shim.address == listening.address) {
             Some(shim) => Ok(shim),
             None => Ok(Connection::open(listening, note, container).await?.into()),
         }
+    }
+
+    async fn create(&self, container: &StartRequest, streams: Streams) -> Result<Created> {
+        let StartRequest { id, bundle, .. } = container;
+        let first = Remote::new(self.shim_for(container).await?, id, "");
+        lock(&self.containers).insert(id.clone(), Known { first: first.clone(), _fifos: None });
+        self.events().await?.follow(id);
+
+        let (fifos, ours) = Fifos::make(&Path::new(bundle).join("first"), streams)?;
+        let ([stdin, stdout, stderr], options) = (fifos.paths(), &*self.settings.options);
+        let options = (!options.is_empty()).then(|| Any::decode(options)).transpose()?;
+        let (id, bundle, terminal) = (id.clone(), bundle.clone(), streams.terminal);
+        let create = task::Create { id, bundle, terminal, stdin, stdout, stderr, options };
+        let task::Started { pid } = first.shim.call("Create", &create).await?;
+        Ok(Created { first, pid: pid.cast_signed(), fifos, ours })
     }
 }
 
 #[async_trait]
 impl Driver for Foreign {
     async fn start(
-        &self,
+        self: Arc<Self>,
         container: &StartRequest,
         streams: Streams,
         hold: Option<&Hold>,
         _: &mut Report,
     ) -> Result<(i32, Descriptors)> {
-        let StartRequest { id, bundle, .. } = container;
-        let first = Remote::new(self.shim_for(container).await?, id, "");
-        lock(&self.containers).insert(id.clone(), Known { first: first.clone(), _fifos: None });
-        self.events().await?.follow(id);
-
-        let (mut fifos, mut ours) = Fifos::make(&Path::new(bundle).join("first"), streams)?;
-        let ([stdin, stdout, stderr], options) = (fifos.paths(), &*self.settings.options);
-        let options = (!options.is_empty()).then(|| Any::decode(options)).transpose()?;
-        let (id, bundle, terminal) = (id.clone(), bundle.clone(), streams.terminal);
-        let create = task::Create { id, bundle, terminal, stdin, stdout, stderr, options };
-        let created: task::Started = first.shim.call("Create", &create).await?;
+        let ((done, created), this, request) =
+            (oneshot::channel(), self.clone(), container.clone());
+        let creation = async move { drop(done.send(this.create(&request, streams).await)) };
+        lock(&self.creations).insert(container.id.clone(), tokio::spawn(creation));
+        let Created { first, pid, mut fifos, mut ours } = created.await??;
         if let Some(hold) = hold {
-            hold.keep(created.pid.cast_signed()).await;
+            hold.keep(pid).await;
         }
         let pid = first.start().await?;
         fifos.connect(&first, &mut ours)?;
-        lock(&self.containers).insert(create.id, Known { first, _fifos: Some(fifos) });
+        lock(&self.containers).insert(container.id.clone(), Known { first, _fifos: Some(fifos) });
         // The daemon would take a container without a pid for one that never ran.
         Ok((if pid > 0 { pid } else { std::process::id().cast_signed() }, ours))
     }
@@ -131,12 +150,10 @@ impl Driver for Foreign {
     }
 
     async fn delete(&self, container: &StartRequest) -> Result<()> {
+        let Some(creation) = lock(&self.creations).remove(&container.id) else { return Ok(()) };
+        creation.await?;
         // Without a shim to ask, the note stays, and the daemon runs the program's `delete`.
-        let known = lock(&self.containers).remove(&container.id);
-        let Some(known) = known else {
-            drop(self.launches.write().await);
-            return Ok(());
-        };
+        let Some(known) = lock(&self.containers).remove(&container.id) else { return Ok(()) };
         self.events().await?.forget(&container.id);
         if known.first.delete().await.is_err() {
             // Its start was given up, and it runs all the same.
