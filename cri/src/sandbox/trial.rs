@@ -2,12 +2,13 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use davit_proto::shim::{SERVICE, START_IN_SCOPE};
 use rustix::mount::MountFlags;
 
 use super::Sandboxes;
 use crate::config::CgroupDriver;
+use crate::fault::require;
 use crate::host::{self, trial};
 use crate::spec::{self, Spec};
 use crate::text::text;
@@ -29,22 +30,27 @@ impl Programs {
     }
 }
 
+/// Fails unless the installed shim names each of these among its protocols.
+pub(super) async fn require_of_shim(protocols: impl IntoIterator<Item = &str>) -> Result<()> {
+    let path = task::blocking(host::shim_path).await?;
+    let (program, args) = (path.clone(), ["davit-shim", "--version"].map(Into::into));
+    let output = task::aside(async move { task::run_program(&program, &args, b"").await }).await;
+    let output = output.with_context(|| format!("ask {} for its version", path.display()))?;
+    for needed in protocols {
+        require!(
+            String::from_utf8_lossy(&output).split_whitespace().any(|word| word == needed),
+            FailedPrecondition,
+            "{} does not speak {needed}: install all three programs of one release",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
 impl Sandboxes {
     pub async fn check_shim(&self) -> Result<()> {
-        let path = task::blocking(host::shim_path).await?;
-        let (program, args) = (path.clone(), ["davit-shim", "--version"].map(Into::into));
-        let output =
-            task::aside(async move { task::run_program(&program, &args, b"").await }).await;
-        let output = output.with_context(|| format!("ask {} for its version", path.display()))?;
         let scopes = (self.driver == CgroupDriver::Systemd).then_some(START_IN_SCOPE);
-        for needed in [SERVICE].into_iter().chain(scopes) {
-            ensure!(
-                String::from_utf8_lossy(&output).split_whitespace().any(|word| word == needed),
-                "{} does not speak {needed}: install all three programs of one release",
-                path.display()
-            );
-        }
-        Ok(())
+        require_of_shim([SERVICE].into_iter().chain(scopes)).await
     }
 
     pub async fn check_runtime(&'static self) -> Result<()> {

@@ -12,9 +12,9 @@ use davit_proto::shim::RESTORE;
 
 use crate::config::HandlerKind;
 use crate::fault::{fault, is_shortage, require};
-use crate::host;
 use crate::request::PodRequest;
 use crate::sandbox::Sandboxes;
+use crate::sandbox::trial::require_of_shim;
 use crate::task::{self, lock};
 
 /// The CRIU that has passed its check, by its inode and the time of that's last change.
@@ -53,14 +53,7 @@ impl Sandboxes {
         );
         self.require_criu().await?;
         // An older shim would start the program afresh.
-        let shim = task::aside(async {
-            let args = ["davit-shim", "--version"].map(OsString::from);
-            task::run_program(&host::shim_path()?, &args, b"").await
-        });
-        let knows =
-            String::from_utf8_lossy(&shim.await?).split_whitespace().any(|it| it == RESTORE);
-        require!(knows, FailedPrecondition, "the installed davit-shim is too old to restore a pod");
-        Ok(())
+        require_of_shim([RESTORE]).await
     }
 }
 
