@@ -210,7 +210,14 @@ fn lacks() {
         let mapped = pod("mapped")
             .with(|config| config.namespaces().userns_options = crate::security::user_namespace());
         assert_refused(node.try_run_pod(mapped).await, Code::InvalidArgument, "user namespaces");
-        node.launch(&node.run_pod(pod("web")).await, sleeper("a")).await;
+        let (pod, out) = (node.run_pod(pod("web")).await, scratch().join("out"));
+        let id = node.launch(&pod, sleeper("a")).await;
+        for saved in [
+            node.try_checkpoint_pod(&pod, &[&id], &out).await,
+            node.try_checkpoint(&id, &out.join("a.tar"), 0).await,
+        ] {
+            assert_refused(saved, Code::Unimplemented, "a checkpoint is not possible in a sandbox");
+        }
         if Kind::chosen() == Some(Kind::Runsc) {
             assert_fails("davit cp web:/etc/passwd .", 1, "not possible in a sandbox");
         } else {
