@@ -1,5 +1,6 @@
 //! What is particular to another project's shim.
 
+use davit_tests::client::Client;
 use davit_tests::sandboxed::Kind;
 
 use super::{becomes_unready, runtime_of};
@@ -83,54 +84,92 @@ fn a_command_that_exits_in_time_succeeds_although_its_child_holds_the_output() {
     });
 }
 
-/// Puts a program in `scratch()/bin` that runs `real`, and stays after that if `scratch()/slow` names
-/// one of its arguments. It removes that file once it is there.
-fn lingering(real: &Path) -> std::path::PathBuf {
+/// Gives the node the handler `slow`, whose shim and runc take a second at the step that
+/// [`at_slow_step`] names.
+async fn with_slow_handler(node: &mut Node, kind: Kind) {
     let (dir, slow) = (scratch().join("bin"), scratch().join("slow"));
-    let script = format!(
-        "#!/bin/sh\n{real:?} \"$@\" || exit
-        for word; do
-            if grep -qsxFe \"${{0##*/}} $word\" {slow:?}; then rm {slow:?}; sleep 1; fi
-        done"
-    );
-    let path = dir.join(real.file_name().unwrap());
-    std::fs::create_dir_all(dir).unwrap();
-    davit_linux::file::replace(&path, script.as_bytes(), 0o755).unwrap();
-    path
+    let shim = dir.join("containerd-shim-runc-v2");
+    std::fs::create_dir(&dir).unwrap();
+    for (name, path, real) in [
+        ("shim", &shim, kind.program()),
+        ("runc", &dir.join("runc"), process::on_path("runc").unwrap()),
+    ] {
+        let script = format!(
+            r#"#!/bin/sh
+            linger() {{
+                for word; do
+                    if grep -qsxFe "$1 {name} $word" {slow:?}; then rm {slow:?}; sleep 1; fi
+                done
+            }}
+            linger before "$@"; {real:?} "$@" && linger after "$@""#
+        );
+        davit_linux::file::replace(path, script.as_bytes(), 0o755).unwrap();
+    }
+    let path = format!("{}:{}", dir.display(), std::env::var("PATH").unwrap());
+    node.environment.push(("PATH", path.leak()));
+    node.settings = format!("handlers.slow = {{ kind = 'shim-v2', path = {shim:?} }}");
+    node.restart().await;
 }
 
-/// Until a shim has answered, it denies all knowledge of what it has made.
+/// Makes a call, however that ends, and has something happen once it has come to `step`.
+async fn at_slow_step(step: &str, call: impl Future, mishap: impl Future) {
+    let slow = scratch().join("slow");
+    std::fs::write(&slow, step).unwrap();
+    tokio::join!(call, async {
+        until(step, async || !slow.exists()).await;
+        mishap.await;
+    });
+}
+
+/// A pod of the handler `slow`, and a container in it that has yet to start.
+async fn slow_container(node: &Node) -> (String, String) {
+    let pod = node.try_run_pod_with(pod("web"), "slow").await.unwrap();
+    let id = node.try_create(&pod, sleeper("a")).await.unwrap();
+    (pod, id)
+}
+
 #[test]
 fn a_start_that_is_given_up_while_the_shim_is_at_work_leaves_nothing() {
     story(async |node| {
-        let shim = lingering(&Kind::Shim.program());
-        let runc = lingering(&process::on_path("runc").unwrap());
-        let path =
-            format!("{}:{}", runc.parent().unwrap().display(), std::env::var("PATH").unwrap());
-        node.environment.push(("PATH", path.leak()));
-        node.settings = format!("handlers.slow = {{ kind = 'shim-v2', path = {shim:?} }}");
-        node.restart().await;
-        let slow = scratch().join("slow");
-        let reached = async || until("the slow step", async || !slow.exists()).await;
+        with_slow_handler(node, Kind::Shim).await;
+        for step in ["after shim start", "after runc create", "after runc start"] {
+            let client = Client::clone(node);
+            at_slow_step(step, client.try_run_pod_with(pod("web"), "slow"), node.restart()).await;
+            node.drain().await;
+        }
+        for step in ["after runc create", "after runc start"] {
+            let (pod, id) = slow_container(node).await;
+            at_slow_step(step, node.try_start(&id), node.delete_pod(&pod)).await;
+            node.drain().await;
+        }
+    });
+}
 
-        for step in ["containerd-shim-runc-v2 start", "runc create", "runc start"] {
-            std::fs::write(&slow, step).unwrap();
-            let client = davit_tests::client::Client::clone(node);
-            let _ = tokio::join!(client.try_run_pod_with(pod("web"), "slow"), async {
-                reached().await;
-                node.restart().await;
-            });
-            node.drain().await;
-        }
-        for step in ["runc create", "runc start"] {
-            let pod = node.try_run_pod_with(pod("web"), "slow").await.unwrap();
-            let id = node.try_create(&pod, sleeper("a")).await.unwrap();
-            std::fs::write(&slow, step).unwrap();
-            let _ = tokio::join!(node.try_start(&id), async {
-                reached().await;
-                node.delete_pod(&pod).await;
-            });
-            node.drain().await;
-        }
+/// containerd's shim then says "not found" of a container that its runc still has.
+#[test]
+fn a_creation_that_fails_halfway_leaves_nothing() {
+    story(async |node| {
+        with_slow_handler(node, Kind::Shim).await;
+        let (_, id) = slow_container(node).await;
+        let start = async { assert_refused(node.try_start(&id).await, Code::Unknown, "first.out") };
+        let mishap = async { shell(&format!("rm {}/containers/{id}/first.out", node::STATE)) };
+        at_slow_step("after runc create", start, mishap).await;
+    });
+}
+
+/// The container's `start` finds no server any more, and leaves a new one at the same address.
+#[test]
+fn a_sandbox_that_dies_unwatched_while_a_shim_is_started_for_a_container_leaves_no_socket() {
+    story(async |node| {
+        with_slow_handler(node, Kind::OldShim).await;
+        let ((pod, id), client) = (slow_container(node).await, Client::clone(node));
+        let mishap = async {
+            node.crash();
+            shell(&format!("kill -9 $(cat {}/pods/{pod}/init.pid)", node::STATE));
+        };
+        at_slow_step("before shim start", client.try_start(&id), mishap).await;
+        let status = Path::new(node::STATE).join("containers").join(id).join("status");
+        until("the start to fail", async || status.exists()).await;
+        node.restart().await;
     });
 }

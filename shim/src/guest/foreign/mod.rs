@@ -41,9 +41,9 @@ pub struct Foreign {
     events: OnceCell<Events>,
     /// By their ids, from before their creation until their deletion.
     containers: Mutex<BTreeMap<String, Known>>,
-    /// Each container's [`Self::create`], which goes on if its start is given up. A deletion waits
-    /// for that: until it has answered, a shim says "not found" of what it is making.
-    creations: Mutex<BTreeMap<String, JoinHandle<()>>>,
+    /// Whether each container's [`Self::create`] has succeeded. That goes on if the start is given
+    /// up, and a deletion waits for it, since a shim may say "not found" of what it is still making.
+    creations: Mutex<BTreeMap<String, JoinHandle<bool>>>,
     execs: AtomicU64,
 }
 
@@ -123,7 +123,12 @@ impl Driver for Foreign {
     ) -> Result<(i32, Descriptors)> {
         let ((done, created), this, request) =
             (oneshot::channel(), self.clone(), container.clone());
-        let creation = async move { drop(done.send(this.create(&request, streams).await)) };
+        let creation = async move {
+            let created = this.create(&request, streams).await;
+            let is_created = created.is_ok();
+            let _ = done.send(created);
+            is_created
+        };
         lock(&self.creations).insert(container.id.clone(), tokio::spawn(creation));
         let Created { first, pid, mut fifos, mut ours } = created.await??;
         if let Some(hold) = hold {
@@ -149,10 +154,10 @@ impl Driver for Foreign {
         self.first_of(&container.id)?.kill(signal, false).await
     }
 
+    /// Wherever the bundle's note stays, the daemon runs the program's `delete` afterwards.
     async fn delete(&self, container: &StartRequest) -> Result<()> {
         let Some(creation) = lock(&self.creations).remove(&container.id) else { return Ok(()) };
-        creation.await?;
-        // Without a shim to ask, the note stays, and the daemon runs the program's `delete`.
+        let was_created = creation.await?;
         let Some(known) = lock(&self.containers).remove(&container.id) else { return Ok(()) };
         self.events().await?.forget(&container.id);
         if known.first.delete().await.is_err() {
@@ -164,7 +169,12 @@ impl Driver for Foreign {
         if !lock(&self.containers).values().any(|other| other.first.shares_shim(&known.first)) {
             known.first.shim.shut_down(&container.id).await?;
         }
-        Ok(spare::with(|| ForeignNote::remove(container.bundle.as_ref()))?)
+        // A shim forgets what it has failed to create, although its runtime may not. And the
+        // sandbox's note names the pod's socket, which another container may yet hold or make anew.
+        if was_created && container.id != self.sandbox.id {
+            spare::with(|| ForeignNote::remove(container.bundle.as_ref()))?;
+        }
+        Ok(())
     }
 
     async fn exec(

@@ -84,7 +84,8 @@ impl Kind for ShimV2 {
         relay(task, "Update", &wire::Update { id: task.id.to_string(), resources }).await.map(drop)
     }
 
-    /// The bundle has a note only if the foreign shim has not deleted the container itself.
+    /// The sandbox's bundle keeps its note, and so does that of a container that the foreign shim
+    /// has not both created and deleted.
     async fn clear_up(&self, task: &Task) -> Result<()> {
         let bundle = task.bundle.clone();
         let Some(note) = task::blocking(move || Ok(ForeignNote::read(&bundle)?)).await? else {
