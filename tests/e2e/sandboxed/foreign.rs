@@ -85,9 +85,9 @@ fn a_command_that_exits_in_time_succeeds_although_its_child_holds_the_output() {
 }
 
 /// Gives the node the handler `slow`, whose shim and runc take a second at the step that
-/// [`at_slow_step`] names.
+/// [`at_slow_step`] names, and then wait while the file `gate` is there.
 async fn with_slow_handler(node: &mut Node, kind: Kind) {
-    let (dir, slow) = (scratch().join("bin"), scratch().join("slow"));
+    let [dir, slow, gate] = ["bin", "slow", "gate"].map(|name| scratch().join(name));
     let shim = dir.join("containerd-shim-runc-v2");
     std::fs::create_dir(&dir).unwrap();
     for (name, path, real) in [
@@ -98,7 +98,9 @@ async fn with_slow_handler(node: &mut Node, kind: Kind) {
             r#"#!/bin/sh
             linger() {{
                 for word; do
-                    if grep -qsxFe "$1 {name} $word" {slow:?}; then rm {slow:?}; sleep 1; fi
+                    grep -qsxFe "$1 {name} $word" {slow:?} || continue
+                    rm {slow:?}; sleep 1
+                    while [ -e {gate:?} ]; do sleep 0.01; done
                 done
             }}
             linger before "$@"; {real:?} "$@" && linger after "$@""#
@@ -152,7 +154,10 @@ fn a_creation_that_fails_halfway_leaves_nothing() {
         with_slow_handler(node, Kind::Shim).await;
         let (_, id) = slow_container(node).await;
         let start = async { assert_refused(node.try_start(&id).await, Code::Unknown, "first.out") };
-        let mishap = async { shell(&format!("rm {}/containers/{id}/first.out", node::STATE)) };
+        let gate = scratch().join("gate");
+        std::fs::write(&gate, "").unwrap();
+        let mishap =
+            async { shell(&format!("rm {}/containers/{id}/first.out {gate:?}", node::STATE)) };
         at_slow_step("after runc create", start, mishap).await;
     });
 }
