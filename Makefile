@@ -74,7 +74,7 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test test-native test-vm test-package test-power test-upgrade parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
+.PHONY: test test-native test-vm test-package test-power test-upgrade test-selinux test-oldest parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
@@ -94,12 +94,12 @@ NETSTACK_TESTS := sandboxed::gvisor::its_own_network_stack
 SOAK_TESTS := chaos::nothing reliability::load:: reliability::model::
 VM_SOAK_TESTS := --ignored an_oom_kill_is_reported_every_time
 # In the VM, FILTER picks among its own tests and the native ones, unless it says otherwise.
-VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS) $(SAMPLE_TESTS)))
+VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS) $(SAMPLE_TESTS)) selinux::)
 VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(FILTER),--ignored vm::)
 # The runtime's own tests have no daemon, and so no driver. The VM lacks the judges.
 SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip lazy:: --skip migration:: --skip checkpoints:: --skip sandboxed::alike:: --skip read_by_skopeo $(FILTER)
 
-test: test-native test-vm test-package test-kubernetes test-power test-upgrade parity ## Run parity, and every target that is named test-*
+test: test-native test-vm test-package test-kubernetes test-power test-upgrade parity ## Run parity, and the test-* targets but for those with slow guests
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test package
@@ -132,6 +132,15 @@ test-upgrade: tools ## Upgrade from the last release under running pods, and go 
 	tests/build-release $(RELEASED)
 	$(E2E) -- $(UPGRADE_TESTS)
 	vagrant/vm run tests/in-vm $(VM_UPGRADE_TESTS)
+
+test-selinux: tools ## Try the package and the pods' labels in a guest where SELinux enforces
+	@packaging/prerequisites package vm
+	$(call check-filter,$(E2E),--ignored selinux::)
+	VM_SELINUX=1 vagrant/vm run tests/selinux $(FILTER)
+
+test-oldest: tools ## Run the end-to-end tests on Linux 6.1, in the VM
+	@packaging/prerequisites test vm
+	VM_KERNEL=6.1 vagrant/vm run tests/oldest $(FILTER)
 
 parity: tools ## Compare davit with containerd, in private namespaces
 	@packaging/prerequisites test package

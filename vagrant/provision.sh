@@ -12,6 +12,8 @@ packages=(
     apache2-utils busybox docker-registry nginx-light
     # Other runtimes, for RuntimeClass and for comparison
     crun runc
+    # File systems with project quotas, and their own reports
+    e2fsprogs quota xfsprogs
 )
 
 install_packages() {

@@ -15,6 +15,7 @@ setting VM_MEMORY 4096 '[1-9][0-9]*' 'a number of MiB'
 setting VM_CPUS 2 '[1-9][0-9]*' 'a number'
 setting VM_NUMA 1 '1|2' '1 or 2'
 setting VM_KERNEL 6.12 '6\.12|6\.1' '6.12 or 6.1'
+setting VM_SELINUX '' '1?' 1
 setting VM_ACCEL '' '(kvm|tcg)?' 'kvm or tcg'
 setting VM_LINK '' '([1-9][0-9]*:[1-9][0-9]*)?' 'two UDP ports, as in 7001:7002'
 setting VM_TIMEOUT 300 '[1-9][0-9]*' 'a number of seconds'

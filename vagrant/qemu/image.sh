@@ -4,8 +4,9 @@
 # Prints the directory of the image for these scripts and settings, building it if need be.
 image() {
     local key directory
-    key=$(cat "$here/provision.sh" "$here/qemu/build-image" "$here/qemu/init" | sha256sum)
-    directory=$cache/images/$arch-$VM_KERNEL-${key:0:12}
+    key=$(cat "$here/provision.sh" "$here/qemu/build-image" "$here/qemu/init" \
+        ${VM_SELINUX:+"$here/qemu/selinux.sh"} | sha256sum)
+    directory=$cache/images/$arch-$VM_KERNEL-${VM_SELINUX:+selinux-}${key:0:12}
     mkdir -p "$directory"
     {
         flock 9
@@ -24,7 +25,7 @@ build_image() {
     echo "vm: building the guest's image, once; the log is $directory/build.log" >&2
     # Every mount and process of the build ends with these namespaces, however the build ends.
     "${as_root[@]}" unshare --mount --pid --mount-proc --kill-child \
-        "$here/qemu/build-image" "$directory" "$arch" "$VM_KERNEL" "$(debian_mirror)" \
+        "$here/qemu/build-image" "$directory" "$arch" "$VM_KERNEL" "$(debian_mirror)" "$VM_SELINUX" \
         </dev/null &>"$directory/build.log" ||
         die_with_log "the image could not be built" "$directory/build.log"
     sync "$directory"/*

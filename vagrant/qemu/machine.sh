@@ -44,6 +44,7 @@ start_qemu() {
         # A starved emulator must not pass for a broken timer.
         no_timer_check tsc=reliable
     )
+    [[ -z $VM_SELINUX ]] || arguments+=(security=selinux enforcing=1 audit=1 audit_backlog_limit=8192)
     base_command "$accel" image "${arguments[*]}"
     qemu_command+=(
         -name "$VM_NAME" -m "$VM_MEMORY" -smp "$VM_CPUS" -device virtio-rng-pci
