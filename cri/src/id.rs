@@ -18,6 +18,11 @@ pub fn random_hex() -> Result<String> {
     Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
+/// Any number under `end`, which is far less than the largest.
+pub fn random_below(end: u32) -> Result<u32> {
+    Ok(u32::from_str_radix(&random_hex()?[..8], 16)? % end)
+}
+
 impl ContainerId {
     /// That of a pod's sandbox container.
     pub fn of_sandbox(pod: &PodId) -> Self {

@@ -1,6 +1,6 @@
 use crate::prelude::*;
 
-fn refusal(command: &mut std::process::Command) -> String {
+pub fn refusal(command: &mut std::process::Command) -> String {
     let output = command.output().unwrap();
     assert_eq!(output.status.code(), Some(1));
     String::from_utf8_lossy(&output.stderr).into_owned()

@@ -1,5 +1,6 @@
 //! End-to-end tests. Each runs as a node of its own, and fails if it leaves anything behind.
-//! Those under `vm` need what only the test VM is sure to have.
+//! Those under `vm` need what only the test VM is sure to have, and those under `selinux` its
+//! enforcing guest.
 
 mod agents;
 mod artifacts;
@@ -30,6 +31,7 @@ mod reliability;
 mod runtime;
 mod sandboxed;
 mod security;
+mod selinux;
 mod settings;
 mod signatures;
 mod starved;

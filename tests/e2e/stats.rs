@@ -44,7 +44,7 @@ async fn written(node: &Node, id: &str) -> (i64, u64) {
 }
 
 /// The bytes by the next walk to end.
-async fn next_figure(node: &Node, id: &str) -> u64 {
+pub async fn next_figure(node: &Node, id: &str) -> u64 {
     let now = davit_linux::clock::now();
     eventually("a walk", async || Some(written(node, id).await).filter(|it| it.0 > now)).await.1
 }

@@ -40,11 +40,11 @@ start_qemu() {
     local arguments=(
         "systemd.hostname=$VM_NAME" loglevel=4 systemd.show_status=error
         # Hardening and self-tests that are slow to emulate.
-        mitigations=off norandmaps init_on_alloc=0 audit=0 cryptomgr.notests
+        mitigations=off norandmaps init_on_alloc=0 "audit=${VM_SELINUX:-0}" cryptomgr.notests
         # A starved emulator must not pass for a broken timer.
         no_timer_check tsc=reliable
     )
-    [[ -z $VM_SELINUX ]] || arguments+=(security=selinux enforcing=1 audit=1 audit_backlog_limit=8192)
+    [[ -z $VM_SELINUX ]] || arguments+=(security=selinux enforcing=1 audit_backlog_limit=8192)
     base_command "$accel" image "${arguments[*]}"
     qemu_command+=(
         -name "$VM_NAME" -m "$VM_MEMORY" -smp "$VM_CPUS" -device virtio-rng-pci

@@ -1,6 +1,7 @@
 //! The daemon's settings. `sources` reads them from files and flags.
 
 pub mod containerd;
+mod disk_limit;
 pub mod flags;
 mod handler;
 mod nri;
@@ -22,6 +23,7 @@ use davit_image::{HelperCgroups, LazyOptions, Reference, Trust};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use self::disk_limit::DiskLimit;
 pub use self::handler::{HandlerKind, HandlerSettings, OWN_HANDLER, locate_handler};
 pub use self::nri::{NriValidator, names_plugin};
 pub use self::registries::Flaw;
@@ -74,6 +76,7 @@ pub struct Config {
     pub record_memory_mib: NonZeroU16,
     pub client_memory_mib: NonZeroU16,
     pub volatile_roots: bool,
+    pub container_disk_limit: Option<DiskLimit>,
     pub allow_unlabelled_containers: bool,
     pub log_level: LogLevel,
     pub log_format: LogFormat,
@@ -158,6 +161,7 @@ impl Default for Config {
             record_memory_mib: const { NonZeroU16::new(48).unwrap() },
             client_memory_mib: const { NonZeroU16::new(96).unwrap() },
             volatile_roots: true,
+            container_disk_limit: None,
             allow_unlabelled_containers: false,
             log_level: LogLevel::Info,
             log_format: LogFormat::Text,

@@ -4,6 +4,7 @@ pub mod apparmor;
 pub mod devices;
 pub mod rlimits;
 pub mod seccomp;
+pub mod selinux;
 pub mod trial;
 
 use std::collections::BTreeSet;
@@ -13,8 +14,9 @@ use anyhow::{Context, Result, ensure};
 use davit_linux::cgroup::Tree;
 
 use self::rlimits::Rlimit;
+use self::selinux::Selinux;
 use crate::config::{CgroupDriver, Config};
-use crate::fault::{Code, WithCode, require};
+use crate::fault::{Code, WithCode};
 
 /// For the daemon and the shims. Losing them to the OOM killer would cost more than any pod.
 const OWN_OOM_SCORE: i64 = -999;
@@ -35,8 +37,7 @@ pub struct Host {
     /// What containers start with.
     pub rlimits: Vec<Rlimit>,
     pub apparmor: bool,
-    /// Whether a container may run without the SELinux label that it asks for.
-    pub allow_unlabelled: bool,
+    pub selinux: Selinux,
     pub swap_accounting: bool,
     pub user_namespaces: bool,
 }
@@ -44,10 +45,6 @@ pub struct Host {
 impl Host {
     /// Also raises the daemon's own limits, since trying is the only way to learn how far they go.
     pub fn prepare(config: &Config, root: &Path) -> Result<Self> {
-        ensure!(
-            !selinux_enforces() || config.allow_unlabelled_containers,
-            "SELinux is enforcing, and davit does not label containers: set allow_unlabelled_containers = true to run them without"
-        );
         ensure!(
             config.cgroup_driver == CgroupDriver::Cgroupfs || davit_linux::systemd::is_running(),
             "the cgroup driver is systemd, but systemd is not running"
@@ -70,7 +67,7 @@ impl Host {
             lowest_oom_score: protect_from_oom()?,
             rlimits: rlimits::settle(config, held.contains(&caps::Capability::CAP_SYS_RESOURCE))?,
             apparmor: has_apparmor(),
-            allow_unlabelled: config.allow_unlabelled_containers,
+            selinux: Selinux::find(config)?,
             // Linux 6.1 accounts for swap wherever it can swap at all.
             swap_accounting: Path::new("/proc/swaps").exists(),
             user_namespaces: read("/proc/sys/user/max_user_namespaces")
@@ -84,16 +81,6 @@ impl Host {
 
     pub fn has_controller(&self, name: &str) -> bool {
         self.controllers.iter().any(|controller| controller == name)
-    }
-
-    /// A label means nothing unless SELinux enforces, which it may have begun to since the start.
-    pub fn refuse_labels(&self, asked: bool) -> Result<()> {
-        require!(
-            !asked || self.allow_unlabelled || !selinux_enforces(),
-            Unimplemented,
-            "selinux_options cannot be honoured: SELinux is enforcing, davit does not label containers, and allow_unlabelled_containers is not set"
-        );
-        Ok(())
     }
 }
 
@@ -126,10 +113,6 @@ pub fn require_rdt() -> Result<()> {
 pub fn has_apparmor() -> bool {
     read("/sys/module/apparmor/parameters/enabled").is_ok_and(|enabled| enabled == "Y")
         && Path::new(apparmor::LOADED).exists()
-}
-
-pub fn selinux_enforces() -> bool {
-    read("/sys/fs/selinux/enforce").is_ok_and(|mode| mode == "1")
 }
 
 fn protect_from_oom() -> Result<i64> {

@@ -14,13 +14,15 @@ use super::announce::Told;
 use super::checkpoint::Origin;
 use super::plugins::{self, Vetted};
 use super::records::ContainerRecord;
-use super::{Change, Container, Node, Pod};
+use super::{Change, Container, Node, Pod, disk_limit};
+use crate::config::{DiskLimit, HandlerKind};
 use crate::fault::require;
+use crate::host::selinux;
 use crate::id::ContainerId;
 use crate::memory::{CLIENTS, Need, RECORDS};
 use crate::nri::{Adjusted, Draft, Surroundings, Turn};
 use crate::request::{
-    ContainerRequest, ImageVolume, PidChoice, Target, container_name, host_signal,
+    ContainerRequest, ImageVolume, Labels, PidChoice, Target, container_name, host_signal,
 };
 use crate::spec::{Edits, Facts, Namespace, NamespaceKind, Spec};
 use crate::storage::{Owner, Prepared};
@@ -58,7 +60,6 @@ async fn create(
 ) -> Result<ContainerId> {
     let _pod_stays = pod.lifecycle.read().await;
     pod.require_ready()?;
-    node.host.refuse_labels(request.wants_labels)?;
     pod.sandbox.admit(&request).await?;
     let record = ContainerRecord {
         pod_id: pod.id.to_string(),
@@ -87,14 +88,21 @@ async fn assemble(
     mut request: ContainerRequest,
     origin: Option<Origin>,
 ) -> Result<()> {
+    let pod = &container.pod.request;
+    let labels = node.host.selinux.label_container(pod, &request)?;
+    let limit = disk_limit::of_container(node, [&pod.config, &request.sandbox]).await?;
+    // A privileged container can lift any limit, and gVisor hands no such call to the host.
+    let needs_guard = limit.is_some()
+        && !request.security.privileged
+        && node.sandboxes.settings(pod)?.kind != HandlerKind::Runsc;
     admit_images(node, container, &mut request).await?;
     let apparmor = host::apparmor::profile(node.host, &request).await?;
     let devices = cdi::names(&request.config);
     let _memory = node.storage.admit(&request.image).await?;
     let source = origin.clone();
     let built = container.blocking(move |container| {
-        let root = prepare_root(node, container, &request)?;
-        let build = || build_spec(node, container, &request, &root, apparmor);
+        let root = prepare_root(node, container, &request, labels.as_ref(), limit)?;
+        let build = || build_spec(node, container, &request, &root, apparmor, labels.as_ref());
         let spec = container.trace.step_here("build the spec", build)?;
         source.iter().try_for_each(|source| source.fill(container, &root))?;
         note_image(container, &root.image);
@@ -107,6 +115,7 @@ async fn assemble(
     let turn = node.plugins.turn().await;
     let (spec, updates) = consult(node, container, spec, &turn).await?;
     container.pod.sandbox.admit_spec(&spec).await?;
+    let spec = if needs_guard { spec.guard_quota(node.host)? } else { spec };
     origin.iter().try_for_each(|origin| origin.admit(&spec))?;
     let stored = container.blocking(move |container| {
         container.trace.step_here("write the bundle", || container.task.write_spec(&spec))?;
@@ -175,10 +184,20 @@ fn prepare_root(
     node: &Node,
     container: &Container,
     request: &ContainerRequest,
+    labels: Option<&Labels>,
+    limit: Option<DiskLimit>,
 ) -> Result<Prepared> {
-    let Pod { sandbox, request: pod, .. } = &*container.pod;
-    let owner =
-        Owner { user_namespace: sandbox.user_namespace(), root_ids: pod.isolation.root_ids() };
+    let Pod { sandbox, request: pod, files, .. } = &*container.pod;
+    let owner = Owner {
+        user_namespace: sandbox.user_namespace(),
+        root_ids: pod.isolation.root_ids(),
+        label: labels.map(|labels| labels.mount.clone()),
+        relabels: selinux::relabels_volumes(pod, request),
+        limit,
+    };
+    if let Some(shared) = labels.and_then(|labels| selinux::label_to_share(pod, labels)) {
+        files.label(pod, &shared)?;
+    }
     let mut root = container.root.prepare(request, &owner, node.config().volatile_roots)?;
     if let Some(Target { files, .. }) = &request.debugs {
         root.volumes.push(container.root.show(files, Target::DIRECTORY.as_ref())?);
@@ -192,6 +211,7 @@ fn build_spec(
     request: &ContainerRequest,
     root: &Prepared,
     apparmor: Option<String>,
+    labels: Option<&Labels>,
 ) -> Result<Spec> {
     let (pod, target) = (&container.pod, pid_target(node, &container.pod, &request.pid)?);
     let target = target.as_ref().map(|target| (&target.task, target.state().running()));
@@ -214,6 +234,7 @@ fn build_spec(
         shm: pod.files.shm(&pod.request),
         devices: host::devices::find(request, handler, &node.config())?,
         apparmor,
+        labels,
         seccomp: host::seccomp::named_profile(request)?,
     };
     Spec::build(request, facts)

@@ -13,6 +13,7 @@ use davit_proto::cri::{self, NamespaceMode};
 use super::files::Files;
 use super::{Container, Node, Pod, create_container, run_pod};
 use crate::fault::{persevere, require};
+use crate::host::selinux;
 use crate::id::ContainerId;
 use crate::request::{ContainerRequest, PodRequest, Target};
 use crate::storage::Hold;
@@ -64,9 +65,14 @@ impl Debugger {
         require!(!target.is_debugger, InvalidArgument, "that is a debugger; use `davit exec`");
         let (node, mark) = (self.node, id::random_hex()?);
         let name = format!("debug-{}", &mark[..8]);
+        // After a reboot it has no spec, and opening its files says so.
+        let labels = target.blocking(Container::labels).await.ok().flatten();
+        let options = labels.map(|labels| selinux::options_like(&labels).into());
         let pod = match &target.pod {
             pod if pod.is_ready() => pod.clone(),
-            stopped => node.pods.get(&run_pod(node, own_pod(stopped, &name, &mark)?).await?)?,
+            stopped => node
+                .pods
+                .get(&run_pod(node, own_pod(stopped, &name, &mark, options.clone())?).await?)?,
         };
         self.pod = Some(pod.clone());
         let Files { tree, is_running, missing, hold, .. } =
@@ -77,6 +83,7 @@ impl Debugger {
         let security =
             config.linux.get_or_insert_default().security_context.get_or_insert_default();
         let pid = if is_running { NamespaceMode::Target } else { NamespaceMode::Pod };
+        security.selinux_options = options;
         security.namespace_options = Some(cri::NamespaceOption {
             pid: pid.into(),
             target_id: target.id.to_string(),
@@ -111,7 +118,12 @@ impl Debugger {
 
 /// It needs no CNI, which may well need the API server: its container gets an empty network instead.
 /// In the same ranges of ids, the target's files have the owners that they had.
-fn own_pod(stopped: &Pod, suffix: &str, mark: &str) -> Result<PodRequest> {
+fn own_pod(
+    stopped: &Pod,
+    suffix: &str,
+    mark: &str,
+    selinux_options: Option<cri::SeLinuxOption>,
+) -> Result<PodRequest> {
     let PodRequest { config, metadata, .. } = &stopped.request;
     let options = config.linux.clone().and_then(|linux| linux.security_context?.namespace_options);
     let namespace_options = Some(cri::NamespaceOption {
@@ -130,6 +142,7 @@ fn own_pod(stopped: &Pod, suffix: &str, mark: &str) -> Result<PodRequest> {
         linux: Some(cri::LinuxPodSandboxConfig {
             security_context: Some(cri::LinuxSandboxSecurityContext {
                 namespace_options,
+                selinux_options,
                 ..Default::default()
             }),
             ..Default::default()

@@ -10,8 +10,8 @@ use super::Container;
 use super::container::Remains;
 use super::records::ContainerRecord;
 use crate::fault::{fault, require};
-use crate::request::clean;
-use crate::spec::Mount;
+use crate::request::{Labels, clean};
+use crate::spec::{Mount, Spec};
 use crate::storage::{Hold, view};
 
 /// Dropping it can block, since it may be the last to keep a removed container's files.
@@ -54,6 +54,12 @@ impl Container {
         opened.await.with_context(|| format!("open the files of container {:.12}", &*self.id))
     }
 
+    /// Its SELinux labels. Blocks.
+    pub(super) fn labels(&self) -> Result<Option<Labels>> {
+        let has_any = self.pod.request.labels.is_some();
+        Ok(has_any.then(|| self.task.spec::<Spec>()).transpose()?.and_then(|spec| spec.labels()))
+    }
+
     fn remains(
         &self,
         is_of_ready_pod: bool,
@@ -76,8 +82,9 @@ impl Container {
             is_bind && (is_of_ready_pod || !is_or_was_a_mount(&mount.source))
         };
         let (mounts, taken_down): (Vec<_>, Vec<_>) = mounts.into_iter().partition(is_on_hand);
+        let label = self.labels()?.map(|labels| labels.mount);
         let (tree, mut missing) =
-            self.root.remains(root_layers(&record)?, &mounts, user_namespace)?;
+            self.root.remains(root_layers(&record)?, &mounts, user_namespace, label.as_deref())?;
         missing.extend(taken_down.into_iter().map(|mount| mount.destination));
         missing.retain(|place| missed.contains(place));
         Ok((tree, missing))

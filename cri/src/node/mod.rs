@@ -14,6 +14,7 @@ mod checkpoint;
 mod container;
 mod create;
 mod debug;
+mod disk_limit;
 mod events;
 mod files;
 mod health;

@@ -16,6 +16,7 @@ use super::records::{Phase, PodRecord};
 use super::{Change, Container, Event, Node};
 use crate::config::HandlerKind;
 use crate::fault::require;
+use crate::host::selinux::Level;
 use crate::id::{ContainerId, PodId};
 use crate::log::Named;
 use crate::memory::{Need, RECORDS, Share};
@@ -57,6 +58,7 @@ pub struct Pod {
     /// Held while the record is written, so that an older one cannot replace a newer.
     saving: tokio::sync::Mutex<()>,
     memory: Mutex<Share>,
+    _level: Option<Arc<Level>>,
 }
 
 impl Pod {
@@ -91,6 +93,7 @@ impl Pod {
             last_ips: OnceLock::new(),
             saving: Default::default(),
             memory: Mutex::new(memory),
+            _level: node.host.selinux.reserve(&request),
             id,
             request,
             link,
@@ -104,6 +107,7 @@ impl Pod {
         let resized = Mutex::new(record.resized.map(Box::new));
         let PodRecord { created_at, boot_id, sandbox_version, attachment, ips, .. } = record;
         let request = PodRequest::stored(record.config, record.handler, record.by_default)?;
+        let request = PodRequest { labels: record.labels, ..request };
         let trace = node.traces.begin(id.clone(), request.metadata.clone());
         let memory = RECORDS.seize(Self::weight(&request) + size);
         let new = Self::new(node, id, request, Some(record.placement), trace, memory);
@@ -140,6 +144,7 @@ impl Pod {
             attachment: self.link.added(),
             sandbox_version: self.sandbox_version,
             resized: self.resized(),
+            labels: self.request.labels.clone(),
         };
         let (path, version) = (self.record_path.clone(), self.sandbox.record_version());
         self.trace.blocking_step(step, move || record::save(version, &path, &record)).await

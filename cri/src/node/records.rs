@@ -3,6 +3,7 @@
 use davit_proto::cri;
 use prost::Message;
 
+use crate::request::Labels;
 use crate::sandbox::{Placement, StoredState};
 
 #[derive(Clone, PartialEq, Message)]
@@ -33,6 +34,8 @@ pub struct PodRecord {
     /// The kubelet's last word on the pod's size, if it has changed since the request.
     #[prost(message, optional, tag = 11)]
     pub resized: Option<cri::UpdatePodSandboxResourcesRequest>,
+    #[prost(message, optional, tag = 12)]
+    pub labels: Option<Labels>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration)]

@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use super::records::Phase;
 use super::standalone::{self, Reservation};
-use super::{Change, Node, Pod};
+use super::{Change, Node, Pod, disk_limit};
+use crate::config::DiskLimit;
 use crate::fault::report;
 use crate::id::PodId;
 use crate::memory::{Need, RECORDS};
@@ -29,6 +30,9 @@ async fn run(node: &'static Node, mut request: PodRequest) -> Result<PodId> {
     let memory = RECORDS.take(Need::Essential, Pod::weight(&request))?;
     node.unfinished.outwait(&request.metadata).await;
     let placement = node.sandboxes.place(&id, &request).await?;
+    let domain = node.sandboxes.domain(&request)?;
+    let _level = node.host.selinux.label_pod(&mut request, domain)?;
+    let limit = disk_limit::of_pod(node, &request.config).await?;
     let trace = node.traces.begin(id.clone(), request.metadata.clone());
     let pod = Arc::new(Pod::new(node, id.clone(), request, Some(placement), trace, memory));
     let refused = |error: &_| pod.trace.refusal("check the request", pod.created_at, error);
@@ -36,7 +40,7 @@ async fn run(node: &'static Node, mut request: PodRequest) -> Result<PodId> {
     let network = pod.link.plan(&pod.request).await.inspect_err(refused)?;
 
     let start = async {
-        build(&pod, launch, network).await?;
+        build(&pod, launch, network, limit).await?;
         if is_standalone {
             standalone::introduce(&pod).await?;
         }
@@ -56,11 +60,16 @@ async fn run(node: &'static Node, mut request: PodRequest) -> Result<PodId> {
 
 /// Steps that do not need each other run side by side. Each runs to its end even if its neighbour
 /// fails, so that a rollback finds nothing still in flight.
-async fn build(pod: &Arc<Pod>, launch: Launch, network: Option<Plan>) -> Result<()> {
+async fn build(
+    pod: &Arc<Pod>,
+    launch: Launch,
+    network: Option<Plan>,
+    limit: Option<DiskLimit>,
+) -> Result<()> {
     let (Pod { link, sandbox, trace, .. }, own) = (&**pod, pod.clone());
     pod.save("record the pod").await?;
     let (files, announced, started) = tokio::join!(
-        trace.blocking_step("write the pod's files", move || own.files.create(&own.request)),
+        trace.blocking_step("write the pod's files", move || own.files.create(&own.request, limit)),
         link.announce(network.as_ref()),
         async {
             link.create_namespace(&pod.request).await?;

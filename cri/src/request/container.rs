@@ -7,7 +7,7 @@ use davit_linux::signal::Signal;
 use davit_proto::cri::security_profile::ProfileType;
 use davit_proto::cri::{self, NamespaceMode, SecurityProfile};
 
-use super::{IdRanges, PidMode, PodRequest, Volume, asks_for_labels, check_size, mode};
+use super::{Context, IdRanges, PidMode, PodRequest, Volume, check_size, mode};
 use crate::fault::{fault, require};
 use crate::id::PodId;
 use crate::text::text;
@@ -25,7 +25,7 @@ pub struct ContainerRequest {
     /// A privileged container has none, whatever it asks for.
     pub seccomp: Option<Profile>,
     pub apparmor: Option<Profile>,
-    pub wants_labels: bool,
+    pub asked_label: Context,
     pub volumes: Vec<Volume>,
     /// Empty to discard the output.
     pub log_path: String,
@@ -105,7 +105,7 @@ impl ContainerRequest {
             },
             seccomp: seccomp.filter(|_| !security.privileged),
             apparmor: Profile::parse(security.apparmor.as_ref(), &security.apparmor_profile)?,
-            wants_labels: asks_for_labels(security.selinux_options.as_ref()),
+            asked_label: Context::asked(security.selinux_options.as_ref()),
             volumes: config.mounts.iter().map(Volume::parse).collect::<Result<_>>()?,
             log_path: log_path(&sandbox.log_directory, &config.log_path)?,
             resources: linux.resources.unwrap_or_default(),

@@ -3,6 +3,7 @@
 
 mod cancel;
 mod container;
+mod labels;
 mod pod;
 pub mod resources;
 mod tmpfs;
@@ -11,12 +12,13 @@ mod volume;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::Result;
-use davit_proto::cri::{NamespaceMode, SeLinuxOption};
+use davit_proto::cri::NamespaceMode;
 
 pub use self::cancel::Cancel;
 pub use self::container::{
     ContainerRequest, PidChoice, Profile, Target, container_name, host_signal,
 };
+pub use self::labels::{Context, Labels};
 pub use self::pod::{IdRanges, Isolation, PidMode, PodRequest};
 pub use self::tmpfs::{TMPFS, check_tmpfs};
 pub use self::volume::{ImageVolume, Volume};
@@ -58,10 +60,6 @@ fn check_size(what: &str, config: &impl prost::Message, names: &[&str]) -> Resul
 fn mode(number: i32) -> Result<NamespaceMode> {
     NamespaceMode::try_from(number)
         .map_err(|_| fault!(InvalidArgument, "unknown namespace mode {number}"))
-}
-
-fn asks_for_labels(options: Option<&SeLinuxOption>) -> bool {
-    options.is_some_and(|options| *options != SeLinuxOption::default())
 }
 
 /// A path in the container made absolute, without `.` or `..`.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use davit_proto::cri::{self, IdMapping, NamespaceMode};
 
-use super::{STANDALONE, asks_for_labels, check_size, mode};
+use super::{Context, Labels, STANDALONE, check_size, mode};
 use crate::fault::{fault, require};
 
 #[derive(Default)]
@@ -15,7 +15,9 @@ pub struct PodRequest {
     /// Whether the request named none, and so got the node's default.
     pub by_default: bool,
     pub isolation: Isolation,
-    pub wants_labels: bool,
+    pub asked_label: Context,
+    /// What the node has made of that.
+    pub labels: Option<Labels>,
 }
 
 /// Which namespaces a pod has of its own. By default it has the host's.
@@ -76,7 +78,8 @@ impl PodRequest {
         let security = security.unwrap_or_default();
         Ok(Self {
             metadata: config.metadata.clone().unwrap_or_default(),
-            wants_labels: asks_for_labels(security.selinux_options.as_ref()),
+            asked_label: Context::asked(security.selinux_options.as_ref()),
+            labels: None,
             isolation: Isolation::parse(security)?,
             config,
             handler,

@@ -19,6 +19,8 @@ pub struct Volume {
     pub image: Option<ImageVolume>,
     pub readonly: bool,
     pub recursive_read_only: bool,
+    /// Whether its files are to get the container's SELinux label.
+    pub relabel: bool,
     pub propagation: MountPropagation,
     pub options: Vec<String>,
     /// Of uids and of gids.
@@ -86,6 +88,7 @@ impl Volume {
             image,
             readonly: mount.readonly,
             recursive_read_only: mount.recursive_read_only,
+            relabel: mount.selinux_relabel,
             propagation,
             options: mount.mount_options.clone(),
             mappings: is_mapped.then_some((uids, gids)),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use davit_linux::signal::Signal;
-use davit_linux::{file, mount};
+use davit_linux::{file, mount, selinux};
 use davit_proto::cri::LinuxContainerResources as Size;
 use davit_proto::shim::{START_SANDBOX, SandboxRequest, StartRequest, Status};
 use davit_rootdir::RootDir;
@@ -71,9 +71,9 @@ impl Sandbox {
             limits: self.limits(size.resources, size.overhead).unwrap_or_default(),
         });
         let (sandbox, json) = (self.clone(), spec::to_json(&spec)?);
-        trace
-            .blocking_step("write the sandbox's bundle", move || sandbox.write_bundle(&json))
-            .await?;
+        let label = pod.labels.as_ref().map(|labels| selinux::mount_option(&labels.mount));
+        let write = move || sandbox.write_bundle(&json, label);
+        trace.blocking_step("write the sandbox's bundle", write).await?;
 
         let container = Some(StartRequest {
             id: self.id.to_string(),
@@ -90,11 +90,12 @@ impl Sandbox {
     }
 
     /// Its root is a tmpfs of its own, since programs may not be run from the state's. Blocks.
-    fn write_bundle(&self, spec: &[u8]) -> Result<()> {
+    fn write_bundle(&self, spec: &[u8], label: Option<String>) -> Result<()> {
         file::replace(&self.dir.join("config.json"), spec, 0o600).context("write config.json")?;
         let root = self.dir.join(spec::ROOT);
         layout::create(&root)?;
-        let tmpfs = mount::new_filesystem("tmpfs", "sandbox", &["mode=755"])?;
+        let options = Vec::from_iter(["mode=755".into()].into_iter().chain(label));
+        let tmpfs = mount::new_filesystem("tmpfs", "sandbox", &options)?;
         mount::attach(tmpfs, RootDir::open(&root)?).context("mount the sandbox's root")?;
         let args = ["davit-runtime".into(), "sandbox-root".into(), root.into()];
         let (program, executor) = (self.all.handlers.own_runtime()?, Handle::current());

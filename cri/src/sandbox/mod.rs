@@ -47,6 +47,7 @@ pub use self::trial::Programs;
 use crate::config::{CgroupDriver, Config, HandlerSettings};
 use crate::fault::require;
 use crate::host::Host;
+use crate::host::selinux::Domain;
 use crate::id::PodId;
 use crate::layout::Layout;
 use crate::request::PodRequest;
@@ -112,10 +113,15 @@ impl Sandboxes {
         Ok(&self.handlers.get(&pod.handler)?.settings)
     }
 
+    /// What a pod's runtime is to SELinux, unless it takes no label.
+    pub fn domain(&self, pod: &PodRequest) -> Result<Option<Domain>> {
+        let handler = self.handlers.get(&pod.handler)?;
+        Ok(handler.kind().domain(&handler.settings))
+    }
+
     /// Checks that a pod can run here, and says where. It changes nothing.
     pub async fn place(&self, id: &PodId, pod: &PodRequest) -> Result<Placement> {
         let (handler, plain) = (self.handlers.get(&pod.handler)?, pod.isolation.user.is_none());
-        self.host.refuse_labels(pod.wants_labels)?;
         if !handler.own {
             handler.program().await?;
         }

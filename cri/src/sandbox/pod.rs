@@ -19,7 +19,7 @@ use super::{Placement, Sandboxes, Shim, keeper};
 use crate::config::HandlerKind;
 use crate::fault::require;
 use crate::id::PodId;
-use crate::request::{ContainerRequest, IdRanges, Isolation, PidMode, PodRequest};
+use crate::request::{ContainerRequest, IdRanges, Isolation, Labels, PidMode, PodRequest};
 use crate::spec::{NEWER_FIELDS, Namespace, NamespaceKind, Spec};
 use crate::trace::Tracer;
 use crate::{layout, record, task};
@@ -161,6 +161,9 @@ impl Sandbox {
         }
         if !pod.config.hostname.is_empty() {
             flags.push(format!("--hostname={}", pod.config.hostname));
+        }
+        if let Some(Labels { process, mount }) = &pod.labels {
+            flags.push(format!("--labels={process}={mount}"));
         }
         let mut sysctls = NetworkSysctls::defaults(user);
         for (key, value) in pod.config.linux.iter().flat_map(|linux| &linux.sysctls) {

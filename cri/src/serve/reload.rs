@@ -25,6 +25,7 @@ async fn attempt(
     let old = node.config();
     let (new, waiting) = old.updated(old.sources.read()?);
     let (changed, image_options) = (old.differences(&new), new.image_options()?);
+    node.storage.require_quotas(new.container_disk_limit, "container_disk_limit")?;
     // The last step that can fail.
     server.move_to(new.metrics_address, node).await?;
     super::configure(&new);

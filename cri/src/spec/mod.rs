@@ -8,6 +8,7 @@ mod edits;
 mod mounts;
 mod oci;
 mod process;
+mod quota_guard;
 mod resources;
 mod sandbox;
 mod seccomp;
@@ -33,7 +34,7 @@ use crate::config::HandlerSettings;
 use crate::host::devices::Device;
 use crate::host::{Host, trial};
 use crate::id::PodId;
-use crate::request::{ContainerRequest, PodRequest, Profile, Volume};
+use crate::request::{ContainerRequest, Labels, PodRequest, Profile, Volume};
 
 /// The name of a container's root in its bundle.
 pub const ROOT: &str = "rootfs";
@@ -67,6 +68,7 @@ pub struct Facts<'a> {
     pub shm: &'a Path,
     pub devices: Vec<Device>,
     pub apparmor: Option<String>,
+    pub labels: Option<&'a Labels>,
     /// The seccomp profile that the request names.
     pub seccomp: Option<serde_json::Value>,
 }
@@ -102,6 +104,7 @@ impl Spec {
                 ),
                 masked_paths: hidden(&security.masked_paths),
                 readonly_paths: hidden(&security.readonly_paths),
+                mount_label: facts.labels.map(|labels| labels.mount.clone()),
                 seccomp: match request.seccomp {
                     None | Some(Profile::Unconfined) => None,
                     Some(Profile::Default) => {
@@ -153,6 +156,11 @@ impl Spec {
 
     pub fn process(&self) -> &Process {
         &self.process
+    }
+
+    pub fn labels(&self) -> Option<Labels> {
+        let (process, mount) = (&self.process.selinux_label, &self.linux.mount_label);
+        Some(Labels { process: process.clone()?, mount: mount.clone()? })
     }
 
     pub fn cgroup(&self) -> &Path {

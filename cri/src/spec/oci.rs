@@ -53,6 +53,7 @@ pub struct Process {
     pub rlimits: Vec<Rlimit>,
     pub oom_score_adj: Option<i64>,
     pub apparmor_profile: Option<String>,
+    pub selinux_label: Option<String>,
     pub io_priority: Option<IoPriority>,
     pub scheduler: Option<Scheduler>,
     #[serde(flatten)]
@@ -161,6 +162,7 @@ pub struct Linux {
     pub masked_paths: Vec<String>,
     pub readonly_paths: Vec<String>,
     pub seccomp: Option<Seccomp>,
+    pub mount_label: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub sysctl: BTreeMap<String, String>,
     /// By their names on the host.

@@ -33,6 +33,7 @@ pub fn build(request: &ContainerRequest, facts: &Facts<'_>, granted: &Granted) -
         // Always set, or the container would inherit the shim's protection.
         oom_score_adj: Some(request.resources.oom_score_adj.clamp(host.lowest_oom_score, 1000)),
         apparmor_profile: facts.apparmor.clone(),
+        selinux_label: facts.labels.map(|labels| labels.process.clone()),
         ..Process::default()
     })
 }

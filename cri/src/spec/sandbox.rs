@@ -44,6 +44,7 @@ impl Spec {
                 cwd: "/".into(),
                 user: User { uid: NOBODY, gid: NOBODY, ..User::default() },
                 no_new_privileges: true,
+                selinux_label: pod.labels.as_ref().map(|labels| labels.process.clone()),
                 oom_score_adj: Some(OOM_SCORE.max(host.lowest_oom_score)),
                 ..Process::default()
             },
@@ -60,6 +61,7 @@ impl Spec {
                 resources: Resources { devices: all_devices(false).devices, ..limits },
                 seccomp: Some(Seccomp::Own(seccomp::default(&BTreeSet::new(), host.architecture))),
                 sysctl: sysctls,
+                mount_label: pod.labels.as_ref().map(|labels| labels.mount.clone()),
                 ..Linux::default()
             },
             ..Self::empty()

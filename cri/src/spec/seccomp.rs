@@ -33,8 +33,8 @@ struct Comparison {
     value_two: u64,
 }
 
-const ALLOW: &str = "SCMP_ACT_ALLOW";
-const DENY: &str = "SCMP_ACT_ERRNO";
+pub const ALLOW: &str = "SCMP_ACT_ALLOW";
+pub const DENY: &str = "SCMP_ACT_ERRNO";
 
 fn rule(name: &'static str, action: &'static str) -> Rule {
     Rule { names: [name].into(), action, errno_ret: None, args: None }
@@ -78,12 +78,16 @@ pub fn default(capabilities: &BTreeSet<String>, architecture: &str) -> Filter {
         // Its flags are in memory, where a filter cannot look. ENOSYS sends libc back to clone.
         rules.push(Rule { errno_ret: Some(libc::ENOSYS), ..rule("clone3", DENY) });
     }
-    let architectures: &[&str] = match architecture {
+    Filter { default_action: DENY, architectures: architectures(architecture), syscalls: rules }
+}
+
+/// Those whose programs a host of this one runs.
+pub fn architectures(host: &str) -> &'static [&'static str] {
+    match host {
         "x86_64" => &["SCMP_ARCH_X86_64", "SCMP_ARCH_X86"],
         "aarch64" => &["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"],
         _ => &[],
-    };
-    Filter { default_action: DENY, architectures, syscalls: rules }
+    }
 }
 
 fn allowed(capabilities: &BTreeSet<String>) -> BTreeSet<&'static str> {

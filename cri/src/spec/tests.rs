@@ -55,6 +55,7 @@ fn build(namespaces: cri::NamespaceOption, security: Security, mounts: Vec<cri::
         shm: "/pod/shm".as_ref(),
         devices: vec![device("/dev/fuse", "rw")],
         apparmor: Some("profile".into()),
+        labels: None,
         seccomp: Some(json!({"defaultAction": "SCMP_ACT_LOG", "unheardOf": [1], "flags": null})),
     };
     Spec::build(&request, facts).unwrap()
@@ -139,7 +140,7 @@ fn edits_take_the_place_of_what_was_there() {
 fn what_a_handler_has_added_to_a_bundle_is_kept() {
     let mut bundle = written(&build(Default::default(), Security::default(), Vec::new()));
     bundle["hostname"] = json!("theirs");
-    bundle["process"]["selinuxLabel"] = json!("label");
+    bundle["process"]["execCPUAffinity"] = json!({"final": "1"});
     bundle["process"]["user"]["umask"] = json!(63);
     bundle["linux"]["sysctl"] = json!({"a.b": "1"});
     let read = Spec::deserialize(&bundle).unwrap();

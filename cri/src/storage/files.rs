@@ -1,16 +1,20 @@
 //! What a pod's containers share: `/etc/hosts`, `/etc/hostname`, `/etc/resolv.conf` and `/dev/shm`.
 
+use std::fs::File;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use davit_linux::error::found;
 use davit_linux::mount::{self, Attributes};
+use davit_linux::selinux;
 use davit_proto::cri::DnsConfig;
 use davit_rootdir::{RootDir, Usage};
 
 use super::Storage;
+use super::quota::Quotas;
 use super::usage::{self, DiskUsage};
+use crate::config::DiskLimit;
 use crate::id::PodId;
 use crate::request::PodRequest;
 use crate::spec::ETC;
@@ -21,12 +25,13 @@ pub struct PodFiles {
     etc: PathBuf,
     shm: PathBuf,
     usage: DiskUsage,
+    quotas: Option<&'static Quotas>,
 }
 
 impl PodFiles {
-    pub fn new(storage: &Storage, id: &PodId) -> Self {
+    pub fn new(storage: &'static Storage, id: &PodId) -> Self {
         let (etc, shm) = (storage.layout.etc_dir(id), storage.layout.pod_dir(id).join("shm"));
-        Self { usage: DiskUsage::new(etc.clone(), 0), etc, shm }
+        Self { usage: DiskUsage::new(etc.clone(), None, 0), quotas: storage.quotas(), etc, shm }
     }
 
     /// The latest figure of the files in `/etc`, which containers can write to, and when that was
@@ -48,8 +53,8 @@ impl PodFiles {
         if pod.isolation.ipc { &self.shm } else { "/dev/shm".as_ref() }
     }
 
-    /// Blocks.
-    pub fn create(&self, pod: &PodRequest) -> Result<()> {
+    /// Containers can write to them, so together they have the `limit` that each container has. Blocks.
+    pub fn create(&self, pod: &PodRequest, limit: Option<DiskLimit>) -> Result<()> {
         let hosts = |path| {
             let content = found(std::fs::read(path)).with_context(|| format!("read {path}"));
             content.map(Option::unwrap_or_default)
@@ -62,6 +67,9 @@ impl PodFiles {
         let hostname = asked.unwrap_or_else(host::name) + "\n";
         let (uid, gid) = pod.isolation.root_ids();
         std::fs::create_dir(&self.etc).with_context(|| format!("create {}", self.etc.display()))?;
+        if let Some(quotas) = self.quotas.filter(|_| limit.is_some()) {
+            quotas.begin(&self.etc, limit)?;
+        }
         for (name, content) in ETC.iter().zip([hostname.into(), hosts("/etc/hosts")?, resolver]) {
             let path = self.etc.join(name);
             std::fs::write(&path, content).with_context(|| format!("write {}", path.display()))?;
@@ -77,7 +85,16 @@ impl PodFiles {
             layout::create(&self.shm)?;
             mount::attach(shm, RootDir::open(&self.shm)?).context("mount /dev/shm")?;
         }
-        Ok(())
+        pod.labels.iter().try_for_each(|labels| self.label(pod, &labels.mount))
+    }
+
+    /// Gives them an SELinux label. What containers have put in `/dev/shm` keeps its own. Blocks.
+    pub fn label(&self, pod: &PodRequest, label: &str) -> Result<()> {
+        let files = ETC.iter().map(|name| self.etc.join(name));
+        files.chain(pod.isolation.ipc.then(|| self.shm.clone())).try_for_each(|path| {
+            let labelled = File::open(&path).and_then(|file| selinux::set(file, label));
+            labelled.with_context(|| format!("give {path:?} the SELinux label {label}"))
+        })
     }
 
     /// Its lines come first, as the host's may have the same name. Blocks.
@@ -92,6 +109,7 @@ impl PodFiles {
     /// Blocks.
     pub fn remove(&self) -> Result<()> {
         mount::detach(&self.shm)?;
+        self.quotas.iter().try_for_each(|quotas| quotas.end(&self.etc))?;
         Ok(davit_rootdir::remove_tree(&self.etc)?)
     }
 }

@@ -3,6 +3,8 @@
 pub mod checkpoint;
 mod files;
 mod overlay;
+mod quota;
+mod relabel;
 mod usage;
 mod user;
 pub mod view;
@@ -13,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use davit_image::{Arrival, Image, Lease, Store};
 use davit_rootdir::{RootDir, Usage};
 use futures_util::FutureExt;
@@ -22,15 +24,17 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::files::PodFiles;
 pub use self::overlay::try_overlay;
-use self::overlay::{Layers, Overlay};
+use self::overlay::{Layers, Overlay, UPPER, WORK};
+use self::quota::Project;
+pub use self::quota::Quotas;
 use self::usage::DiskUsage;
 pub use self::usage::{empty_dir_bytes, log_bytes};
 pub use self::user::resolve as resolve_user;
 pub use self::view::Hold;
 use self::view::Holds;
 pub use self::volumes::check_propagation;
-use crate::config::Config;
-use crate::fault::{fault, require};
+use crate::config::{Config, DiskLimit};
+use crate::fault::{Code, WithCode, fault, require};
 use crate::id::ContainerId;
 use crate::layout::{self, Layout};
 use crate::memory::{CLIENTS, Need, Share};
@@ -48,13 +52,31 @@ const LONGEST_TURN: Duration = Duration::from_secs(5);
 pub struct Storage {
     pub images: Store,
     pub holds: Holds,
+    /// Or why there are none.
+    quotas: Result<Quotas>,
     layout: &'static Layout,
 }
 
 impl Storage {
     pub fn open(config: &Config, layout: &'static Layout) -> Result<Self> {
         let images = Store::open(&layout.images(), config.image_options()?)?;
-        Ok(Self { images, holds: Holds::default(), layout })
+        let own =
+            Self { images, holds: Holds::default(), quotas: Quotas::open(&layout.root), layout };
+        own.require_quotas(config.container_disk_limit, "container_disk_limit").map(|()| own)
+    }
+
+    fn quotas(&self) -> Option<&Quotas> {
+        self.quotas.as_ref().ok()
+    }
+
+    /// Refuses a limit that would not hold. `name` says who asks for it. With a limit, it blocks.
+    pub fn require_quotas(&self, limit: Option<DiskLimit>, name: &str) -> Result<()> {
+        let held = match (limit, &self.quotas) {
+            (None, _) => Ok(()),
+            (_, Ok(quotas)) => quotas.require_enforcement(),
+            (_, Err(why)) => Err(anyhow!("{why:#}")).code(Code::FailedPrecondition),
+        };
+        held.with_context(|| format!("{name} cannot be enforced"))
     }
 
     /// Waits until there is memory to make a container of this image, which holds until the result
@@ -110,11 +132,16 @@ pub struct Root {
     usage: DiskUsage,
 }
 
-/// Whose files a container's are.
+/// Whose files a container's are, and how much they may hold.
 pub struct Owner {
     pub user_namespace: Option<PathBuf>,
     /// The host's uid and gid of the container's root.
     pub root_ids: (u32, u32),
+    /// Their SELinux label.
+    pub label: Option<String>,
+    /// Whether the volumes that ask for that label get it.
+    pub relabels: bool,
+    pub limit: Option<DiskLimit>,
 }
 
 /// What a root turned out to hold.
@@ -135,7 +162,7 @@ impl Root {
     ) -> Self {
         let (dir, bundle) = (storage.layout.container_dir(id), storage.layout.bundle(id));
         let (leases, followers) = Default::default();
-        let usage = DiskUsage::new(dir.clone(), created_at);
+        let usage = DiskUsage::new(dir.clone(), storage.quotas(), created_at);
         let root = Self { storage, dir, bundle, leases, followers, trace, usage };
         if !layers.is_empty() {
             root.keep(storage.images.restore_lease(layers), root.id());
@@ -158,14 +185,23 @@ impl Root {
             "{name:?} is an artifact, which cannot be run; mount it as an image volume"
         );
         layout::create(&self.dir).and_then(|()| layout::create(&self.bundle))?;
+        let project = self.make_writable_layer(owner.limit)?;
         trace.step_here("mount the root", || self.mount(layers, Some(volatile), owner, &target))?;
         let root = RootDir::open(target)?;
         let prepare =
-            || self.prepare_volumes(&request.volumes, &image.config.volumes, &root, owner);
+            || self.prepare_volumes(&request.volumes, &image.config.volumes, &root, owner, project);
         let volumes = trace.step_here("prepare the volumes", prepare)?;
         let user = user::resolve(&request.security, &image.config.user, &root)?;
         self.usage.measure_now();
         Ok(Prepared { image, volumes, user })
+    }
+
+    /// The record stays outside the project, so that a container at its limit can still be recorded.
+    fn make_writable_layer(&self, limit: Option<DiskLimit>) -> Result<Option<Project>> {
+        overlay::make_writable_layer(&self.dir)?;
+        let Some(quotas) = self.storage.quotas() else { return Ok(None) };
+        let project = quotas.begin(&self.dir.join(WORK), limit)?;
+        project.add(&self.dir.join(UPPER)).map(|()| Some(project))
     }
 
     /// The image, and its layers.
@@ -210,7 +246,8 @@ impl Root {
         let store = self.storage.layout.images();
         let id_map = owner.user_namespace.as_deref().map(|namespace| (namespace, store.as_path()));
         let writable = volatile.map(|_| self.dir.as_path());
-        Overlay { layers, writable, volatile: volatile == Some(true), id_map }.mount(target)
+        let label = owner.label.as_deref();
+        Overlay { layers, writable, volatile: volatile == Some(true), id_map, label }.mount(target)
     }
 
     /// The keys of the layers under the root, and then under each image volume.
@@ -226,10 +263,12 @@ impl Root {
     /// The bytes in the writable layer and in the anonymous volumes, measured now.
     pub fn measure(&self) -> Result<(u64, u64)> {
         let volumes = usage::entries(&self.dir, volumes::ANONYMOUS)?;
-        Ok((
-            usage::bytes_in(&self.dir.join("upper"))?,
-            volumes.iter().map(|dir| usage::bytes_in(dir)).sum::<Result<_>>()?,
-        ))
+        let volumes = volumes.iter().map(|dir| usage::bytes_in(dir)).sum::<Result<_>>()?;
+        let layer = match self.usage.charged_bytes()? {
+            Some(all) => all.saturating_sub(volumes),
+            None => usage::bytes_in(&self.dir.join(UPPER))?,
+        };
+        Ok((layer, volumes))
     }
 
     /// Takes the mounts out of the host's table. A running container has copies of its own.
@@ -239,12 +278,13 @@ impl Root {
 
     /// After a reboot. A volatile overlay's files cannot be trusted then, and no one can use them.
     pub fn discard_writes(&self) -> Result<()> {
-        Ok(davit_rootdir::remove_tree(&self.dir.join("upper"))?)
+        Ok(davit_rootdir::remove_tree(&self.dir.join(UPPER))?)
     }
 
     /// The layers are let go last, as they may be mounted until then.
     pub fn remove(&self) -> Result<()> {
         davit_linux::failure::point("before 'delete the writable layer'")?;
+        self.storage.quotas().iter().try_for_each(|quotas| quotas.end(&self.dir.join(WORK)))?;
         if !self.storage.holds.put_off_deletion(&self.dir) {
             davit_rootdir::remove_tree(&self.dir).context("delete the writable layer")?;
         }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use davit_image::Gated;
-use davit_linux::mount;
+use davit_linux::{mount, selinux};
 use davit_rootdir::RootDir;
 use nix::sched::CloneFlags;
 use rustix::fs::XattrFlags;
@@ -19,6 +19,10 @@ use crate::{layout, task};
 
 /// The kernel copies one page of mount options.
 const MAX_OPTIONS: usize = 4095;
+
+/// The writable layer, and the directory in which overlayfs prepares files for it.
+pub const UPPER: &str = "upper";
+pub const WORK: &str = "work";
 
 pub enum Layers {
     /// Top-most first.
@@ -32,13 +36,15 @@ pub enum Layers {
 
 pub struct Overlay<'a> {
     pub layers: Layers,
-    /// Where the writable layer goes. Without one, the overlay is read-only.
+    /// The directory that [`make_writable_layer`] has filled. Without one, the overlay is read-only.
     pub writable: Option<&'a Path>,
     /// Spares the sync of the whole disk at unmount. After a crash the writable layer may then be
     /// incomplete, which is why a reboot deletes it.
     pub volatile: bool,
     /// A user namespace through which to show the layers' owners, and the store's directory.
     pub id_map: Option<(&'a Path, &'a Path)>,
+    /// The SELinux label that all its files are shown with.
+    pub label: Option<&'a str>,
 }
 
 impl Overlay<'_> {
@@ -74,15 +80,16 @@ impl Overlay<'_> {
         if !matches!(self.layers, Layers::Stored(_)) {
             options += &format!(",{}", Gated::OPTIONS);
         }
+        if let Some(label) = self.label {
+            options += &format!(",{}", selinux::mount_option(label));
+        }
         mount_overlay(&layers, gated.map_or(&[], |gated| &gated.data), &options, target)?;
         // The overlay keeps its own hold on the layers.
         views.iter().try_for_each(|view| mount::detach(view))
     }
 
     fn prepare_writable_layer(&self, dir: &Path, layers: &[PathBuf]) -> Result<String> {
-        let (upper, work) = (dir.join("upper"), dir.join("work"));
-        std::fs::create_dir(&upper)?;
-        std::fs::create_dir(&work)?;
+        let (upper, work) = (dir.join(UPPER), dir.join(WORK));
         // The container's `/` shows the writable layer's owner and mode, not the image's.
         let top = layers.first().context("the image has no layer")?.metadata()?;
         std::os::unix::fs::chown(&upper, Some(top.uid()), Some(top.gid()))?;
@@ -90,6 +97,10 @@ impl Overlay<'_> {
         let volatile = if self.volatile { ",volatile" } else { "" };
         Ok(format!(",upperdir={},workdir={},index=off{volatile}", escape(&upper), escape(&work)))
     }
+}
+
+pub fn make_writable_layer(dir: &Path) -> Result<()> {
+    Ok([UPPER, WORK].iter().try_for_each(|name| std::fs::create_dir(dir.join(name)))?)
 }
 
 /// Shows `dir` on a new directory, `view`, with its owners seen through a user namespace.
@@ -109,7 +120,9 @@ pub fn try_overlay(dir: &Path) -> Result<()> {
         rustix::fs::setxattr(&lower, "trusted.overlay.opaque", b"y", XattrFlags::empty())
             .context("set an extended attribute")?;
         let layers = Layers::Stored(vec![lower.clone()]);
-        Overlay { layers, writable: Some(dir), volatile: true, id_map: None }.mount(&root)?;
+        make_writable_layer(dir)?;
+        Overlay { layers, writable: Some(dir), volatile: true, id_map: None, label: None }
+            .mount(&root)?;
         let used = std::fs::remove_file(root.join("file")).context("hide a lower file");
         let used = used.and(File::create(root.join("new")).map(drop).context("create a file"));
         used.and(mount::detach(&root))

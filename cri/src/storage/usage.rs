@@ -1,5 +1,6 @@
 //! How much a container has written. Walking a tree can take long, so a request gets the latest
-//! figure, and starts a new walk in the background if that is old.
+//! figure, and starts a new walk in the background if that is old. Under a quota the kernel has the
+//! figure, and nothing is walked.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -13,6 +14,8 @@ use davit_linux::error::found;
 use davit_rootdir::{Measurement, Usage, measure_busy_tree, measure_tree};
 use tokio::sync::Semaphore;
 
+use super::overlay::WORK;
+use super::quota::Quotas;
 use crate::task::{blocking, lock};
 
 /// A figure is old after this long, or after ten times as long as it took to measure.
@@ -26,6 +29,8 @@ pub struct DiskUsage(Arc<Inner>);
 
 struct Inner {
     dir: PathBuf,
+    /// Those in which the directory's writable layer may have a project.
+    quotas: Option<&'static Quotas>,
     latest: Mutex<Latest>,
 }
 
@@ -39,20 +44,26 @@ struct Latest {
 
 impl DiskUsage {
     /// `dir` holds all that is to be counted. It was empty at `created_at`.
-    pub fn new(dir: PathBuf, created_at: i64) -> Self {
+    pub fn new(dir: PathBuf, quotas: Option<&'static Quotas>, created_at: i64) -> Self {
         let latest = Latest {
             timestamp: created_at,
             usage: Usage::default(),
             stale_at: Some(Instant::now()),
             has_failed: false,
         };
-        Self(Arc::new(Inner { dir, latest: Mutex::new(latest) }))
+        Self(Arc::new(Inner { dir, quotas, latest: Mutex::new(latest) }))
     }
 
     /// Takes the first figure, while there is little to walk. Blocks.
     pub fn measure_now(&self) {
-        let measured = measure_tree(&self.0.dir).map(|usage| Measurement { usage, is_whole: true });
+        let measured = self.0.charged().unwrap_or_else(|| measure_tree(&self.0.dir).map(whole));
         self.0.note(measured, Duration::ZERO);
+    }
+
+    /// The bytes that its project holds now, if it has one. Blocks.
+    pub fn charged_bytes(&self) -> Result<Option<u64>> {
+        let charged = self.0.charged().transpose().context("read the disk quota")?;
+        Ok(charged.map(|charged| charged.usage.bytes))
     }
 
     /// The figure, and when it was measured.
@@ -76,8 +87,12 @@ impl DiskUsage {
 impl Inner {
     fn measure(&self) {
         let began = Instant::now();
-        let measured = measure_busy_tree(&self.dir);
+        let measured = self.charged().unwrap_or_else(|| measure_busy_tree(&self.dir));
         self.note(measured, FRESH.max(began.elapsed() * 10));
+    }
+
+    fn charged(&self) -> Option<io::Result<Measurement>> {
+        Some(self.quotas?.usage(&self.dir.join(WORK)).transpose()?.map(whole))
     }
 
     /// A walk that failed leaves the figure and its time as they were. One that saw only a part of
@@ -97,6 +112,10 @@ impl Inner {
             _ => {}
         }
     }
+}
+
+fn whole(usage: Usage) -> Measurement {
+    Measurement { usage, is_whole: true }
 }
 
 /// What has gone meanwhile takes no space.
@@ -141,7 +160,7 @@ mod tests {
 
     #[test]
     fn a_failed_or_partial_walk_never_reads_as_a_fresh_smaller_figure() {
-        let usage = DiskUsage::new(PathBuf::new(), 1);
+        let usage = DiskUsage::new(PathBuf::new(), None, 1);
         let after = |measured: io::Result<(u64, bool)>| {
             let measurement =
                 |(bytes, is_whole)| Measurement { usage: Usage { bytes, inodes: 1 }, is_whole };

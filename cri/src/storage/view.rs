@@ -20,7 +20,7 @@ use davit_rootdir::RootDir;
 use nix::sched::CloneFlags;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
-use super::overlay::{Layers, Overlay};
+use super::overlay::{Layers, Overlay, UPPER, WORK};
 use super::{Root, Storage};
 use crate::fault::{report, require};
 use crate::request::Volume;
@@ -99,20 +99,22 @@ impl Root {
         layers: &[String],
         binds: &[Mount],
         user_namespace: Option<&Path>,
+        label: Option<&str>,
     ) -> Result<(OwnedFd, Vec<PathBuf>)> {
         let (store, lease) =
             (self.storage.layout.images(), self.storage.images.restore_lease(layers));
         let is_whole = lease.gated("remains").context("its image has failed")?.is_none();
         require!(is_whole, FailedPrecondition, "its image is still arriving; try again later");
         let overlay = Overlay {
-            layers: Layers::Left([vec![self.dir.join("upper")], lease.dirs()].concat()),
+            layers: Layers::Left([vec![self.dir.join(UPPER)], lease.dirs()].concat()),
             writable: None,
             volatile: false,
             id_map: user_namespace.map(|namespace| (namespace, store.as_path())),
+            label,
         };
         task::with_own_mounts(|| {
             // The hold keeps this directory, which may no longer be true of the bundle.
-            let (scratch, place) = (self.dir.join("work"), self.dir.join("work/remains"));
+            let (scratch, place) = (self.dir.join(WORK), self.dir.join(WORK).join("remains"));
             let tmpfs = mount::new_filesystem("tmpfs", "remains", &[""; 0])?;
             mount::attach(tmpfs, RootDir::open(scratch)?)?;
             overlay.mount(&place)?;

@@ -11,7 +11,8 @@ use davit_proto::cri::MountPropagation;
 use davit_rootdir::RootDir;
 use rustix::fs::{AtFlags, FileType, OFlags, StatVfsMountFlags, StatxFlags};
 
-use super::{Owner, Root};
+use super::quota::Project;
+use super::{Owner, Root, relabel};
 use crate::config::CONTAINERDS_SOCKET;
 use crate::fault::{fault, require};
 use crate::request::{ImageVolume, Volume, clean};
@@ -27,12 +28,14 @@ impl Root {
         declared: &[String],
         root: &RootDir,
         owner: &Owner,
+        project: Option<Project>,
     ) -> Result<Vec<Volume>> {
         let (mut volumes, mut mounts) = (requested.to_vec(), HashMap::new());
         for (index, volume) in volumes.iter_mut().enumerate() {
             volume.source = match &volume.image {
                 Some(image) => self.image(image, index, owner).context(ImageVolume::FAILED)?,
                 None => host_path(volume, &mut mounts)
+                    .and_then(|real| self.relabel(volume, &real, owner).map(|()| real))
                     .with_context(|| format!("the volume at {:?}", volume.destination))?,
             };
             // The runtime would make writable what the host has mounted read-only.
@@ -43,13 +46,20 @@ impl Root {
         let mut taken: HashSet<_> = volumes.iter().map(|one| one.destination.clone()).collect();
         for (index, destination) in declared.iter().map(|path| clean(path)).enumerate() {
             if destination != *"/" && taken.insert(destination.clone()) {
-                let source = self.anonymous(root, &destination, index, owner);
+                let source = self.anonymous(root, &destination, index, owner, project);
                 let source =
                     source.with_context(|| format!("the image's VOLUME {destination:?}"))?;
                 volumes.push(Volume { destination, source, ..Volume::default() });
             }
         }
         Ok(volumes)
+    }
+
+    fn relabel(&self, volume: &Volume, real: &Path, owner: &Owner) -> Result<()> {
+        let label = owner.label.as_deref().filter(|_| volume.relabel && owner.relabels);
+        let Some(label) = label else { return Ok(()) };
+        relabel::check(&volume.source, real, self.storage.layout)?;
+        self.trace.step_here("relabel a volume", || relabel::relabel(real, label))
     }
 
     fn image(&self, volume: &ImageVolume, index: usize, owner: &Owner) -> Result<PathBuf> {
@@ -81,9 +91,11 @@ impl Root {
         path: &Path,
         index: usize,
         owner: &Owner,
+        project: Option<Project>,
     ) -> Result<PathBuf> {
         let volume = self.dir.join(format!("{ANONYMOUS}{index}"));
         std::fs::create_dir(&volume)?;
+        project.iter().try_for_each(|project| project.add(&volume))?;
         let (uid, gid) = match found(root.open_with(path, OFlags::DIRECTORY))? {
             Some(content) => {
                 let content = std::fs::File::from(content);
@@ -98,6 +110,7 @@ impl Root {
             None => owner.root_ids,
         };
         std::os::unix::fs::chown(&volume, Some(uid), Some(gid))?;
+        owner.label.iter().try_for_each(|label| relabel::relabel(&volume, label))?;
         Ok(volume)
     }
 }

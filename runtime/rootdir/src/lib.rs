@@ -7,6 +7,7 @@
 mod copy;
 mod measure;
 mod remove;
+mod visit;
 mod walk;
 
 use std::fs::File;
@@ -21,6 +22,7 @@ use rustix::io::Errno;
 pub use copy::{copy_data, copy_tree};
 pub use measure::{Measurement, Usage, measure_busy_tree, measure_tree};
 pub use remove::{remove_directories, remove_tree};
+pub use visit::visit_tree;
 
 /// How many dangling symlinks one creation follows. The kernel's own limit is the same.
 const MAX_LINKS: u32 = 40;

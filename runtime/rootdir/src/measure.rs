@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use rustix::fs::{self, AtFlags, Dir, DirEntry, FileType, Mode, Stat};
 use rustix::io::{Errno, Result};
 
-use crate::walk::{self, Ascent, DIRECTORY, Walk};
+use crate::walk::{self, Ascent, DIRECTORY, MAX_DEPTH, Walk};
 
 /// The passes over a tree that keeps changing, and the most over a small one.
 const PASSES: (u32, u32) = (3, 64);
@@ -21,8 +21,6 @@ const PASSES: (u32, u32) = (3, 64);
 const FEW_ENTRIES: u64 = 20_000;
 /// How often one pass starts again from the top, and how often it searches for one name.
 const TRIES: u32 = 16;
-/// Each level takes memory. The directories down to here count for gigabytes themselves.
-const MAX_DEPTH: usize = 250_000;
 /// How many runs of 64 inode numbers are remembered.
 const MAX_RUNS: usize = 50_000;
 /// The kernel's file times lag behind the clock by up to a tick.

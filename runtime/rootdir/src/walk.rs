@@ -10,6 +10,9 @@ use rustix::io::{Errno, Result};
 
 pub const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
+/// Each level takes memory. The directories down to here count for gigabytes themselves.
+pub const MAX_DEPTH: usize = 250_000;
+
 /// So many of the nearest directories above stay open. The others are found again by `..`.
 const KEPT_OPEN: usize = 8;
 

@@ -141,7 +141,7 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
         "pod" => pod::pod(&pod_options(args)?),
         "become" => plain(args).and_then(|()| host::become_program(&args.words)),
         "interface" => plain(args).and_then(|()| print(INTERFACE)),
-        "reaper" => reaper::reaper(),
+        "reaper" => plain(args).and_then(|()| reaper::reaper(&args.words)),
         "sandbox" => sandbox::idle(),
         "sandbox-root" => plain(args).and_then(|()| sandbox::furnish(&args.words)),
         "checkpoint" => checkpoints::checkpoint_options(args)
@@ -301,6 +301,7 @@ fn pod_options(args: &mut Args) -> Result<pod::Options> {
             "--hostname" => options.hostname = Some(args.value()?),
             "--sysctl" => options.sysctls.push(args.pair()?),
             "--cgroup" => options.cgroup = Some(args.path()?),
+            "--labels" => options.labels = Some(args.pair()?),
             _ => return Ok(false),
         }
         Ok(true)

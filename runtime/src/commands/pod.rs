@@ -51,6 +51,8 @@ pub struct Options {
     pub ids: IdMaps,
     pub hostname: Option<String>,
     pub sysctls: Vec<(String, String)>,
+    /// The reaper's SELinux label, and that of its root.
+    pub labels: Option<(String, String)>,
     /// Where the keeper and the reaper are born. Without it they stay in the caller's cgroup.
     pub cgroup: Option<PathBuf>,
     /// The keeper's path and arguments. It runs on the host, but in the pod's network namespace,
@@ -133,7 +135,7 @@ fn make_around_holder<'a>(
     let (flags, home) = if reaps { (new | CloneFlags::CLONE_PARENT, cgroup) } else { (new, None) };
     let holder = Child::start(&Joins::default(), flags, home.map(AsFd::as_fd), |channel| {
         rustix::stdio::dup2_stdin(lifeline)?;
-        hold(channel, new, furnish)
+        hold(channel, options, new, furnish)
     })?;
     loop {
         match holder.channel.next()?.context("killed while making the namespaces")?.0 {
@@ -167,6 +169,7 @@ fn furnish(proc: &Proc, options: &Options, kinds: CloneFlags, sysctls: &[Sysctl]
 /// The first process in the new namespaces.
 fn hold(
     channel: &Channel,
+    options: &Options,
     new: CloneFlags,
     furnish: impl FnOnce() -> Result<()>,
 ) -> Result<Infallible> {
@@ -180,7 +183,9 @@ fn hold(
 
     // Only a reaper gets an answer. A fresh start rids it of arguments that describe the host.
     rustix::stdio::dup2_stderr(channel)?;
-    let Err(error) = nix::unistd::fexecve(program, &[c"davit-runtime", c"reaper"], &[c""; 0]);
+    let labels = options.labels.iter().flat_map(|(process, root)| [&**process, root]);
+    let args = ["davit-runtime", "reaper"].into_iter().chain(labels).map(OsString::from);
+    let Err(error) = nix::unistd::fexecve(program, &c_strings(&Vec::from_iter(args))?, &[c""; 0]);
     Err(error).context("start the reaper")
 }
 

@@ -1,7 +1,6 @@
 //! AppArmor and SELinux labels, which take effect at the next `execve`.
 
 use std::fs::File;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
@@ -17,10 +16,6 @@ pub fn apparmor_enabled() -> bool {
         .is_ok_and(|text| text.starts_with(b"Y"))
 }
 
-pub fn selinux_enabled() -> bool {
-    Path::new("/sys/fs/selinux/enforce").exists()
-}
-
 /// Refuses a label that this host cannot apply.
 pub fn check(process: &Process) -> Result<()> {
     if let Some(profile) =
@@ -32,7 +27,7 @@ pub fn check(process: &Process) -> Result<()> {
         );
     }
     ensure!(
-        process.selinux_label.is_none() || selinux_enabled(),
+        process.selinux_label.is_none() || davit_linux::selinux::is_enabled(),
         "selinux label is specified in config, but selinux is disabled or not supported"
     );
     Ok(())

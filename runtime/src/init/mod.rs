@@ -115,6 +115,7 @@ impl Init<'_> {
             namespaces: &plan.namespaces,
             user_namespace: self.user_namespace,
             purpose,
+            label: plan.root.label.as_deref(),
         };
         let unfinished = mounter.mount_all(&plan.root.mounts)?;
         devices::create(&root.dir, &plan.root.devices, self.user_namespace)?;

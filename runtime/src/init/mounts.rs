@@ -45,6 +45,7 @@ pub struct Mounter<'a> {
     pub namespaces: &'a Namespaces,
     pub user_namespace: bool,
     pub purpose: Purpose<'a>,
+    pub label: Option<&'a str>,
 }
 
 /// Read-only tmpfs mounts, left writable so that devices and mount points can be made in them.
@@ -141,6 +142,11 @@ impl Mounter<'_> {
         // which may be read-only. So it has its flags from the start.
         let flags = if matches!(kind, "proc" | "sysfs") { mount.attributes.set } else { 0 };
         let tree = mount::new_filesystem_with(kind, device, &data, flags)?;
+        // An IPC namespace has one of these, made with it, so no option can label it.
+        let has_own_queues = kind == "mqueue" && self.namespaces.has(CloneFlags::CLONE_NEWIPC);
+        if let Some(label) = self.label.filter(|_| has_own_queues) {
+            davit_linux::selinux::set(&tree, label).context("label it")?;
+        }
         if let Purpose::Restore(checkpoint) = self.purpose
             && kind == "tmpfs"
             && checkpoint.fill_tmpfs(&self.mount_point(mount)?, &tree.try_clone()?.into())?

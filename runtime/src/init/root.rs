@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use davit_linux::mount::{self, Attributes};
+use davit_linux::selinux;
 use davit_rootdir::RootDir;
 use rustix::fs::FileType;
 use rustix::io::Errno;
@@ -89,7 +90,9 @@ impl<'a> Root<'a> {
             (false, _) => mount::clone_tree(devices::host_null()?, false)?,
             (true, Some(empty)) => mount::clone_tree(empty, false)?,
             (true, None) => {
-                mount::new_filesystem("tmpfs", "tmpfs", &["ro", "size=4k", "nr_inodes=1"])?
+                let label = self.plan.label.as_deref().map(selinux::mount_option);
+                let options = ["ro", "size=4k", "nr_inodes=1"].into_iter().chain(label.as_deref());
+                mount::new_filesystem("tmpfs", "tmpfs", &Vec::from_iter(options))?
             }
         };
         // Writes still reach a device on a read-only mount, but chmod does not.

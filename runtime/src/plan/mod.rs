@@ -59,6 +59,8 @@ pub struct Root {
     pub devices: Vec<devices::Node>,
     pub masked_paths: Vec<PathBuf>,
     pub read_only_paths: Vec<PathBuf>,
+    /// The SELinux label of the file systems that are made for the container.
+    pub label: Option<String>,
 }
 
 /// Settings of the container that every process in it gets, those of `exec` too.
@@ -131,8 +133,10 @@ impl Root {
         let root = config.root.as_ref().filter(|root| !root.path().as_os_str().is_empty());
         let root = root.context("the configuration has no root.path")?;
         let path = bundle.join(root.path());
-        let label =
-            linux.mount_label().as_deref().filter(|_| crate::init::labels::selinux_enabled());
+        let label = linux
+            .mount_label()
+            .as_deref()
+            .filter(|label| !label.is_empty() && davit_linux::selinux::is_enabled());
         let mounts = config.mounts.iter().map(|mount| {
             let planned = mounts::Mount::new(mount, bundle, &path, label, namespaces);
             planned.with_context(|| format!("mount {:?}", mount.destination()))
@@ -154,6 +158,7 @@ impl Root {
             devices: if binds_dev { Vec::new() } else { devices::nodes(linux)? },
             masked_paths: paths(linux.masked_paths()),
             read_only_paths: paths(linux.readonly_paths()),
+            label: label.map(Into::into),
         })
     }
 }

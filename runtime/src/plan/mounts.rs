@@ -123,9 +123,9 @@ impl Mount {
             Source::Cgroup
         } else {
             ensure!(!kind.is_empty(), "it has neither a type nor a bind option");
-            if let Some(label) = selinux_label.filter(|_| matches!(kind, "tmpfs" | "devpts")) {
-                data.push(format!("context={label}"));
-            }
+            let has_own = data.iter().any(|option| option.starts_with("context="));
+            let label = selinux_label.filter(|_| matches!(kind, "tmpfs" | "devpts") && !has_own);
+            data.extend(label.map(davit_linux::selinux::mount_option));
             let device = spec
                 .source()
                 .as_ref()

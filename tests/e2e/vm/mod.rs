@@ -5,6 +5,7 @@ mod checkpoints;
 mod lazy;
 mod limits;
 mod nri;
+mod quotas;
 mod runtime;
 mod sandboxed;
 mod starved;

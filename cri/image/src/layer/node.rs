@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use davit_linux::selinux;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid};
 use rustix::io::Errno;
 
@@ -99,6 +100,10 @@ impl<'a> Node<'a> {
         if name.starts_with(b"trusted.") {
             return Ok(false);
         }
+        // The node's policy labels its files. The builder's label could open one to every container.
+        if name == selinux::ATTRIBUTE.as_bytes() {
+            return Ok(true);
+        }
         match fs::lsetxattr(self.by_descriptor(), name, value, fs::XattrFlags::empty()) {
             Ok(()) => Ok(true),
             Err(Errno::NOTSUP) => Ok(false),
@@ -124,7 +129,8 @@ impl<'a> Node<'a> {
         let length = fs::llistxattr(&path, &mut buffer[..])?;
         let names = buffer[..length].to_vec();
         let mut xattrs = Vec::new();
-        for name in names.split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
+        let is_images = |name: &&[u8]| !name.is_empty() && *name != selinux::ATTRIBUTE.as_bytes();
+        for name in names.split(|byte| *byte == 0).filter(is_images) {
             let length = fs::lgetxattr(&path, name, &mut buffer[..])?;
             xattrs.push((name.to_vec(), buffer[..length].to_vec()));
         }

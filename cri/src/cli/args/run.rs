@@ -20,7 +20,7 @@ pub struct Run {
     #[arg(long, value_name = "FILE")]
     pub env_file: Vec<std::path::PathBuf>,
     /// Mount a file or directory of the host
-    #[arg(long, short, value_name = "HOST:CONTAINER[:ro]")]
+    #[arg(long, short, value_name = "HOST:CONTAINER[:ro,Z]")]
     pub volume: Vec<String>,
     /// Mount a directory in memory, with options such as size=64m,exec
     #[arg(long, value_name = "PATH[:OPTIONS]")]

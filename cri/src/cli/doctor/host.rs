@@ -2,11 +2,14 @@
 
 use std::path::Path;
 
+use davit_linux::selinux;
 use davit_linux::spawn::find_program;
 
 use super::{EXAMPLES, Finding, failure, warning};
 use crate::cli::output::{explain, size};
 use crate::config::{CgroupDriver, Config, HandlerSettings, OWN_HANDLER, locate_handler};
+use crate::host::selinux::Policy;
+use crate::storage::Quotas;
 use crate::{host, id, storage};
 
 pub fn kernel() -> Finding {
@@ -63,19 +66,51 @@ pub fn seccomp() -> Finding {
     }
 }
 
-pub fn security_modules(config: &Config) -> Finding {
-    if host::selinux_enforces() && !config.allow_unlabelled_containers {
-        return failure(
-            "SELinux is enforcing, and davit does not label containers",
-            "set allow_unlabelled_containers = true to run them without",
-        );
-    }
+pub fn apparmor() -> Finding {
     match (host::has_apparmor(), find_program("apparmor_parser")) {
         (false, _) => Finding::Fine("not enabled, so containers run without it".into()),
         (true, Some(parser)) => Finding::Fine(format!("enabled, with {}", parser.display())),
         (true, None) => failure(
             "AppArmor is enabled, but apparmor_parser is missing, so no container can start",
             "`apt-get install apparmor`",
+        ),
+    }
+}
+
+/// It says nothing where SELinux is off. This command has the daemon's label, if the policy gives one.
+pub fn selinux(config: &Config) -> Option<Finding> {
+    const REMEDY: &str =
+        "do as this says, and restart davit; or set allow_unlabelled_containers = true";
+    let mode = if selinux::enforces() { "enforcing" } else { "permissive" };
+    selinux::is_enabled().then(|| match Policy::read() {
+        _ if config.allow_unlabelled_containers => {
+            Finding::Fine(format!("{mode}, but allow_unlabelled_containers leaves pods unconfined"))
+        }
+        Ok(Policy { name, .. }) => {
+            Finding::Fine(format!("{mode}; pods are labelled under the policy {name:?}"))
+        }
+        Err(error) => {
+            let finding = if selinux::enforces() { failure } else { warning };
+            finding(format!("{mode}, and pods cannot be labelled: {}", explain(error)), REMEDY)
+        }
+    })
+}
+
+pub fn quotas(config: &Config) -> Finding {
+    let quotas = Quotas::open(nearest_existing(&config.root));
+    let measured = if quotas.is_ok() { "by their projects" } else { "by a walk" };
+    match (quotas.and_then(|quotas| quotas.require_enforcement()), config.container_disk_limit) {
+        (Ok(()), Some(limit)) => Finding::Fine(format!("each container may write {limit}")),
+        (Ok(()), None) => {
+            Finding::Fine("containers are measured by their projects, and can be capped".into())
+        }
+        (Err(why), None) => Finding::Fine(format!(
+            "containers are measured {measured}, and cannot be capped: {}",
+            explain(why)
+        )),
+        (Err(why), Some(_)) => failure(
+            format!("container_disk_limit cannot be enforced: {}", explain(why)),
+            "put `root` on a file system with project quotas, or remove the setting",
         ),
     }
 }

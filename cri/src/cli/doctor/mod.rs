@@ -102,9 +102,11 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
     report.add("cgroups", host::cgroups(&config))?;
     report.add("overlay", host::overlay(&config.root))?;
     report.add("seccomp", host::seccomp())?;
-    report.add("apparmor", host::security_modules(&config))?;
+    report.add("apparmor", host::apparmor())?;
+    host::selinux(&config).map_or(Ok(()), |finding| report.add("selinux", finding))?;
     report.add("disk", host::disk(&config.root))?;
     report.add("disk", host::disk(&config.state))?;
+    report.add("quotas", host::quotas(&config))?;
     let network = host::network(&config).await;
     let has_network = matches!(network, Finding::Fine(_));
     report.add("network", network)?;

@@ -28,12 +28,14 @@ pub fn add(options: &Run, container: &mut cri::ContainerConfig) -> Result<()> {
 }
 
 fn mount(given: &str) -> Result<cri::Mount> {
-    let (host, inside, readonly) = match given.split(':').collect::<Vec<_>>()[..] {
-        [host, inside] | [host, inside, "rw"] => (host, inside, false),
-        [host, inside, "ro"] => (host, inside, true),
-        [_, _, other] => bail!("the option must be ro or rw, not {other:?}"),
+    let (host, inside, options) = match given.split(':').collect::<Vec<_>>()[..] {
+        [host, inside] => (host, inside, Vec::new()),
+        [host, inside, options] => (host, inside, options.split(',').collect()),
         _ => bail!("expected HOST:CONTAINER, such as ./data:/data"),
     };
+    if let Some(other) = options.iter().find(|option| !["ro", "rw", "Z"].contains(option)) {
+        bail!("the option must be ro, rw or Z, not {other:?}");
+    }
     ensure!(
         host.starts_with(['/', '.']),
         "davit has no named volumes; for a directory here, write ./{host}"
@@ -42,7 +44,8 @@ fn mount(given: &str) -> Result<cri::Mount> {
     Ok(cri::Mount {
         host_path: text(&std::path::absolute(host)?),
         container_path: inside.into(),
-        readonly,
+        readonly: options.contains(&"ro"),
+        selinux_relabel: options.contains(&"Z"),
         ..Default::default()
     })
 }

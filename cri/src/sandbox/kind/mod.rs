@@ -18,6 +18,7 @@ use super::handlers::Handler;
 use super::reports::Report;
 use super::{Run, Sandbox, Task};
 use crate::config::{HandlerKind, HandlerSettings};
+use crate::host::selinux::Domain;
 use crate::network;
 use crate::request::{ContainerRequest, PodRequest};
 use crate::spec::{Resources, Spec};
@@ -43,6 +44,11 @@ pub trait Kind: Sync {
     /// The OCI's document of what the handler's runtime can do.
     async fn features(&self, handler: &Handler) -> Result<Vec<u8>> {
         handler.call(None, &["features"], b"").await
+    }
+
+    /// What it is to SELinux, unless it takes no label.
+    fn domain(&self, _: &HandlerSettings) -> Option<Domain> {
+        Some(Domain::Container)
     }
 
     /// Refuses a pod that asks for what the runtime would pass over.

@@ -20,6 +20,7 @@ use super::native::Native;
 use super::{Dialled, GUESTS_LACK, Kind, dial_loopback};
 use crate::config::{HandlerKind, HandlerSettings};
 use crate::fault::{fault, require};
+use crate::host::selinux::Domain;
 use crate::request::{ContainerRequest, PidChoice, PidMode, PodRequest, Profile, clean};
 use crate::sandbox::handlers::Handler;
 use crate::sandbox::reports::Report;
@@ -72,12 +73,17 @@ impl Kind for Runsc {
             "sysctls",
             "Bidirectional mounts",
             "AppArmor profiles",
+            "SELinux labels",
             "masked and read-only paths",
             "limits of single containers",
         ]);
         all.extend((!uses_host_stack(settings)).then_some("the host's network"));
         all.extend((!is_on(settings, "oci-seccomp")).then_some("seccomp profiles"));
         all
+    }
+
+    fn domain(&self, _: &HandlerSettings) -> Option<Domain> {
+        None
     }
 
     fn admit_pod(&self, settings: &HandlerSettings, pod: &PodRequest) -> Result<()> {

@@ -53,12 +53,13 @@ impl Root {
     ) -> Result<()> {
         let view = OnceCell::new();
         let merged = |path: &Path| {
-            let view = view.get_or_init(|| Ok(RootDir::from(self.remains(layers, &[], None)?.0)));
+            let view =
+                view.get_or_init(|| Ok(RootDir::from(self.remains(layers, &[], None, None)?.0)));
             let failed = |error: &anyhow::Error| io::Error::other(format!("{error:#}"));
             view.as_ref().map_err(failed)?.open_with(path, OFlags::PATH | OFlags::NOFOLLOW)
         };
         let rules = user.map(|user| rules(true, user));
-        save(&self.dir.join("upper"), Some(&merged), rules, &dir.join(LAYER), cancel)
+        save(&self.dir.join(super::overlay::UPPER), Some(&merged), rules, &dir.join(LAYER), cancel)
             .context("save the writable layer")
     }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use davit_linux::mount;
+use davit_linux::selinux;
 use rustix::fs::{self, AtFlags, StatxFlags};
 use rustix::stdio::{stderr, stdin, stdout};
 
@@ -36,6 +37,10 @@ impl Confinement<'_> {
     fn check_thread(&self, dir: &Path, status: &str) -> Result<()> {
         let filtered = field(status, "Seccomp")? == libc::SECCOMP_MODE_FILTER.to_string();
         ensure!(filtered || self.filter.is_none(), "a thread has come back without seccomp");
+        if let Some(wanted) = &self.process.selinux_label {
+            let (label, wanted) = (selinux::of_process(dir)?, selinux::canonical(wanted)?);
+            ensure!(label == wanted, "a thread has come back as {label}, and not as {wanted}");
+        }
         self.check_credentials(&credentials(dir, status)?).context("a restored thread")
     }
 }

@@ -56,7 +56,7 @@ pub fn restore(global: &Global, id: Id, options: &Options) -> Result<u8> {
     let bundle = create::find_bundle(&options.create.bundle)?;
     let mut config = Config::load(&bundle)?;
     if let Some((linux, label)) = config.linux.as_mut().zip(options.mount_label.clone()) {
-        ensure!(labels::selinux_enabled(), "--lsm-mount-context needs SELinux");
+        ensure!(davit_linux::selinux::is_enabled(), "--lsm-mount-context needs SELinux");
         linux.set_mount_label(Some(label));
     }
     let plan = &Plan::new(config, &bundle)?;

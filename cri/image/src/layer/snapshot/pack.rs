@@ -217,7 +217,7 @@ impl<W: Write> Packer<'_, W> {
 
 /// Whether it is an attribute that the node gave the file, and not the container.
 fn is_the_hosts(name: &[u8]) -> bool {
-    name.starts_with(b"trusted.overlay.") || name == b"security.selinux"
+    name.starts_with(b"trusted.overlay.") || name == davit_linux::selinux::ATTRIBUTE.as_bytes()
 }
 
 fn header(kind: EntryType, size: u64) -> Header {

@@ -311,7 +311,8 @@ fn storable(mut attributes: Attributes, holds_users: bool) -> Result<Attributes>
         return Err(odd("it has an access control list"));
     }
     attributes.xattrs.retain(|(name, _)| {
-        name.starts_with(b"security.") || (holds_users && name.starts_with(b"user."))
+        let is_label = name == davit_linux::selinux::ATTRIBUTE.as_bytes();
+        (name.starts_with(b"security.") && !is_label) || (holds_users && name.starts_with(b"user."))
     });
     let mut size = 0;
     for (name, value) in &attributes.xattrs {

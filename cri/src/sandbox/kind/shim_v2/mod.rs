@@ -25,6 +25,7 @@ use tokio::net::TcpStream;
 use super::{Dialled, GUESTS_LACK, Kind, dial_loopback};
 use crate::config::HandlerSettings;
 use crate::fault::{report, require};
+use crate::host::selinux::Domain;
 use crate::sandbox::handlers::Handler;
 use crate::sandbox::reports::Report;
 use crate::sandbox::{Run, Sandbox, Task};
@@ -45,6 +46,15 @@ impl Kind for ShimV2 {
             "joining a container's PID namespace, if it runs in a guest",
         ];
         GUESTS_LACK.into_iter().chain(in_guest).collect()
+    }
+
+    /// The protocol does not tell, so this goes by the program's name, as containerd does.
+    fn domain(&self, settings: &HandlerSettings) -> Option<Domain> {
+        match settings.runtime_type().unwrap_or_default() {
+            name if name.contains("runsc") => None,
+            name if name.contains("kata") => Some(Domain::Machine),
+            _ => Some(Domain::Container),
+        }
     }
 
     async fn features(&self, handler: &Handler) -> Result<Vec<u8>> {
