@@ -21,6 +21,8 @@ pub enum Request {
     Source(usize),
     /// Here is the mount with this index. Map its ids, which only the host's root may do.
     MapIds(usize),
+    /// Here is a file system whose root belongs to the host's root. Give it the SELinux mount label.
+    Label,
     /// The mounts are made: run the hooks that belong outside.
     Hooks,
     /// Here is my terminal's master.

@@ -25,6 +25,7 @@ mod network;
 mod nri;
 mod operator;
 mod pods;
+mod quotas;
 mod reaper;
 mod recovery;
 mod reliability;

@@ -136,7 +136,9 @@ impl Node {
         let of_handlers = list(state.join("runtimes")).flat_map(|dir| [dir.join("k8s.io"), dir]);
         (kept.into_iter().chain(volatile).chain(of_handlers).flat_map(list))
             .filter(|path| {
-                ![".seccomp", "k8s.io", "null-netns"].iter().any(|shared| path.ends_with(shared))
+                ![".seccomp", ".cache", "k8s.io", "null-netns"]
+                    .iter()
+                    .any(|shared| path.ends_with(shared))
                     && path.extension().is_none_or(|kind| kind != "torn")
             })
             .collect()

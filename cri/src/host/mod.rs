@@ -2,6 +2,7 @@
 
 pub mod apparmor;
 pub mod devices;
+pub mod kernel;
 pub mod rlimits;
 pub mod seccomp;
 pub mod selinux;
@@ -137,10 +138,10 @@ fn maps_ids(root: &Path) -> bool {
         libc::BTRFS_SUPER_MAGIC,
         libc::F2FS_SUPER_MAGIC,
     ];
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let tmpfs = !["6.1.", "6.2."].iter().any(|old| release.starts_with(old));
-    rustix::fs::statfs(root)
-        .is_ok_and(|fs| known.contains(&fs.f_type) || (tmpfs && fs.f_type == libc::TMPFS_MAGIC))
+    rustix::fs::statfs(root).is_ok_and(|fs| {
+        known.contains(&fs.f_type)
+            || (fs.f_type == libc::TMPFS_MAGIC && kernel::MAPPED_TMPFS.probe().is_ok())
+    })
 }
 
 /// The node's own hostname.

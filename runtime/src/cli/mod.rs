@@ -11,8 +11,8 @@ use davit_linux::signal::Signal;
 
 use crate::commands::inspect::{self, Format};
 use crate::commands::{
-    checkpoint, create, events, exec, features, host, lifecycle, pod, print, reaper, restore,
-    sandbox, spec, update,
+    checkpoint, create, events, exec, features, host, lifecycle, pod, print, probe, reaper,
+    restore, sandbox, spec, update,
 };
 use crate::plan::namespaces::KINDS;
 use crate::state::{Container, OCI_VERSION};
@@ -141,6 +141,7 @@ fn dispatch(command: &str, global: &Global, args: &mut Args) -> Result<u8> {
         "pod" => pod::pod(&pod_options(args)?),
         "become" => plain(args).and_then(|()| host::become_program(&args.words)),
         "interface" => plain(args).and_then(|()| print(INTERFACE)),
+        "probe" => plain(args).and_then(|()| probe::probe(&args.words)),
         "reaper" => plain(args).and_then(|()| reaper::reaper(&args.words)),
         "sandbox" => sandbox::idle(),
         "sandbox-root" => plain(args).and_then(|()| sandbox::furnish(&args.words)),

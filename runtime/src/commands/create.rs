@@ -218,6 +218,10 @@ pub fn answer(
                 )
             })
         }
+        Request::Label => {
+            let (tree, label) = fd.zip(plan.root.label.as_ref()).context("nothing to label")?;
+            davit_linux::selinux::set(tree, label).map(|()| None).context("label a file system")
+        }
         // By the specification a container is "creating" only until its environment stands.
         Request::Hooks => {
             log::step("run the hooks and finish the root");
@@ -297,5 +301,11 @@ fn map_mount(proc: &Proc, mount: &Mount, tree: &OwnedFd, pid: i32) -> Result<()>
         Some(maps) => fork::user_namespace(proc, maps)?,
         None => File::open(format!("/proc/{pid}/ns/user"))?.into(),
     };
-    Ok(mount::map_ids(tree, namespace, id_map.recursive)?)
+    let in_memory = || rustix::fs::fstatfs(tree).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC);
+    match mount::map_ids(tree, namespace, id_map.recursive) {
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidInput && in_memory() => {
+            Err(error).context("an id-mapped mount of a tmpfs needs Linux 6.3")
+        }
+        result => Ok(result?),
+    }
 }

@@ -9,6 +9,7 @@ pub mod host;
 pub mod inspect;
 pub mod lifecycle;
 pub mod pod;
+pub mod probe;
 pub mod reaper;
 pub mod restore;
 pub mod sandbox;

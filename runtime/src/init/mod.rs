@@ -115,7 +115,7 @@ impl Init<'_> {
             namespaces: &plan.namespaces,
             user_namespace: self.user_namespace,
             purpose,
-            label: plan.root.label.as_deref(),
+            is_labelled: plan.root.label.is_some(),
         };
         let unfinished = mounter.mount_all(&plan.root.mounts)?;
         devices::create(&root.dir, &plan.root.devices, self.user_namespace)?;

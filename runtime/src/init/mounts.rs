@@ -45,7 +45,7 @@ pub struct Mounter<'a> {
     pub namespaces: &'a Namespaces,
     pub user_namespace: bool,
     pub purpose: Purpose<'a>,
-    pub label: Option<&'a str>,
+    pub is_labelled: bool,
 }
 
 /// Read-only tmpfs mounts, left writable so that devices and mount points can be made in them.
@@ -141,11 +141,15 @@ impl Mounter<'_> {
         // In a user namespace the kernel refuses one of these that shows more than the host's does,
         // which may be read-only. So it has its flags from the start.
         let flags = if matches!(kind, "proc" | "sysfs") { mount.attributes.set } else { 0 };
-        let tree = mount::new_filesystem_with(kind, device, &data, flags)?;
+        let tree = match mount::new_filesystem_with(kind, device, &data, flags) {
+            Err(error) if data.iter().any(|option| option.starts_with("lowerdir+=")) => {
+                return Err(error).context("a lowerdir of over 255 bytes, which needs Linux 6.8");
+            }
+            tree => tree?,
+        };
         // An IPC namespace has one of these, made with it, so no option can label it.
-        let has_own_queues = kind == "mqueue" && self.namespaces.has(CloneFlags::CLONE_NEWIPC);
-        if let Some(label) = self.label.filter(|_| has_own_queues) {
-            davit_linux::selinux::set(&tree, label).context("label it")?;
+        if self.is_labelled && kind == "mqueue" && self.namespaces.has(CloneFlags::CLONE_NEWIPC) {
+            self.channel.ask(&Request::Label, Some(tree.as_fd()))?;
         }
         if let Purpose::Restore(checkpoint) = self.purpose
             && kind == "tmpfs"

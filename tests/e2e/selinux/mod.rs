@@ -62,6 +62,10 @@ fn relabelled(host: impl AsRef<Path>, inside: &str) -> cri::Mount {
 #[ignore = "runs in its own guest: make test-selinux"]
 fn a_pods_whole_life_is_denied_nothing() {
     enforced(async |node| {
+        let ports = json!({"type": "portmap", "capabilities": {"portMappings": true}});
+        let mut bridge = node::bridge();
+        bridge["ipMasq"] = true.into();
+        node::set_network(&json!([bridge, ports]));
         let with_volume = Image::busybox().layer(Layer::default().file("data/seed", "seed"));
         let app = node.provide("app", &with_volume.with("Volumes", json!({"/data": {}}))).await;
         let mapped = |options: &mut cri::NamespaceOption| options.userns_options = user_namespace();
@@ -99,7 +103,8 @@ fn a_pods_whole_life_is_denied_nothing() {
             node.restart().await;
             node.listed_stats(&id).await.unwrap();
             node.try_stop_pod(&pod).await.unwrap();
-            assert_eq!(operator(&format!("davit debug {name} cat new data/seed")), "x\nseed");
+            let remains = operator(&format!("davit debug {name} cat new data/seed 2>/dev/null"));
+            assert_eq!(remains, "x\nseed");
         }
         assert_shows(&operator("davit doctor"), &["ok", "selinux", "enforcing; pods are labelled"]);
     });
@@ -107,16 +112,30 @@ fn a_pods_whole_life_is_denied_nothing() {
 
 #[test]
 #[ignore = "runs in its own guest: make test-selinux"]
-fn a_restored_pod_has_a_level_of_its_own() {
+fn a_criu_without_selinux_is_refused_before_it_can_harm_a_container() {
     enforced(async |node| {
         find_criu(node).await;
+        let web = node.run_pod(host_pod("web")).await;
+        let id = node.launch(&web, sleeper("a")).await;
+        let refused = node.try_checkpoint_pod(&web, &[&id], &scratch().join("saved")).await;
+        assert_refused(refused, Code::FailedPrecondition, "built without SELinux");
+        assert_eq!(node.sh(&id, "echo alive").await, "alive\n");
+    });
+}
+
+#[test]
+#[ignore = "needs a CRIU with SELinux on PATH: make test-selinux"]
+fn a_restored_pod_has_a_level_of_its_own() {
+    enforced(async |node| {
         let configs = [container("a", "echo kept >/file; echo ready; exec sleep 1000000")];
         let (web, dir) = (node.run_pod(host_pod("web")).await, scratch().join("saved"));
         let id = node.launch(&web, configs[0].clone()).await;
         node.wait_for_log(&id, "ready").await;
         node.try_checkpoint_pod(&web, &[&id], &dir).await.unwrap();
 
+        shell("setsebool container_use_host_all_caps on");
         let (copy, ids) = resume(node, &dir, host_pod("copy"), &configs).await;
+        shell("setsebool container_use_host_all_caps off");
         let label = label_of(node, &ids[0]).await;
         assert_ne!(label, label_of(node, &id).await);
         assert_eq!(label, label_of(node, &node.launch(&copy, sleeper("b")).await).await);

@@ -15,7 +15,7 @@ fn two_pods_cannot_read_each_others_volumes() {
         for [own, other] in [["a", "b"], ["b", "a"]] {
             let mounts = vec![
                 relabelled(scratch().join(own), "/own"),
-                volume(scratch().join(other), "/other"),
+                volume(scratch().join(other).join("deep/secret"), "/other"),
             ];
             let config = sleeper("app").with(|it| it.mounts = mounts);
             ids.push((own, node.launch(&node.run_pod(host_pod(own)).await, config).await));
@@ -23,7 +23,7 @@ fn two_pods_cannot_read_each_others_volumes() {
         for (name, id) in ids {
             let own = node.sh(&id, "touch /own/deep/new; cat /own/deep/secret").await;
             assert_eq!((own.trim(), &*denials().await), (name, ""));
-            let reply = node.try_exec(&id, &["cat", "/other/deep/secret"], 0).await.unwrap();
+            let reply = node.try_exec(&id, &["cat", "/other"], 0).await.unwrap();
             assert_shows(&String::from_utf8_lossy(&reply.stderr), &["Permission denied"]);
             assert_shows(&denials().await, &["container_t:s0:c", "container_file_t:s0:c"]);
         }
@@ -77,7 +77,7 @@ fn neither_the_systems_directories_nor_a_symlink_is_relabelled() {
             "/usr/",
             "/etc/shadow",
             "/var/lib/../log",
-            "/bin/sh",
+            "/bin/busybox",
             "top/home",
             "alias",
             "root/images",

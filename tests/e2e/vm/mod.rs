@@ -5,7 +5,6 @@ mod checkpoints;
 mod lazy;
 mod limits;
 mod nri;
-mod quotas;
 mod runtime;
 mod sandboxed;
 mod starved;

@@ -34,6 +34,8 @@ fn of_pod(pod: &cri::PodSandboxConfig) -> Vec<String> {
     let hosts = modes.into_iter().filter(|(_, mode)| *mode == NamespaceMode::Node);
     let mut all = Vec::from_iter(hosts.map(|(kind, _)| format!("{kind}=host")));
     all.extend(security.privileged.then(|| "privileged".into()));
+    let labels = security.selinux_options.filter(|it| *it != Default::default());
+    all.extend(labels.map(|_| "selinux".into()));
     all.extend(linux.sysctls.iter().map(|(key, value)| format!("sysctl={key}={value}")));
     all
 }
@@ -127,9 +129,10 @@ fn of_mount(mount: &cri::Mount) -> String {
     };
     let maps =
         if mount.uid_mappings.is_empty() && mount.gid_mappings.is_empty() { "" } else { ",idmap" };
+    let relabels = if mount.selinux_relabel { ",Z" } else { "" };
     match mount.image.as_ref().filter(|image| !image.image.is_empty()) {
         Some(image) => format!("image-volume={}:{place}", image.image),
-        None => format!("volume={}:{place}:{mode}{spreads}{maps}", mount.host_path),
+        None => format!("volume={}:{place}:{mode}{spreads}{maps}{relabels}", mount.host_path),
     }
 }
 

@@ -8,6 +8,7 @@ use davit_linux::spawn::find_program;
 use super::{EXAMPLES, Finding, failure, warning};
 use crate::cli::output::{explain, size};
 use crate::config::{CgroupDriver, Config, HandlerSettings, OWN_HANDLER, locate_handler};
+use crate::host::kernel::FEATURES;
 use crate::host::selinux::Policy;
 use crate::storage::Quotas;
 use crate::{host, id, storage};
@@ -20,6 +21,20 @@ pub fn kernel() -> Finding {
     } else {
         failure(format!("Linux {release} is older than 6.1"), "install a newer kernel, and reboot")
     }
+}
+
+/// A node does well without these, so none is a warning.
+pub fn newer_features() -> [Finding; FEATURES.len()] {
+    FEATURES.map(|feature| match feature.probe() {
+        Ok(()) => Finding::Fine(format!("it has {}", feature.name)),
+        Err(error) => Finding::Skipped(format!(
+            "it lacks {} (Linux {}), so {}: {}",
+            feature.name,
+            feature.since,
+            feature.lack,
+            explain(error)
+        )),
+    })
 }
 
 pub fn cgroups(config: &Config) -> Finding {

@@ -99,6 +99,7 @@ pub async fn run(options: Doctor, endpoint: &Endpoint) -> Result<u8> {
     report.add("settings", finding)?;
 
     report.add("kernel", host::kernel())?;
+    host::newer_features().into_iter().try_for_each(|finding| report.add("kernel", finding))?;
     report.add("cgroups", host::cgroups(&config))?;
     report.add("overlay", host::overlay(&config.root))?;
     report.add("seccomp", host::seccomp())?;

@@ -56,6 +56,10 @@ impl Selinux {
         Ok(own)
     }
 
+    pub fn labels_pods(&self) -> bool {
+        self.policy.is_some()
+    }
+
     /// Gives a new pod its labels, unless its runtime can take none. A level of its own stays reserved
     /// while the result is held.
     pub fn label_pod(

@@ -170,6 +170,7 @@ impl Dump {
     async fn capture_one(&self, container: &Arc<Container>, dir: PathBuf) -> Result<()> {
         self.cancel.check()?;
         self.mind_strays(container).await?;
+        container.blocking(|own| own.prepare_for_criu_log(&own.task.work_dir())).await?;
         container.task.dump(&dir.join(IMAGES), &self.cancel).await?;
         let (own, cancel, is_of_pod) = (container.clone(), self.cancel.clone(), self.is_of_pod);
         let save = move || {

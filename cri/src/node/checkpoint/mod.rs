@@ -7,9 +7,12 @@ mod intent;
 mod likeness;
 mod restore;
 
+use std::fs::File;
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use davit_linux::selinux;
 
 pub use self::dump::{checkpoint_container, checkpoint_pod};
 pub(super) use self::intent::recover;
@@ -17,6 +20,7 @@ pub(super) use self::restore::Origin;
 pub use self::restore::{Restore, restore_pod};
 use super::Container;
 use crate::fault::{fault, report, require};
+use crate::layout;
 use crate::request::Cancel;
 use crate::sandbox::Task;
 use crate::task::lock;
@@ -72,5 +76,13 @@ impl Container {
             let deleted = self.blocking(|own| Ok(davit_rootdir::remove_tree(&own.root.images())?));
             report(&self.id, "delete the checkpoint's images", deleted.await);
         }
+    }
+
+    /// The code that CRIU puts into the container's processes writes to CRIU's log, which takes its
+    /// SELinux type from this directory. Blocks.
+    fn prepare_for_criu_log(&self, dir: &Path) -> Result<()> {
+        let Some(labels) = &self.pod.request.labels else { return Ok(()) };
+        layout::create(dir)?;
+        selinux::set(File::open(dir)?, &labels.mount).context("label the directory of CRIU's log")
     }
 }

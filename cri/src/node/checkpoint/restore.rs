@@ -181,7 +181,9 @@ impl Origin {
         trace.step_here("restore the container's files", || {
             root.restore(checkpoint, *number, user)
         })?;
-        trace.step_here("copy the checkpoint's images", || root.keep_images(checkpoint, *number))
+        trace
+            .step_here("copy the checkpoint's images", || root.keep_images(checkpoint, *number))?;
+        container.prepare_for_criu_log(&root.images())
     }
 
     /// For the spec as the plugins have left it.

@@ -31,10 +31,14 @@ impl Sandboxes {
         let missing = "checkpoints need CRIU, and there is no criu on the daemon's PATH";
         let criu =
             self.find_criu().await?.ok_or_else(|| fault!(FailedPrecondition, "{missing}"))?;
+        let labels = self.host.selinux.labels_pods();
         task::aside(async move {
             let identity = criu.metadata().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))?;
             if *lock(&FIT) != Some(identity) {
                 check(&criu).await?;
+                if labels {
+                    check_selinux(&criu).await?;
+                }
                 *lock(&FIT) = Some(identity);
             }
             Ok(criu)
@@ -68,5 +72,22 @@ async fn check(criu: &Path) -> Result<()> {
             ))
         }
         checked => checked.map(drop),
+    }
+}
+
+/// One that was built without SELinux kills a confined container when it tries to dump it, and
+/// `criu check` does not tell. A dump of a pid that nobody can have does, as it reads its options first.
+async fn check_selinux(criu: &Path) -> Result<()> {
+    let args = "criu dump --tree 2147483647 --images-dir /proc --lsm-profile selinux:any";
+    let dumped =
+        task::run_program(criu, &Vec::from_iter(args.split(' ').map(Into::into)), b"").await;
+    match dumped {
+        Err(error) if is_shortage(&error) => Err(error),
+        Err(error) if describe(&error).contains("selinux not supported") => Err(fault!(
+            FailedPrecondition,
+            "the CRIU at {} is unfit: it was built without SELinux, and pods here have labels",
+            criu.display()
+        )),
+        _ => Ok(()),
     }
 }

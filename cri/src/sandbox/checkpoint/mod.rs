@@ -64,7 +64,7 @@ impl Task {
 
     /// Where CRIU writes its log and figures. It is not beside the images, or the log could not tell
     /// that their disk is full. After a failure the log stays there, until the next dump.
-    fn work_dir(&self) -> PathBuf {
+    pub fn work_dir(&self) -> PathBuf {
         self.bundle.join("criu")
     }
 

@@ -110,19 +110,19 @@ async fn measured_and_capped(node: &mut Node, name: &str) {
 }
 
 #[test]
-#[ignore = "runs in the VM: make test-vm"]
+#[ignore = "runs in the VM: make test-quotas"]
 fn xfs_measures_and_caps_containers() {
     on_disk(XFS, "prjquota", measured_and_capped);
 }
 
 #[test]
-#[ignore = "runs in the VM: make test-vm"]
+#[ignore = "runs in the VM: make test-quotas"]
 fn ext4_measures_and_caps_containers() {
     on_disk(EXT4, "prjquota", measured_and_capped);
 }
 
 #[test]
-#[ignore = "runs in the VM: make test-vm"]
+#[ignore = "runs in the VM: make test-quotas"]
 fn a_limit_is_refused_where_projects_are_only_counted_or_the_root_has_one() {
     on_disk(XFS, "pqnoenforce", async |node, _| {
         let refused = node.try_run_pod(asking("web", "2Mi")).await;
@@ -132,6 +132,38 @@ fn a_limit_is_refused_where_projects_are_only_counted_or_the_root_has_one() {
         let said = refusal(&mut node::daemon_command(&node.root, "container_disk_limit = '8Mi'"));
         assert_shows(&said, &["container_disk_limit cannot be enforced", "belongs to project 7"]);
         operator("xfs_io -c 'chproj 0' disk/root");
+        node.restart().await;
+    });
+}
+
+#[test]
+fn a_limit_is_refused_where_the_root_has_no_project_quotas() {
+    story(async |node| {
+        node.crash();
+        operator("mount -t tmpfs none root");
+        node.restart().await;
+        assert_refused(
+            node.try_run_pod(asking("web", "2Mi")).await,
+            Code::FailedPrecondition,
+            "prjquota",
+        );
+        assert_refused(
+            node.try_run_pod(asking("web", "2 MB")).await,
+            Code::InvalidArgument,
+            ANNOTATION,
+        );
+        assert_shows(
+            &operator("davit doctor || true"),
+            &["quotas", "by a walk", "cannot be capped"],
+        );
+        node.crash();
+        for (limit, why) in
+            [("8Mi", "container_disk_limit cannot be enforced"), ("lots", "no size")]
+        {
+            let settings = format!("container_disk_limit = '{limit}'");
+            assert_shows(&refusal(&mut node::daemon_command(&node.root, &settings)), &[why]);
+        }
+        operator("umount root");
         node.restart().await;
     });
 }
