@@ -1,6 +1,6 @@
 //! End-to-end tests. Each runs as a node of its own, and fails if it leaves anything behind.
-//! Those under `vm` need what only the test VM is sure to have, and those under `selinux` its
-//! enforcing guest.
+//! Those under `vm` need what only the test VM is sure to have, and those under `selinux`, `quotas` and
+//! `oldest` have guests of their own.
 
 mod agents;
 mod artifacts;
@@ -23,6 +23,7 @@ mod manual;
 mod migration;
 mod network;
 mod nri;
+mod oldest;
 mod operator;
 mod pods;
 mod quotas;

@@ -127,7 +127,7 @@ fn a_criu_without_selinux_is_refused_before_it_can_harm_a_container() {
 #[ignore = "needs a CRIU with SELinux on PATH: make test-selinux"]
 fn a_restored_pod_has_a_level_of_its_own() {
     enforced(async |node| {
-        let configs = [container("a", "echo kept >/file; echo ready; exec sleep 1000000")];
+        let configs = [container("a", "echo kept >/file; echo ready; while :; do sleep 999; done")];
         let (web, dir) = (node.run_pod(host_pod("web")).await, scratch().join("saved"));
         let id = node.launch(&web, configs[0].clone()).await;
         node.wait_for_log(&id, "ready").await;
