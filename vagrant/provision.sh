@@ -14,6 +14,8 @@ packages=(
     crun runc
     # File systems with project quotas, and their own reports
     e2fsprogs quota xfsprogs
+    # For containers without root, and to try the RPM
+    rpm uidmap
 )
 
 install_packages() {

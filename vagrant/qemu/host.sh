@@ -15,19 +15,25 @@ setting VM_MEMORY 4096 '[1-9][0-9]*' 'a number of MiB'
 setting VM_CPUS 2 '[1-9][0-9]*' 'a number'
 setting VM_NUMA 1 '1|2' '1 or 2'
 setting VM_KERNEL 6.12 '6\.12|6\.1' '6.12 or 6.1'
+setting VM_ARCH "$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')" 'amd64|arm64' 'amd64 or arm64'
 setting VM_SELINUX '' '1?' 1
 setting VM_ACCEL '' '(kvm|tcg)?' 'kvm or tcg'
 setting VM_LINK '' '([1-9][0-9]*:[1-9][0-9]*)?' 'two UDP ports, as in 7001:7002'
 setting VM_TIMEOUT 300 '[1-9][0-9]*' 'a number of seconds'
 
-# The guest has the host's architecture. Linux 6.12 double-faults at an emulated cmpxchg16b under
-# QEMU 7.2, and an old CPU model is also much cheaper to emulate than "max".
-qemu=qemu-system-$(uname -m)
-case $(uname -m) in
-    x86_64) arch=amd64 package=qemu-system-x86 board=q35 console=ttyS0 tcg_cpu=Nehalem,-cx16 ;;
-    aarch64) arch=arm64 package=qemu-system-arm board=virt console=ttyAMA0 tcg_cpu=cortex-a72 ;;
-    *) die "there is no guest for $(uname -m), only for x86_64 and aarch64" ;;
+# Linux 6.12 double-faults at an emulated cmpxchg16b under QEMU 7.2, and an old CPU model is also
+# much cheaper to emulate than "max".
+case $VM_ARCH in
+    amd64) cpu=x86_64 package=qemu-system-x86 board=q35 console=ttyS0 tcg_cpu=Nehalem,-cx16 ;;
+    arm64) cpu=aarch64 package=qemu-system-arm board=virt console=ttyAMA0 tcg_cpu=cortex-a72 ;;
 esac
+qemu=qemu-system-$cpu
+
+foreign=
+if [[ $cpu != "$(uname -m)" ]]; then
+    [[ $VM_ACCEL != kvm ]] || die "VM_ACCEL is kvm, which cannot run an $VM_ARCH guest on this host"
+    foreign=yes VM_ACCEL=tcg
+fi
 
 # Takes PROGRAM:PACKAGE pairs, and names all that are missing.
 require_tools() {

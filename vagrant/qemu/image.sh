@@ -5,8 +5,8 @@
 image() {
     local key directory
     key=$(cat "$here/provision.sh" "$here/qemu/build-image" "$here/qemu/init" \
-        ${VM_SELINUX:+"$here/qemu/selinux.sh"} | sha256sum)
-    directory=$cache/images/$arch-$VM_KERNEL-${VM_SELINUX:+selinux-}${key:0:12}
+        ${VM_SELINUX:+"$here/qemu/selinux.sh"} ${foreign:+"$here/qemu/foreign.sh"} | sha256sum)
+    directory=$cache/images/$VM_ARCH-$VM_KERNEL-${VM_SELINUX:+selinux-}${key:0:12}
     mkdir -p "$directory"
     {
         flock 9
@@ -16,25 +16,19 @@ image() {
 }
 
 build_image() {
-    local directory=$1 as_root=()
+    local directory=$1 as_root=() emulator=
     require_tools debootstrap:debootstrap mkfs.ext4:e2fsprogs unshare:util-linux
     if ((EUID != 0)); then
         require_tools sudo:sudo
         as_root=(sudo '--preserve-env=http_proxy,https_proxy,no_proxy')
     fi
+    [[ -z $foreign ]] || emulator=$("$here/../tests/get-emulator" "$cpu")
     echo "vm: building the guest's image, once; the log is $directory/build.log" >&2
     # Every mount and process of the build ends with these namespaces, however the build ends.
     "${as_root[@]}" unshare --mount --pid --mount-proc --kill-child \
-        "$here/qemu/build-image" "$directory" "$arch" "$VM_KERNEL" "$(debian_mirror)" "$VM_SELINUX" \
-        </dev/null &>"$directory/build.log" ||
+        "$here/qemu/build-image" "$directory" "$VM_ARCH" "$VM_KERNEL" "$(debian_mirror)" "$VM_SELINUX" \
+        "$emulator" </dev/null &>"$directory/build.log" ||
         die_with_log "the image could not be built" "$directory/build.log"
     sync "$directory"/*
     touch "$directory/complete"
-}
-
-# The mirror that the host's apt uses, or nothing, which leaves the choice to debootstrap.
-debian_mirror() {
-    # shellcheck disable=SC2016 # apt expands it
-    apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' 2>/dev/null |
-        awk '/^https?:/ && !found++' || true
 }
