@@ -4,7 +4,9 @@ SHELL := bash
 export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
 
 ## PROFILE=dev: Use the debug build in place of the release build
-## FILTER=NAME: Pick the tests of test-native, test-vm, systemd, conformance, integration or e2e
+## ARCH=arm64: Build and package for arm64, or for amd64, whatever this machine is
+## PORTABLE=0: Link the daemon with this distribution's C library, and not with glibc 2.28
+## FILTER=NAME: Pick the tests of test-native, test-vm, test-arm64, systemd, conformance, integration or e2e
 ## IMAGE=NAME: Run your own image in the demo
 ## ROWS=PART: Pick the parts of the benchmark, such as pods
 ## LEAN=: Keep the daemon's unwind tables, for a profiler
@@ -12,8 +14,23 @@ export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
 # The demo runs the debug build, which is much the quickest to make, unless PROFILE is given.
 DEMO_PROFILE := $(or $(PROFILE),dev)
 PROFILE ?= release
-OUT := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
-export DAVIT_BIN := $(CURDIR)/target/bin
+
+# A package is portable unless told otherwise. So is any optimised build where micromamba allows it,
+# and then one build serves the tests and the packages.
+PORTABLE ?= $(if $(or $(filter package test-reproducible test-arm64,$(MAKECMDGOALS)),$(and $(filter-out dev,$(PROFILE)),$(shell command -v micromamba))),1,0)
+export ARCH PORTABLE
+
+arch-setting = $(shell ARCH='$(ARCH)' PORTABLE='$(PORTABLE)' && source packaging/arch.sh && echo "$$$(1)")
+TRIPLE := $(or $(call arch-setting,triple),$(error Mend that setting))
+CROSS := $(call arch-setting,cross)
+CROSS_TARGETS := help clean toolchain build debug-build package test-package test-reproducible test-arm64
+ifneq ($(and $(CROSS),$(filter-out $(CROSS_TARGETS),$(MAKECMDGOALS))),)
+$(error ARCH=$(ARCH) does not apply to $(filter-out $(CROSS_TARGETS),$(MAKECMDGOALS)))
+endif
+
+OUT := target/$(if $(filter dev,$(PROFILE)),$(if $(CROSS),$(TRIPLE)/)debug,$(TRIPLE)/$(PROFILE))
+BIN := $(call arch-setting,bin)
+export DAVIT_BIN := $(CURDIR)/$(BIN)
 
 # Containers need root. Building does not, so only the runs are raised.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$$PATH")
@@ -30,8 +47,10 @@ help: ## List the targets and the variables
 	@sed -nE 's/^## ([A-Z]+=[^:]*): /  \1\t/p' $(MAKEFILE_LIST) | expand -t 20
 
 ##@ Building
-.PHONY: demo build debug-build tools package clean
+.PHONY: demo toolchain build debug-build tools package clean
 
+# cargo, with the compiler and the libraries for ARCH.
+ARCH_CARGO := packaging/toolchain/cargo
 CARGO_BUILD := --locked --profile $(PROFILE)
 # With no loader and no relocations these start sooner, and each shim dirties fewer pages.
 STATIC := -C target-feature=+crt-static -C relocation-model=static
@@ -47,26 +66,28 @@ demo: $(if $(filter dev,$(DEMO_PROFILE)),,build) ## Run a pod on a throwaway nod
 	$(DEBUG_BUILD) $(if $(filter dev,$(DEMO_PROFILE)),--bin davit --bin davit-shim --bin davit-runtime)
 	@$(if $(filter dev,$(DEMO_PROFILE)),DAVIT_BIN="$(CURDIR)/target/debug") $(AS_ROOT) target/debug/examples/davit-demo $(IMAGE)
 
-# Each program is built alone, since together they would all link every feature that one needs.
-build: $(if $(filter dev,$(PROFILE)),debug-build) ## Put davit, davit-shim and davit-runtime in target/bin
-ifneq ($(PROFILE),dev)
-	@packaging/prerequisites build
-	cargo rustc $(CARGO_BUILD) -p davit --bin davit -- $(LEAN)
-	cargo rustc $(CARGO_BUILD) -p davit-shim --bin davit-shim -- $(STATIC)
-	LIBSECCOMP_LINK_TYPE=static LIBSECCOMP_LIB_PATH="$$(dirname "$$(cc -print-file-name=libseccomp.a)")" \
-		cargo rustc $(CARGO_BUILD) -p davit-runtime --bin davit-runtime -- $(STATIC)
-endif
-	install -C -D -t target/bin $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
+toolchain:
+	@packaging/prerequisites build $(if $(CROSS),cross)
+	@packaging/toolchain/install
 
-debug-build: ## Put an unoptimised build, the demo and the tests' own programs in target/debug
+# Each program is built alone, since together they would all link every feature that one needs.
+build: $(if $(filter dev,$(PROFILE)),debug-build,toolchain) ## Put davit, davit-shim and davit-runtime in target/bin
+ifneq ($(PROFILE),dev)
+	$(ARCH_CARGO) rustc $(CARGO_BUILD) -p davit --bin davit -- $(LEAN)
+	$(ARCH_CARGO) rustc $(CARGO_BUILD) -p davit-shim --bin davit-shim -- $(STATIC)
+	$(ARCH_CARGO) rustc $(CARGO_BUILD) -p davit-runtime --bin davit-runtime -- $(STATIC)
+endif
+	install -C -D -t $(BIN) $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
+
+debug-build: $(if $(CROSS),toolchain) ## Put an unoptimised build, the demo and the tests' own programs in target/debug
 	@packaging/prerequisites build
-	$(DEBUG_BUILD) --bins
+	$(if $(CROSS),$(ARCH_CARGO) build --locked --workspace --test e2e,$(DEBUG_BUILD)) --bins
 
 # All that a test node needs.
 tools: build debug-build
 	@packaging/prerequisites run
 
-package: build ## Put a .deb and a tarball in target/package
+package: build ## Put a .deb, an RPM, a tarball, an SBOM and their checksums in target/package
 	@packaging/prerequisites package
 	@packaging/package
 
@@ -74,7 +95,7 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test test-native test-vm test-package test-power test-upgrade test-selinux test-oldest parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
+.PHONY: test test-native test-vm test-package test-reproducible test-arm64 test-power test-upgrade test-selinux test-oldest parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
@@ -99,7 +120,7 @@ VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(F
 # The runtime's own tests have no daemon, and so no driver. The VM lacks the judges.
 SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip lazy:: --skip migration:: --skip checkpoints:: --skip sandboxed::alike:: --skip read_by_skopeo $(FILTER)
 
-test: test-native test-vm test-package test-kubernetes test-power test-upgrade parity ## Run parity, and the test-* targets but for those with slow guests
+test: test-native test-vm test-package test-kubernetes test-power test-upgrade parity ## Run parity, and the test-* targets but for the slow ones
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test package
@@ -115,8 +136,17 @@ test-vm: tools ## Run the tests that need limits, systemd or AppArmor in a VM
 	vagrant/vm run tests/in-vm $(VM_TESTS)
 
 test-package: build ## Install, upgrade and remove the packages in a fresh VM
-	@packaging/prerequisites package vm
-	vagrant/vm run packaging/test
+	@packaging/prerequisites package vm $(if $(CROSS),cross-vm)
+	packaging/test
+
+test-reproducible: package ## Build the packages again in another directory, and compare the bytes
+	packaging/rebuild
+
+test-arm64: ## Run the runtime's and the pods' tests in an arm64 VM
+	$(if $(filter-out arm64,$(ARCH)),$(error ARCH=$(ARCH) does not apply to $@))
+	@$(MAKE) --no-print-directory ARCH=arm64 toolchain build debug-build
+	@ARCH=arm64 packaging/prerequisites package vm cross-vm
+	ARCH=arm64 VM_ARCH=arm64 vagrant/vm run tests/arm64 $(FILTER)
 
 test-power: tools ## Cut the VM's power during pulls and a pod's set-up
 	@packaging/prerequisites vm
