@@ -14,46 +14,74 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: true
 
+env:
+  RUSTUP_TOOLCHAIN: "1.95"
+
 jobs:
   check:
     name: make ${{ matrix.target }}
     runs-on: ubuntu-24.04
     timeout-minutes: 120
-    env:
-      RUSTUP_TOOLCHAIN: "1.95"
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, audit, demo, test]
+        target: [lint, audit, demo, test, test-arm64]
     steps:
       - uses: actions/checkout@v4
         with:
           # The upgrade test builds the last release from the history.
           fetch-depth: 0
-      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
-      - name: Install micromamba, which fetches Kubernetes, cargo-deny and actionlint
-        uses: mamba-org/setup-micromamba@v2
-        with:
-          init-shell: none
-          micromamba-binary-path: /home/runner/.local/bin/micromamba
-      - name: Prepare for the Debian guest
-        if: matrix.target == 'test'
-        run: |
-          sudo apt-get update
-          sudo apt-get install --yes debian-archive-keyring
-          sudo chmod a+rw /dev/kvm
+      - uses: ./.github/actions/prepare
       - run: make ${{ matrix.target }}
 
   package:
+    name: Packages for ${{ matrix.arch }}
     runs-on: ubuntu-24.04
-    # The packages then need no newer C library than Debian 12's.
-    container: rust:1.95-bookworm
-    timeout-minutes: 60
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        arch: [amd64, arm64]
+        include:
+          - arch: amd64
+            directory: target/package
+          - arch: arm64
+            directory: target/package/arm64
+    env:
+      ARCH: ${{ matrix.arch }}
     steps:
       - uses: actions/checkout@v4
+      - uses: ./.github/actions/prepare
       - run: make package
       - uses: actions/upload-artifact@v4
         with:
-          name: packages
-          path: target/package/davit*
+          name: packages-${{ matrix.arch }}
+          path: |
+            ${{ matrix.directory }}/davit*
+            ${{ matrix.directory }}/SHA256SUMS
           if-no-files-found: error
+      - run: make test-package
+      - run: make test-reproducible
+        if: github.ref_type == 'tag'
+
+  release:
+    if: github.ref_type == 'tag'
+    needs: [check, package]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: packages-*
+          path: target/built
+      - run: packaging/gather "$GITHUB_REF_NAME" target/release-files target/built/packages-{amd64,arm64}
+      - name: Publish
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          options=(--verify-tag --generate-notes --title "davit ${GITHUB_REF_NAME#v}")
+          [[ $GITHUB_REF_NAME != *-* ]] || options+=(--prerelease)
+          gh release create "$GITHUB_REF_NAME" "${options[@]}" target/release-files/*
