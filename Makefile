@@ -6,7 +6,7 @@ export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin
 ## PROFILE=dev: Use the debug build in place of the release build
 ## ARCH=arm64: Build and package for arm64, or for amd64, whatever this machine is
 ## PORTABLE=0: Link the daemon with this distribution's C library, and not with glibc 2.28
-## FILTER=NAME: Pick the tests of test-native, test-vm, test-arm64, systemd, conformance, integration or e2e
+## FILTER=NAME: Pick the tests of test-native, test-vm, test-arm64, test-oldest, systemd, conformance, integration or e2e
 ## IMAGE=NAME: Run your own image in the demo
 ## ROWS=PART: Pick the parts of the benchmark, such as pods
 ## LEAN=: Keep the daemon's unwind tables, for a profiler
@@ -95,7 +95,7 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test test-native test-vm test-package test-reproducible test-arm64 test-power test-upgrade test-selinux test-oldest parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
+.PHONY: test test-native test-vm test-package test-reproducible test-arm64 test-power test-upgrade test-selinux test-oldest test-quotas parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
@@ -115,7 +115,7 @@ NETSTACK_TESTS := sandboxed::gvisor::its_own_network_stack
 SOAK_TESTS := chaos::nothing reliability::load:: reliability::model::
 VM_SOAK_TESTS := --ignored an_oom_kill_is_reported_every_time
 # In the VM, FILTER picks among its own tests and the native ones, unless it says otherwise.
-VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS) $(SAMPLE_TESTS)) selinux::)
+VM_SCOPE := --include-ignored $(addprefix --skip ,$(filter-out --%,$(POWER_TESTS) $(UPGRADE_TESTS) $(VM_UPGRADE_TESTS) $(SAMPLE_TESTS)) selinux:: oldest::)
 VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(FILTER),--ignored vm::)
 # The runtime's own tests have no daemon, and so no driver. The VM lacks the judges.
 SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip lazy:: --skip migration:: --skip checkpoints:: --skip sandboxed::alike:: --skip read_by_skopeo $(FILTER)
@@ -166,11 +166,16 @@ test-upgrade: tools ## Upgrade from the last release under running pods, and go 
 test-selinux: tools ## Try the package and the pods' labels in a guest where SELinux enforces
 	@packaging/prerequisites package vm
 	$(call check-filter,$(E2E),--ignored selinux::)
-	VM_SELINUX=1 vagrant/vm run tests/selinux $(FILTER)
+	VM_SELINUX=1 vagrant/vm run tests/selinux
 
 test-oldest: tools ## Run the end-to-end tests on Linux 6.1, in the VM
 	@packaging/prerequisites test vm
 	VM_KERNEL=6.1 vagrant/vm run tests/oldest $(FILTER)
+
+test-quotas: tools ## Measure and cap containers on XFS and ext4, in the VM
+	@packaging/prerequisites vm
+	$(call check-filter,$(E2E),--ignored quotas::)
+	vagrant/vm run tests/in-vm --ignored quotas::
 
 parity: tools ## Compare davit with containerd, in private namespaces
 	@packaging/prerequisites test package

@@ -9,10 +9,16 @@ systemd_runs() {
 
 # Has the system take up the package's files, at an install or an upgrade, before the daemon starts.
 take_up_files() {
+  [ -n "${DPKG_ROOT:-}" ] || davit-selinux || echo "davit's SELinux module was not loaded; run \`davit-selinux\` to try again" >&2
   ! systemd_runs || systemctl daemon-reload || true
 }
 
-# The reverse, once the package's files are gone for good.
+# At a removal, once the daemon has stopped and while the package's files are still there.
+unload_policy() {
+  [ -n "${DPKG_ROOT:-}" ] || davit-selinux --remove || true
+}
+
+# The reverse of `take_up_files`, once the package's files are gone for good.
 let_go_of_files() {
   ! systemd_runs || systemctl daemon-reload || true
 }

@@ -21,6 +21,7 @@ Summary: Container runtime for Kubernetes
 License: %{davit_licences}
 Packager: %{davit_packager}
 # rpmbuild reads from the programs which libraries they need.
+Requires: (container-selinux if selinux-policy-base)
 Recommends: ca-certificates, iptables, kubernetes-cni
 Suggests: cri-tools, criu >= 4.1
 
@@ -48,6 +49,7 @@ cp -a '%{davit_tree}/.' '%{buildroot}'
 /usr/lib/systemd/system/davit.service
 /usr/share/bash-completion/completions/davit
 /usr/share/fish/vendor_completions.d/davit.fish
+/usr/share/selinux/packages/davit.cil
 /usr/share/zsh/site-functions/_davit
 %doc /usr/share/man/man*/davit*
 %doc /usr/share/doc/davit
