@@ -20,6 +20,9 @@ pub struct Layout {
     _locks: [File; 2],
 }
 
+/// The directories of the root that hold what containers write.
+pub const WRITTEN: [&str; 2] = ["containers", "etc"];
+
 impl Layout {
     /// Makes the directories, closed to other users, and claims them for this daemon.
     pub fn open(root: &Path, state: &Path) -> Result<Self> {

@@ -11,7 +11,7 @@ use davit_linux::file;
 use prost::Message;
 
 const MAGIC: &[u8] = b"davit";
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 
 /// The oldest version whose readers understand a record. A record has no higher one than it needs,
 /// so that a node which uses nothing new can go back to an earlier release.
@@ -20,6 +20,8 @@ pub enum Version {
     First = 1,
     /// That of a pod in a sandboxed runtime, or of a container that starts from a checkpoint.
     Second = 2,
+    /// That of a pod with SELinux labels.
+    Third = 3,
 }
 
 pub fn save(version: Version, path: &Path, record: &impl Message) -> Result<()> {
@@ -97,7 +99,7 @@ mod tests {
     #[test]
     fn a_newer_record_is_refused_untouched() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, b"davit\x03whatever comes").unwrap();
+        std::fs::write(&file, b"davit\x04whatever comes").unwrap();
         assert!(load::<String>(file.path()).unwrap_err().to_string().contains("newer davit"));
         assert!(file.path().exists());
     }

@@ -2,11 +2,14 @@
 
 use davit_tests::operator::{assert_shows, operator};
 
+use crate::checkpoints::{find_criu, resume};
 use crate::daemon::refusal;
 use crate::prelude::*;
 use crate::stats::next_figure;
 
 const ANNOTATION: &str = "davit/container-disk-limit";
+
+const FULL: [&str; 2] = ["No space left", "quota exceeded"];
 
 const XFS: &str = "mkfs.xfs -q image";
 const EXT4: &str = "mkfs.ext4 -q -O quota,project image";
@@ -19,8 +22,12 @@ fn on_disk(make: &str, option: &str, body: impl AsyncFnOnce(&mut Node, &str)) {
         ));
         let usual = std::mem::replace(&mut node.root, scratch().join("disk/root"));
         node.restart().await;
-        let chattr = Layer::busybox().program("/usr/bin/chattr".as_ref(), "chattr", 0o755);
-        let app = Image::default().layer(chattr).with("Volumes", json!({"/data": {}}));
+        let tools = Layer::busybox().program("/usr/bin/chattr".as_ref(), "chattr", 0o755).program(
+            "/usr/sbin/xfs_io".as_ref(),
+            "xfs_io",
+            0o755,
+        );
+        let app = Image::default().layer(tools).with("Volumes", json!({"/data": {}}));
         body(node, &node.provide("app", &app).await).await;
         node.delete_all_pods().await;
         // XFS frees a deleted file's space in the background.
@@ -65,7 +72,6 @@ async fn assert_stopped(node: &Node, id: &str, script: &str, reasons: &[&str]) {
 }
 
 async fn measured_and_capped(node: &mut Node, name: &str) {
-    const FULL: [&str; 2] = ["No space left", "quota exceeded"];
     let free = node.launch(&node.run_pod(host_pod("free")).await, app("free", name)).await;
     // No walk finds a file that is open and deleted.
     let script = "fill() { dd if=/dev/zero bs=1M count=1; }; fill >/file; fill >/data/file
@@ -90,8 +96,13 @@ async fn measured_and_capped(node: &mut Node, name: &str) {
     limits.sort_unstable();
     assert_eq!(limits, [0, 2048, 2048, 8192, 8192], "of the containers, and of their pods' files");
 
-    for id in [&full, &neighbour] {
-        for escape in ["/chattr -p 7 /data", "/chattr -P /data", "/chattr -p 7 /"] {
+    let mut guarded = vec![full.clone(), neighbour.clone()];
+    for handler in ["runc", "crun"] {
+        let pod = node.try_run_pod_with(host_pod(handler), handler).await.unwrap();
+        guarded.push(node.launch(&pod, app("a", name)).await);
+    }
+    for id in &guarded {
+        for escape in ["/chattr -P /data", "/chattr -p 7 /", "/xfs_io -c 'chproj 7' /data"] {
             assert_stopped(node, id, escape, &["not permitted"]).await;
         }
     }
@@ -119,6 +130,38 @@ fn xfs_measures_and_caps_containers() {
 #[ignore = "runs in the VM: make test-quotas"]
 fn ext4_measures_and_caps_containers() {
     on_disk(EXT4, "prjquota", measured_and_capped);
+}
+
+#[test]
+#[ignore = "runs in the VM: make test-quotas"]
+fn a_restored_containers_volume_is_under_its_cap() {
+    on_disk(XFS, "prjquota", async |node, name| {
+        find_criu(node).await;
+        let script = "echo ready; while :; do sleep 999; done";
+        let configs = [container("a", script).with(|it| it.image = Some(image(name)))];
+        let (web, dir) = (node.run_pod(asking("web", "2Mi")).await, scratch().join("saved"));
+        let id = node.launch(&web, configs[0].clone()).await;
+        node.wait_for_log(&id, "ready").await;
+        node.try_checkpoint_pod(&web, &[&id], &dir).await.unwrap();
+
+        let uncapped = node.try_restore_pod(&dir, host_pod("free"), &configs).await;
+        assert_refused(uncapped, Code::FailedPrecondition, "a disk limit changes the profile");
+        let (_, ids) = resume(node, &dir, asking("copy", "2Mi"), &configs).await;
+        assert_stopped(node, &ids[0], "dd if=/dev/zero of=/data/file bs=1M count=3", &FULL).await;
+    });
+}
+
+#[test]
+#[ignore = "runs in the VM: make test-quotas"]
+fn a_limit_is_refused_where_containers_lie_on_another_disk_than_the_root() {
+    on_disk(XFS, "prjquota", async |node, _| {
+        node.crash();
+        operator("mount -t tmpfs none disk/root/containers");
+        let said = refusal(&mut node::daemon_command(&node.root, "container_disk_limit = '8Mi'"));
+        assert_shows(&said, &["cannot be enforced", "on another file system"]);
+        operator("umount disk/root/containers");
+        node.restart().await;
+    });
 }
 
 #[test]

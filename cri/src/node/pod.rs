@@ -146,7 +146,10 @@ impl Pod {
             resized: self.resized(),
             labels: self.request.labels.clone(),
         };
-        let (path, version) = (self.record_path.clone(), self.sandbox.record_version());
+        // An older davit would leave a labelled pod's new containers unconfined.
+        let labelled = self.request.labels.as_ref().map(|_| record::Version::Third);
+        let version = labelled.unwrap_or(self.sandbox.record_version());
+        let path = self.record_path.clone();
         self.trace.blocking_step(step, move || record::save(version, &path, &record)).await
     }
 

@@ -149,6 +149,8 @@ pub struct Prepared {
     pub image: Image,
     pub volumes: Vec<Volume>,
     pub user: User,
+    project: Option<Project>,
+    label: Option<String>,
 }
 
 impl Root {
@@ -193,7 +195,7 @@ impl Root {
         let volumes = trace.step_here("prepare the volumes", prepare)?;
         let user = user::resolve(&request.security, &image.config.user, &root)?;
         self.usage.measure_now();
-        Ok(Prepared { image, volumes, user })
+        Ok(Prepared { image, volumes, user, project, label: owner.label.clone() })
     }
 
     /// The record stays outside the project, so that a container at its limit can still be recorded.

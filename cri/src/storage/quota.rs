@@ -4,6 +4,7 @@
 //! Nothing is recorded. A project's id is read from a directory that no container can reach.
 
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Mutex;
 
@@ -15,6 +16,7 @@ use davit_rootdir::Usage;
 use crate::config::DiskLimit;
 use crate::fault::{fault, require};
 use crate::id;
+use crate::layout::WRITTEN;
 use crate::task::lock;
 
 /// Operators count up from 1 in `/etc/projid`, and the kubelet's ids begin just after these.
@@ -39,6 +41,12 @@ impl Quotas {
         let dir = File::open(root).with_context(|| format!("open {root:?}"))?;
         if quota::support(&dir) == Support::None {
             bail!("{root:?} has no project quotas, which need XFS or ext4 mounted with prjquota");
+        }
+        let device = |dir: &Path| dir.metadata().ok().map(|dir| dir.dev());
+        for part in WRITTEN.map(|name| root.join(name)) {
+            if part.exists() && device(&part) != device(root) {
+                bail!("{part:?} is on another file system than the rest of the root");
+            }
         }
         // A file has one project, so ours would take the containers out from under its limit.
         match quota::project_of(&dir).with_context(|| format!("examine {root:?}"))? {

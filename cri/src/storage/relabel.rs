@@ -17,7 +17,8 @@ const SYSTEM: &str = "/ /dev/shm /home /media /mnt /opt /root /run /srv /tmp /us
 
 /// The same goes for all that is in these, but for what is in `/dev/shm`.
 const SYSTEM_TREES: &str = "/bin /boot /dev /etc /lib /lib64 /proc /sbin /sys \
-    /usr/bin /usr/lib /usr/lib64 /usr/libexec /usr/sbin /usr/share /usr/local/bin /usr/local/sbin";
+    /usr/bin /usr/lib /usr/lib64 /usr/libexec /usr/sbin /usr/share /usr/local/bin /usr/local/lib \
+    /usr/local/lib64 /usr/local/libexec /usr/local/sbin /root/.ssh /var/lib/kubelet/pki";
 
 /// Refuses a host path that must keep its labels. `real` is what `asked` has resolved to. Blocks.
 pub fn check(asked: &Path, real: &Path, layout: &Layout) -> Result<()> {
@@ -36,6 +37,7 @@ pub fn check(asked: &Path, real: &Path, layout: &Layout) -> Result<()> {
     let is_inside = trees().any(|tree| real.starts_with(tree)) && !real.starts_with("/dev/shm");
     require!(
         !is_inside
+            && real.parent() != Some("/home".as_ref())
             && !davits.iter().any(|dir| real.starts_with(dir))
             && !named.any(|dir| identity(dir) == own),
         InvalidArgument,

@@ -142,7 +142,10 @@ impl Mounter<'_> {
         // which may be read-only. So it has its flags from the start.
         let flags = if matches!(kind, "proc" | "sysfs") { mount.attributes.set } else { 0 };
         let tree = match mount::new_filesystem_with(kind, device, &data, flags) {
-            Err(error) if data.iter().any(|option| option.starts_with("lowerdir+=")) => {
+            Err(error)
+                if error.downcast_ref() == Some(&rustix::io::Errno::INVAL)
+                    && data.iter().any(|option| option.starts_with("lowerdir+=")) =>
+            {
                 return Err(error).context("a lowerdir of over 255 bytes, which needs Linux 6.8");
             }
             tree => tree?,

@@ -345,7 +345,7 @@ fn what_version_1_stored_opens_whole() {
 fn anything_from_a_newer_release_is_refused_untouched() {
     story(async |node| {
         let newer_record =
-            |glob| format!("set -- {glob}; printf 'davit\\003 and what may come' >$1");
+            |glob| format!("set -- {glob}; printf 'davit\\004 and what may come' >$1");
         let newer_json =
             |glob| format!("set -- {glob}; echo '{{\"version\": 3, \"other\": 1}}' >$1");
         for change in [
@@ -367,8 +367,9 @@ fn anything_from_a_newer_release_is_refused_untouched() {
             let before = snapshot();
             let output = node::daemon_command(&node.root, "").output().unwrap();
             let message = String::from_utf8_lossy(&output.stderr);
-            let words = "version 3, from a newer davit";
-            assert!(!output.status.success() && message.contains(words), "{change}: {message}");
+            let next = if change.contains("printf") { 4 } else { 3 };
+            let words = format!("version {next}, from a newer davit");
+            assert!(!output.status.success() && message.contains(&words), "{change}: {message}");
             assert_eq!(snapshot(), before);
             std::fs::remove_dir_all(&node.root).unwrap();
         }

@@ -25,6 +25,8 @@ fn a_pod_has_a_level_of_its_own_and_keeps_it_through_restarts() {
         );
         assert_ne!(label_of(node, &node.launch(&other, sleeper("a")).await).await, label);
 
+        let record = std::fs::read(node.root.join("pods").join(&web)).unwrap();
+        assert!(record.starts_with(b"davit\x03"), "a release without labels must refuse it");
         node.restart().await;
         assert_eq!(label_of(node, &node.launch(&web, sleeper("second")).await).await, label);
         // So does the sandbox with which a kubelet replaces one that has stopped.
@@ -95,6 +97,12 @@ fn privileged_containers_and_those_among_the_hosts_processes_are_not_confined() 
             assert_eq!(label_of(node, &id).await, format!("{UNCONFINED}:s0"));
             node.sh(&id, "cat /host/.ssh/authorized_keys /etc/hosts").await;
         }
+        let confined = host_pod("d").with(|it| {
+            it.namespaces().set_ipc(NamespaceMode::Node);
+            it.security().selinux_options = options("container_t", "");
+        });
+        let id = node.launch(&node.run_pod(confined).await, sleeper("a")).await;
+        assert!(label_of(node, &id).await.starts_with(&format!("{CONFINED}:s0:c")));
         let sidecar = node.launch(&privileged, sleeper("sidecar")).await;
         assert!(label_of(node, &sidecar).await.starts_with(CONFINED));
         assert_eq!(queues(), before);

@@ -117,6 +117,9 @@ fn a_criu_without_selinux_is_refused_before_it_can_harm_a_container() {
         find_criu(node).await;
         let web = node.run_pod(host_pod("web")).await;
         let id = node.launch(&web, sleeper("a")).await;
+        // The pod stays confined.
+        node.settings = "allow_unlabelled_containers = true".into();
+        node.restart().await;
         let refused = node.try_checkpoint_pod(&web, &[&id], &scratch().join("saved")).await;
         assert_refused(refused, Code::FailedPrecondition, "built without SELinux");
         assert_eq!(node.sh(&id, "echo alive").await, "alive\n");
@@ -127,7 +130,10 @@ fn a_criu_without_selinux_is_refused_before_it_can_harm_a_container() {
 #[ignore = "needs a CRIU with SELinux on PATH: make test-selinux"]
 fn a_restored_pod_has_a_level_of_its_own() {
     enforced(async |node| {
-        let configs = [container("a", "echo kept >/file; echo ready; while :; do sleep 999; done")];
+        let app =
+            node.provide("app", &Image::busybox().with("Volumes", json!({"/data": {}}))).await;
+        let script = "echo kept | tee /file /data/file; echo ready; while :; do sleep 999; done";
+        let configs = [container("a", script).with(|it| it.image = Some(image(&app)))];
         let (web, dir) = (node.run_pod(host_pod("web")).await, scratch().join("saved"));
         let id = node.launch(&web, configs[0].clone()).await;
         node.wait_for_log(&id, "ready").await;
@@ -139,7 +145,7 @@ fn a_restored_pod_has_a_level_of_its_own() {
         let label = label_of(node, &ids[0]).await;
         assert_ne!(label, label_of(node, &id).await);
         assert_eq!(label, label_of(node, &node.launch(&copy, sleeper("b")).await).await);
-        assert_eq!(node.sh(&ids[0], "cat /file").await, "kept\n");
+        assert_eq!(node.sh(&ids[0], "touch /data/new; cat /file /data/file").await, "kept\nkept\n");
     });
 }
 

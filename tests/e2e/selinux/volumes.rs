@@ -76,6 +76,7 @@ fn neither_the_systems_directories_nor_a_symlink_is_relabelled() {
             "/",
             "/usr/",
             "/etc/shadow",
+            "/root/.ssh",
             "/var/lib/../log",
             "/bin/busybox",
             "top/home",

@@ -150,7 +150,8 @@ impl Admin for Operator {
 
     async fn criu(&self, _: Request<CriuRequest>) -> Reply<CriuResponse> {
         let path = self.0.sandboxes.find_criu().await.map_err(status_of)?.unwrap_or_default();
-        let problem = self.0.sandboxes.require_criu().await.err().as_ref().map(describe);
+        let labels = self.0.host.selinux.labels_pods();
+        let problem = self.0.sandboxes.require_criu(labels).await.err().as_ref().map(describe);
         reply(Ok(CriuResponse { path: text(&path), problem: problem.unwrap_or_default() }))
     }
 

@@ -32,19 +32,24 @@ impl Levels {
         if let Some(earlier) = taken.iter().find(is_own) {
             return Ok(earlier.clone());
         }
-        loop {
-            let [one, other] = [id::random_below(CATEGORIES)?, id::random_below(CATEGORIES)?];
-            let name = format!("{}:c{one},c{other}", policy.file.level);
-            if one < other && taken.iter().all(|level| level.name != name) {
-                return Ok(add(&mut all, Level { name, owner }));
-            }
-        }
+        let name = draw(&policy.file.level, CATEGORIES, &taken)?;
+        Ok(add(&mut all, Level { name, owner }))
     }
 
     pub fn reserve(&self, pod: &PodRequest, name: String) -> Arc<Level> {
         // One that the pod has asked for is not the node's to hand on.
         let owner = if pod.asked_label.level.is_empty() { owner(pod) } else { Default::default() };
         add(&mut lock(&self.0), Level { name, owner })
+    }
+}
+
+fn draw(sensitivity: &str, categories: u32, taken: &[Arc<Level>]) -> Result<String> {
+    loop {
+        let [one, other] = [id::random_below(categories)?, id::random_below(categories)?];
+        let name = format!("{sensitivity}:c{one},c{other}");
+        if one < other && taken.iter().all(|level| level.name != name) {
+            return Ok(name);
+        }
     }
 }
 
@@ -57,4 +62,18 @@ fn add(all: &mut Vec<Weak<Level>>, level: Level) -> Arc<Level> {
     all.retain(|other| other.strong_count() > 0);
     all.push(Arc::downgrade(&level));
     level
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_level_that_is_taken_is_never_drawn() {
+        let level = |name: &str| Arc::new(Level { name: name.into(), owner: Default::default() });
+        let taken = ["s0:c0,c1", "s0:c1,c2"].map(level);
+        for _ in 0..100 {
+            assert_eq!(draw("s0", 3, &taken).unwrap(), "s0:c0,c2");
+        }
+    }
 }

@@ -83,8 +83,9 @@ impl Selinux {
         Some(self.levels.reserve(pod, Context::of(&pod.labels.as_ref()?.mount).level))
     }
 
-    /// A container has its pod's labels, but for the parts that it asks for. One that is privileged, or
-    /// that is among the host's processes or shares their memory, is not confined.
+    /// A container has its pod's labels, but for the parts that it asks for. One that is privileged is
+    /// not confined. Nor is one that is among the host's processes or shares their memory, unless it
+    /// asks for a type.
     pub fn label_container(
         &self,
         pod: &PodRequest,
@@ -104,7 +105,9 @@ impl Selinux {
         let is_on_host = request.pid == PidChoice::Host
             || pod.isolation.pid == PidMode::Host
             || !pod.isolation.ipc;
-        let process = match (request.security.privileged, is_on_host) {
+        let asked_type = pod.asked_label.with(asked).kind;
+        let is_free = is_on_host && (asked_type.is_empty() || asked_type == UNCONFINED);
+        let process = match (request.security.privileged, is_free) {
             (true, _) => process.with(asked).with(&unconfined),
             (_, true) => process.with(&unconfined).with(&pod.asked_label).with(asked),
             _ => process.with(asked),

@@ -111,7 +111,7 @@ impl Dump {
         let mark = id::random_hex()?;
         let own_mark = mark.clone();
         let place = task::blocking(move || place(&own_mark)).await?;
-        node.sandboxes.require_criu().await?;
+        node.sandboxes.require_criu(self.pod.request.labels.is_some()).await?;
         let _turn = tokio::select! {
             turn = AT_ONCE.acquire() => turn?,
             why = cancel.raised() => return Err(why),

@@ -74,10 +74,11 @@ pub fn traits(spec: &Spec) -> Result<Traits> {
 pub fn compare(asked: &Traits, saved: &Traits) -> Result<()> {
     saved.iter().try_for_each(|(what, saved)| {
         let asked = asked.get(what).map_or("none", String::as_str);
+        let hint = if what == "seccomp" { "; a disk limit changes the profile too" } else { "" };
         require!(
             asked == saved,
             FailedPrecondition,
-            "the request differs from the checkpoint in {what:.300}: it asks for {asked:.500}, and that has {saved:.500}"
+            "the request differs from the checkpoint in {what:.300}: it asks for {asked:.500}, and that has {saved:.500}{hint}"
         );
         Ok(())
     })

@@ -164,7 +164,7 @@ impl Origin {
     pub fn fill(
         &self,
         container: &Container,
-        Prepared { image, user, .. }: &Prepared,
+        prepared @ Prepared { image, .. }: &Prepared,
     ) -> Result<()> {
         let (id, saved) = (image.id.to_string(), &self.saved().image_id);
         require!(
@@ -179,7 +179,7 @@ impl Origin {
         );
         let (Container { root, trace, .. }, Self { checkpoint, number }) = (container, self);
         trace.step_here("restore the container's files", || {
-            root.restore(checkpoint, *number, user)
+            root.restore(checkpoint, *number, prepared)
         })?;
         trace
             .step_here("copy the checkpoint's images", || root.keep_images(checkpoint, *number))?;

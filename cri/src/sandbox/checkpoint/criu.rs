@@ -17,8 +17,9 @@ use crate::sandbox::Sandboxes;
 use crate::sandbox::trial::require_of_shim;
 use crate::task::{self, lock};
 
-/// The CRIU that has passed its check, by its inode and the time of that's last change.
-static FIT: Mutex<Option<(u64, i64, i64)>> = Mutex::new(None);
+/// The CRIU that has passed its check, by its inode and the time of that's last change, and whether
+/// that check was for labelled pods.
+static FIT: Mutex<Option<(u64, i64, i64, bool)>> = Mutex::new(None);
 
 impl Sandboxes {
     /// Where CRIU is, if it is installed.
@@ -26,14 +27,15 @@ impl Sandboxes {
         task::blocking(|| Ok(find_program("criu"))).await
     }
 
-    /// Refuses a CRIU that is missing, or that cannot work on this kernel. Returns its path.
-    pub async fn require_criu(&self) -> Result<PathBuf> {
+    /// Refuses a CRIU that is missing, or that cannot work on this kernel or on a pod that has SELinux
+    /// `labels`. Returns its path.
+    pub async fn require_criu(&self, labels: bool) -> Result<PathBuf> {
         let missing = "checkpoints need CRIU, and there is no criu on the daemon's PATH";
         let criu =
             self.find_criu().await?.ok_or_else(|| fault!(FailedPrecondition, "{missing}"))?;
-        let labels = self.host.selinux.labels_pods();
         task::aside(async move {
-            let identity = criu.metadata().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()))?;
+            let identity =
+                criu.metadata().map(|it| (it.ino(), it.ctime(), it.ctime_nsec(), labels))?;
             if *lock(&FIT) != Some(identity) {
                 check(&criu).await?;
                 if labels {
@@ -55,7 +57,7 @@ impl Sandboxes {
             "the runtime handler {name:?} cannot restore a pod: only davit-runtime keeps a \
              checkpoint within what the request allows"
         );
-        self.require_criu().await?;
+        self.require_criu(self.host.selinux.labels_pods()).await?;
         // An older shim would start the program afresh.
         require_of_shim([RESTORE]).await
     }

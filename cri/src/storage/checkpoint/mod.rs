@@ -21,7 +21,7 @@ pub use self::draft::{Draft, Place};
 pub use self::manifest::{Manifest, SavedContainer, Traits};
 pub use self::read::Checkpoint;
 use super::volumes::ANONYMOUS;
-use super::{Root, usage};
+use super::{Prepared, Root, relabel, usage};
 use crate::fault::require;
 use crate::request::Cancel;
 use crate::spec::{self, User};
@@ -78,7 +78,8 @@ impl Root {
     }
 
     /// Gives a prepared root the files of the checkpoint's container with this number.
-    pub fn restore(&self, from: &Checkpoint, number: usize, user: &User) -> Result<()> {
+    pub fn restore(&self, from: &Checkpoint, number: usize, prepared: &Prepared) -> Result<()> {
+        let Prepared { user, project, label, .. } = prepared;
         let (layer, root) = (format!("{number}/{LAYER}"), self.bundle.join(spec::ROOT));
         from.unpack(&layer, &root, rules(true, user))?;
 
@@ -94,7 +95,9 @@ impl Root {
         for name in volumes {
             let volume = self.dir.join(&name);
             davit_rootdir::remove_tree(&volume).and_then(|()| std::fs::create_dir(&volume))?;
+            project.iter().try_for_each(|project| project.add(&volume))?;
             from.unpack(&format!("{dir}{name}.tar"), &volume, rules(false, user))?;
+            label.iter().try_for_each(|label| relabel::relabel(&volume, label))?;
         }
         Ok(())
     }
