@@ -229,7 +229,7 @@ lint: ## Check formatting, clippy and shellcheck
 audit: ## Check the dependencies' licences and sources, and the GitHub workflow
 	@packaging/audit
 
-##@ Kubernetes on davit, in the VM (docs/kubernetes.md)
+##@ Kubernetes on davit, in the VM (docs/clusters.md)
 .PHONY: cluster-tools stories cluster cluster-down test-kubernetes e2e e2e-kubeadm e2e-migration node-conformance
 
 CLUSTER := vagrant/cluster/cluster

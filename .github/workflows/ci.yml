@@ -25,7 +25,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, audit, demo, test, test-arm64]
+        target: [lint, audit, demo, test, test-arm64, test-oldest, test-quotas]
     steps:
       - uses: actions/checkout@v4
         with:

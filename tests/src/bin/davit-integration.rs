@@ -30,7 +30,7 @@ const TESTS: &str = "
     SharedPidMultiProcessContainerStop TruncIndex UpdateContainerResources_StatusUpdated
     UsernsVolumeCopyUp VolumeCopyUp VolumeOwnership";
 
-/// Those that must fail on davit, each with its one complaint. docs/testing.md has the reasons.
+/// Those that must fail on davit, each with its one complaint. docs/judges.md has the reasons.
 const DIFFERENT: &[(&str, &str)] = &[
     ("ContainerDrainExecIOAfterExit", "An error is expected but got nil"),
     ("ContainerStopCancellation", "get false"),
