@@ -18,6 +18,12 @@ pub async fn wrap(node: &mut Node, runtime: &str, script: &str) {
     node.restart().await;
 }
 
+/// Makes crun the handler `wrapper`. Debian 12's refuses any version of the specification but 1.0.
+pub async fn wrap_crun(node: &mut Node) {
+    let edit = r#"sed -i 's/"ociVersion":"[^"]*"/"ociVersion":"1.0.2"/' $bundle/config.json"#;
+    wrap(node, "crun", &format!("[ $command != create ] || {edit}")).await;
+}
+
 /// A container with a CDI device that has a hook at each of these stages, which runs a script.
 pub fn hooked(stages: &[&str], script: &str) -> cri::ContainerConfig {
     let hook = |stage: &&str| json!({"hookName": stage, "path": "/bin/sh", "args": ["sh", "-ec", script, stage]});

@@ -4,6 +4,7 @@ use davit_tests::operator::{assert_shows, operator};
 
 use crate::checkpoints::{find_criu, resume};
 use crate::daemon::refusal;
+use crate::handlers::wrap_crun;
 use crate::prelude::*;
 use crate::stats::next_figure;
 
@@ -83,7 +84,8 @@ async fn measured_and_capped(node: &mut Node, name: &str) {
     // The pod's three files count too.
     assert!((0..=16).contains(&(bytes / 1024 - kibibytes)), "{bytes} bytes");
 
-    node.settings = "container_disk_limit = '8Mi'".into();
+    wrap_crun(node).await;
+    node.settings.insert_str(0, "container_disk_limit = '8Mi'\n");
     node.restart().await;
     let higher = node.try_run_pod(asking("greedy", "9Mi")).await;
     assert_refused(higher, Code::InvalidArgument, "may only lower the node's limit of 8Mi");
@@ -97,7 +99,7 @@ async fn measured_and_capped(node: &mut Node, name: &str) {
     assert_eq!(limits, [0, 2048, 2048, 8192, 8192], "of the containers, and of their pods' files");
 
     let mut guarded = vec![full.clone(), neighbour.clone()];
-    for handler in ["runc", "crun"] {
+    for handler in ["runc", "wrapper"] {
         let pod = node.try_run_pod_with(host_pod(handler), handler).await.unwrap();
         guarded.push(node.launch(&pod, app("a", name)).await);
     }

@@ -4,6 +4,7 @@ use davit_tests::dice::rounds;
 use davit_tests::isolation::Host;
 use davit_tests::node::story_on;
 
+use crate::handlers::wrap_crun;
 use crate::prelude::*;
 use crate::reliability::points::{Fault, inject_everywhere};
 
@@ -15,12 +16,6 @@ async fn pod_in_slice(node: &Node, name: &str, handler: &str) -> String {
         config.namespaces().set_pid(NamespaceMode::Pod);
     });
     node.try_run_pod_with(config, handler).await.unwrap()
-}
-
-/// Makes crun the handler `wrapper`. Debian 12's refuses any version of the specification but 1.0.
-async fn wrap_crun(node: &mut Node) {
-    let edit = r#"sed -i 's/"ociVersion":"[^"]*"/"ociVersion":"1.0.2"/' $bundle/config.json"#;
-    crate::handlers::wrap(node, "crun", &format!("[ $command != create ] || {edit}")).await;
 }
 
 /// As the kubelet asks: an OOM kill takes all of the container's processes.
