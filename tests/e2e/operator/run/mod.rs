@@ -60,7 +60,7 @@ fn variables_volumes_and_users_read_as_in_docker() {
         assert_fails("davit run -v $PWD/data:/data:ro busybox rm /data/file", 1, "Read-only");
         assert_eq!(operator("davit run -u app:7 --entrypoint id busybox -g"), "7\n");
         assert_fails("davit run -v data:/data busybox", 125, "./data");
-        assert_fails("davit run -v ./data:/data:rx busybox", 125, "ro or rw");
+        assert_fails("davit run -v ./data:/data:rx busybox", 125, "ro, rw or Z");
     });
 }
 
