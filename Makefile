@@ -95,7 +95,7 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test test-native test-vm test-package test-reproducible test-arm64 test-power test-upgrade test-selinux test-oldest test-quotas parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
+.PHONY: test two-at-a-time test-native test-vm test-package test-reproducible test-arm64 test-power test-upgrade test-selinux test-oldest test-quotas parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
@@ -120,7 +120,12 @@ VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(F
 # The runtime's own tests have no daemon, and so no driver. The VM lacks the judges.
 SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip lazy:: --skip migration:: --skip checkpoints:: --skip sandboxed::alike:: --skip read_by_skopeo $(FILTER)
 
-test: test-native test-vm test-package test-kubernetes test-power test-upgrade parity ## Run parity, and the test-* targets but for the slow ones
+test: test-native two-at-a-time test-kubernetes ## Run parity, and the test-* targets but for the slow ones
+
+# A guest seldom fills two cores.
+two-at-a-time: tools
+	@packaging/prerequisites test package vm
+	@tests/beside '$(MAKE) test-vm' 'VM_NAME=beside $(MAKE) test-package test-upgrade test-power parity'
 
 test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	@packaging/prerequisites test package
