@@ -95,7 +95,7 @@ clean: ## Delete all that was built
 	cargo clean
 
 ##@ Testing (docs/testing.md)
-.PHONY: test two-at-a-time test-native test-vm test-package test-reproducible test-arm64 test-power test-upgrade test-selinux test-oldest test-quotas parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
+.PHONY: test two-at-a-time judges test-native test-vm test-package test-reproducible test-arm64 test-power test-upgrade test-selinux test-oldest test-quotas parity parity-vm systemd sandboxed soak conformance integration nri-plugins lint audit
 
 # Always the whole workspace, since a part of it would get other features and compile again.
 TEST := cargo test --locked --workspace
@@ -120,18 +120,22 @@ VM_TESTS := $(if $(FILTER),$(if $(filter --%ignored,$(FILTER)),,$(VM_SCOPE)) $(F
 # The runtime's own tests have no daemon, and so no driver. The VM lacks the judges.
 SYSTEMD_TESTS := --skip runtime:: --skip manual:: --skip agents:: --skip signatures:: --skip artifacts:: --skip lazy:: --skip migration:: --skip checkpoints:: --skip sandboxed::alike:: --skip read_by_skopeo $(FILTER)
 
-test: test-native two-at-a-time test-kubernetes ## Run parity, and the test-* targets but for the slow ones
+test: test-native two-at-a-time ## Run parity, and the test-* targets but for the slow ones
 
-# A guest seldom fills two cores.
-two-at-a-time: tools
-	@packaging/prerequisites test package vm
-	@tests/beside '$(MAKE) test-vm' 'VM_NAME=beside $(MAKE) test-package test-upgrade test-power parity'
+# A guest seldom fills two cores. parity needs none, so it runs while the guests' image is made.
+two-at-a-time: cluster-tools
+	@tests/beside '$(MAKE) test-vm test-power' 'VM_NAME=beside $(MAKE) parity test-upgrade test-package test-kubernetes'
 
-test-native: tools ## Run the unit tests, and the end-to-end tests in private namespaces
-	@packaging/prerequisites test package
+# Other people's programs, which the tests run.
+judges:
+	@packaging/prerequisites run test package
 	@tests/get-judges
 	@tests/get-criu
 	@tests/get-sandboxes
+
+# Some tests only wait, so one for each core would leave cores idle.
+test-native: export RUST_TEST_THREADS ?= $(shell expr "$$(nproc)" + 2)
+test-native: judges tools ## Run the unit tests, and the end-to-end tests in private namespaces
 	$(if $(FILTER),$(call check-filter,$(TEST),$(FILTER)))
 	$(TEST) --no-fail-fast -- $(FILTER)
 
