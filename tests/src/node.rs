@@ -116,14 +116,21 @@ impl Node {
     }
 
     /// Deletes pods until no file of any is left, since those that were still starting may yet
-    /// appear, or be rolled back.
+    /// appear, or be rolled back. Only a standstill fails, as the slower a machine is, the more
+    /// pods pile up on it.
     pub async fn drain(&self) {
-        crate::insist(async || {
-            self.delete_all_pods().await;
+        loop {
             let left = self.pod_files();
-            left.is_empty().then_some(()).ok_or_else(|| format!("these files to go: {left:#?}"))
-        })
-        .await;
+            if left.is_empty() {
+                return;
+            }
+            crate::insist(async || {
+                self.delete_all_pods().await;
+                let some_went = left.iter().any(|path| path.symlink_metadata().is_err());
+                some_went.then_some(()).ok_or_else(|| format!("these files to go: {left:#?}"))
+            })
+            .await;
+        }
     }
 
     /// All that the daemon keeps about pods and containers, but for torn records.
