@@ -8,15 +8,15 @@ use crate::prelude::*;
 fn any_rlimit_has_a_soft_and_a_hard_default_which_an_exec_gets_too() {
     story(async |node| {
         node.settings = "open_files_limit = 99\n[rlimits]\nnofile = { soft = 512, hard = 2048 }
-            core = { soft = 0, hard = 1024 }\ncpu = { soft = 600, hard = -1 }"
+            msgqueue = { soft = 0, hard = 1024 }\ncpu = { soft = 600, hard = -1 }"
             .into();
         node.restart().await;
         let id = node.launch(&node.run_pod(host_pod("web")).await, sleeper("app")).await;
         for process in ["1", "self"] {
-            let script = format!("grep -E 'cpu time|core|open' /proc/{process}/limits | tr -s ' '");
+            let script = format!("grep -E 'cpu time|msgq|open' /proc/{process}/limits | tr -s ' '");
             assert_eq!(
                 node.sh(&id, &script).await,
-                "Max cpu time 600 unlimited seconds \nMax core file size 0 1024 bytes \nMax open files 512 2048 files \n"
+                "Max cpu time 600 unlimited seconds \nMax open files 512 2048 files \nMax msgqueue size 0 1024 bytes \n"
             );
         }
     });
