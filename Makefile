@@ -32,10 +32,10 @@ OUT := target/$(if $(filter dev,$(PROFILE)),$(if $(CROSS),$(TRIPLE)/)debug,$(TRI
 BIN := $(call arch-setting,bin)
 export DAVIT_BIN := $(CURDIR)/$(BIN)
 
-# Containers need root. Building does not, so only the runs are raised.
+# Containers need root. Building does not, so only the runs are raised. sudo keeps PATH only if it is named.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$$PATH")
 RUNNER := CARGO_TARGET_$(shell uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_RUNNER
-export $(RUNNER) := $(if $(AS_ROOT),sudo --preserve-env,env)
+export $(RUNNER) := $(if $(AS_ROOT),sudo --preserve-env --preserve-env=PATH,env)
 
 # Each cargo uses every core, and two runs of apt would lock each other out.
 .NOTPARALLEL:
