@@ -71,13 +71,14 @@ toolchain:
 	@packaging/toolchain/install
 
 # Each program is built alone, since together they would all link every feature that one needs.
+# Even `install -C` would touch an unchanged one, and fail a tar that is copying it into a guest.
 build: $(if $(filter dev,$(PROFILE)),debug-build,toolchain) ## Put davit, davit-shim and davit-runtime in target/bin
 ifneq ($(PROFILE),dev)
 	$(ARCH_CARGO) rustc $(CARGO_BUILD) -p davit --bin davit -- $(LEAN)
 	$(ARCH_CARGO) rustc $(CARGO_BUILD) -p davit-shim --bin davit-shim -- $(STATIC)
 	$(ARCH_CARGO) rustc $(CARGO_BUILD) -p davit-runtime --bin davit-runtime -- $(STATIC)
 endif
-	install -C -D -t $(BIN) $(OUT)/davit $(OUT)/davit-shim $(OUT)/davit-runtime
+	for name in davit{,-shim,-runtime}; do cmp -s {$(OUT),$(BIN)}/$$name || install -D -t $(BIN) $(OUT)/$$name || exit; done
 
 debug-build: $(if $(CROSS),toolchain) ## Put an unoptimised build, the demo and the tests' own programs in target/debug
 	@packaging/prerequisites build
