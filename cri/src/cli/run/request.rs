@@ -56,14 +56,16 @@ fn pod(options: &Run, namespaces: &cri::NamespaceOption) -> Result<cri::PodSandb
     let (uid, is_host) = (id::random_hex()?, options.network == Network::Host);
     let this = Process::open(rustix::process::getpid().as_raw_pid())?;
     let owner = (OWNER.into(), format!("{}-{}", this.pid(), this.start_time()?));
+    // Not hex alone: resolvers take a name that is all digits for an address.
+    let random_name = format!("run-{}", &uid[..8]);
     Ok(cri::PodSandboxConfig {
         metadata: Some(cri::PodSandboxMetadata {
-            name: options.name.clone().unwrap_or_else(|| format!("run-{}", &uid[..8])),
+            name: options.name.clone().unwrap_or_else(|| random_name.clone()),
             namespace: "davit".into(),
             uid: uid[..32].into(),
             attempt: 0,
         }),
-        hostname: network::hostname(options, &uid[..12])?,
+        hostname: network::hostname(options, &random_name)?,
         dns_config: if is_host { None } else { network::upstream_resolver() },
         port_mappings: network::published(options)?,
         labels: (!options.detach).then_some(owner).into_iter().collect(),

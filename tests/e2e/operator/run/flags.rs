@@ -31,7 +31,8 @@ fn a_file_of_variables_reads_as_in_docker_whatever_saved_it() {
 fn the_container_finds_its_own_name_and_its_group() {
     story(async |node| {
         let own = "sh -c 'ip -o addr show eth0 | grep -c \" $(hostname -i)/\"; hostname'";
-        assert!(operator(&format!("davit run busybox {own}")).starts_with("1\n"));
+        let shown = operator(&format!("davit run busybox {own}"));
+        assert!(shown.starts_with("1\nrun-"), "a random name must never be a number: {shown}");
         assert_eq!(operator(&format!("davit run --hostname a.test busybox {own}")), "1\na.test\n");
         assert_fails("davit run --hostname 'a b' busybox", 125, "--hostname a b");
         assert_fails("davit run --hostname a --network host busybox", 125, "--network host");
