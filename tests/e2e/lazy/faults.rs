@@ -146,7 +146,8 @@ fn an_open_outwaits_an_outage_and_wrong_bytes_and_the_trace_says_why() {
         let id = app.run(node).await;
         let reader = waiting_read(node, &id, 'a').await;
         turn(Flow::Refused(501));
-        until("the reason", async || operator("davit trace default/a").contains("501")).await;
+        let says_why = async || operator("davit trace default/a").contains("501 Not Implemented");
+        until("the reason", says_why).await;
         turn(Flow::Spoilt);
         for _ in 0..3 {
             hindered_again().await;
