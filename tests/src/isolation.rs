@@ -2,6 +2,7 @@
 //! outside. `tests/isolate` makes the namespaces.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -67,5 +68,16 @@ pub fn test(host: Host, body: impl AsyncFnOnce()) {
             .unwrap();
     let (stdout, stderr) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    if !output.status.success() {
+        tell_at_once(&stderr);
+    }
     assert!(output.status.success() && stdout.contains("1 passed"), "{stdout}{stderr}");
+}
+
+/// Shows the first panic beside the test's verdict. The test runner holds back what is printed
+/// until the last test has ended, which a run that is interrupted never sees.
+fn tell_at_once(stderr: &str) {
+    let panic = stderr.lines().skip_while(|line| !line.contains("panicked at")).take(12);
+    let text: String = panic.map(|line| format!("    {line:.500}\n")).collect();
+    std::io::stderr().write_all(text.as_bytes()).unwrap();
 }
