@@ -33,9 +33,9 @@ BIN := $(call arch-setting,bin)
 export DAVIT_BIN := $(CURDIR)/$(BIN)
 
 # Containers need root. Building does not, so only the runs are raised. sudo keeps PATH only if it is named.
-AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PATH="$$PATH")
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env --preserve-env=PATH)
 RUNNER := CARGO_TARGET_$(shell uname -m | tr a-z A-Z)_UNKNOWN_LINUX_GNU_RUNNER
-export $(RUNNER) := $(if $(AS_ROOT),sudo --preserve-env --preserve-env=PATH,env)
+export $(RUNNER) := $(or $(AS_ROOT),env)
 
 # Each cargo uses every core, and two runs of apt would lock each other out.
 .NOTPARALLEL:
